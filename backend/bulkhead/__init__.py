@@ -1,0 +1,1 @@
+"""Structured LLM output on Triton Inference Server."""

@@ -1,0 +1,1 @@
+"""The batched executor. It knows nothing of Triton."""

@@ -1,0 +1,1 @@
+"""Guided decoding: from a guide to token masks and a final check."""

@@ -1,0 +1,1 @@
+"""Models on a paged KV cache: loading, flat batches and kernels."""

@@ -1,0 +1,32 @@
+"""The faults of a request. A message starts with its tier's prefix, which survives every transport."""
+
+from typing import ClassVar
+
+
+class RenderError(Exception):
+    """The request is at fault. `str(error)` is the prefix and then `reason`."""
+
+    prefix: ClassVar[str] = "Invalid request: "
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.prefix + self.reason
+
+
+class RequestError(RenderError):
+    """A malformed body, a value out of range, media, or a prompt that is too long."""
+
+
+class TemplateError(RenderError):
+    """The chat template failed on this request."""
+
+    prefix = "Chat template error: "
+
+
+class GuideError(RenderError):
+    """The guide cannot be compiled, followed or satisfied."""
+
+    prefix = "Guided decoding error: "
