@@ -1,0 +1,47 @@
+"""The bytes that each token stands for. Text is their concatenation, for masks and for streaming alike."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
+    """By token id. An added token is its own text; an id with no token is empty."""
+    steps = list(_steps(json.loads(tokenizer.decoder.__getstate__()))) if tokenizer.decoder else []
+    kinds = {step["type"] for step in steps}
+    if not kinds & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
+        raise ValueError(f"its decoder is {', '.join(sorted(kinds)) or 'missing'}, not byte-level or SentencePiece")
+    vocabulary = tokenizer.get_vocab()
+    table = [b""] * (max(vocabulary.values()) + 1)
+    alphabet = _byte_level_alphabet()
+    for piece, token in vocabulary.items():
+        if "ByteLevel" in kinds:
+            table[token] = b"".join(alphabet.get(letter) or letter.encode() for letter in piece)
+        elif "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            table[token] = bytes.fromhex(byte[1])
+        else:
+            table[token] = piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+    for token, added in tokenizer.get_added_tokens_decoder().items():
+        if added.special or "ByteLevel" in kinds:
+            table[token] = added.content.encode()
+    return table
+
+
+def _steps(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if decoder["type"] != "Sequence":
+        yield decoder
+    for inner in decoder.get("decoders", ()):
+        yield from _steps(inner)
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others in order from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    letters = {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(hidden)}
+    return {letter: bytes([byte]) for letter, byte in letters.items()}
