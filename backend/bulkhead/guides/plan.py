@@ -1,0 +1,20 @@
+"""How a guide will be enforced: plain data that passes between processes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bulkhead_render.guide import Guide
+
+Engine = Literal["xgrammar", "llguidance"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    guide: Guide
+    engine: Engine
+    grammar: str
+    """EBNF or a structural tag for xgrammar; Lark for llguidance."""
+    checked_at_end: tuple[str, ...] = ()
+    """What the masks do not fully enforce, as "keyword at path". The final validation does."""
+    special_ids: tuple[int, ...] = ()
+    """The special tokens that a structural tag spells."""

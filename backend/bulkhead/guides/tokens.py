@@ -1,0 +1,64 @@
+"""A vocabulary's tokens as bytes, and sets of tokens as masks."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from bulkhead.guides.matcher import Mask
+from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead.token_bytes import token_bytes
+
+# To xgrammar, special token 7 is the text "\x1e7\x1f". A structural tag can spell that, a JSON string cannot hold it,
+# and ordinary tokens cannot imitate it, because those with the first byte are masked under a structural tag.
+MARK = "\x1e"
+_MARKED = re.compile(MARK + "([0-9]+)\x1f")
+
+
+def marked(token: int) -> str:
+    return f"{MARK}{token}\x1f"
+
+
+def pack(allowed: NDArray[np.bool_]) -> Mask:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
+
+
+def unpack(mask: Mask) -> NDArray[np.bool_]:
+    return np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
+
+
+class Tokens:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+        self.size = vocabulary.size
+        self.eos_ids = vocabulary.eos_ids
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.special_ids = {token.content: id for id, token in added.items() if token.special and id < self.size}
+        pieces = token_bytes(self.tokenizer)[: self.size]
+        self.pieces = pieces + [b""] * (self.size - len(pieces))
+        for text, id in self.special_ids.items():
+            self.pieces[id] = text.encode()
+        self.ordinary = np.array([bool(piece) for piece in self.pieces])
+        self.ordinary[[*self.special_ids.values(), *self.eos_ids]] = False
+        self.by_piece = {piece: id for id, piece in enumerate(self.pieces) if self.ordinary[id]}
+        self.ordinary_mask = pack(self.ordinary)
+        self.eos_mask = self.mask_of(self.eos_ids)
+        self.marking_mask = self.mask_of(id for id, piece in enumerate(self.pieces) if MARK.encode() in piece)
+
+    def mask_of(self, ids: Iterable[int]) -> Mask:
+        allowed = np.zeros(self.size, np.bool_)
+        allowed[list(ids)] = True
+        return pack(allowed)
+
+    def join(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(self.pieces[token] for token in tokens)
+
+    def unmarked(self, text: str) -> str:
+        """`text` with each special token by its name."""
+        return _MARKED.sub(lambda match: self.pieces[int(match[1])].decode(), text)
+
+
+def has(mask: Mask, token: int) -> bool:
+    return 0 <= token < 32 * len(mask) and bool(mask.item(token >> 5) >> (token & 31) & 1)
