@@ -1,0 +1,32 @@
+"""Chat requests to prompts, guides and answer parsers. Needs neither torch nor a server."""
+
+from bulkhead_render.answer import AnswerParser, CallArguments, CallStart, Content, Delta, Thought
+from bulkhead_render.errors import GuideError, HarmonyConversionError, RenderError, RequestError, TemplateError
+from bulkhead_render.guide import Guide, Reasoning
+from bulkhead_render.guide_fields import parse_guide
+from bulkhead_render.options import RenderOptions
+from bulkhead_render.prompt import Prompt
+from bulkhead_render.renderer import Renderer
+from bulkhead_render.request import ChatRequest, parse_request
+
+__all__ = [
+    "AnswerParser",
+    "CallArguments",
+    "CallStart",
+    "ChatRequest",
+    "Content",
+    "Delta",
+    "Guide",
+    "GuideError",
+    "HarmonyConversionError",
+    "Prompt",
+    "Reasoning",
+    "RenderError",
+    "RenderOptions",
+    "Renderer",
+    "RequestError",
+    "TemplateError",
+    "Thought",
+    "parse_guide",
+    "parse_request",
+]

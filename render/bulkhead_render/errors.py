@@ -30,3 +30,7 @@ class GuideError(RenderError):
     """The guide cannot be compiled, followed or satisfied."""
 
     prefix = "Guided decoding error: "
+
+
+class HarmonyConversionError(RequestError):
+    """The messages have no form in Harmony. An estimate may still come from the chat template."""

@@ -1,0 +1,91 @@
+"""What rendering needs of a checkpoint, read by transformers and kept as plain data."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from bulkhead_render.child import python_command
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tokenizer_json: str
+    """The tokenizer as AutoTokenizer builds it, which is not always what tokenizer.json says."""
+    templates: dict[str, str]
+    special_tokens: dict[str, str]
+    """`bos_token` and the like, which templates read."""
+    eos_ids: list[int]
+    model_type: str | None
+    multimodal: bool
+    context_length: int | None
+
+
+def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
+    """Raises OSError where `name` is neither a folder nor a hub model with a tokenizer."""
+    if "transformers" in sys.modules:
+        return _read(name, revision)
+    # Importing transformers brings in torch where that is installed: seconds, and some 300 MB for good.
+    command = python_command(__name__, name, revision or "")
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
+    if child.returncode:
+        raise OSError(f"cannot load the tokenizer of {name}: its reader ended with status {child.returncode}")
+    reply = json.loads(child.stdout.splitlines()[-1])
+    if "error" in reply:
+        raise OSError(reply["error"])
+    return Checkpoint(**reply)
+
+
+def main(name: str, revision: str) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # to transformers, this means "not installed"
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    try:
+        reply = asdict(_read(name, revision or None))
+    except OSError as error:
+        reply = {"error": str(error)}
+    print("\n" + json.dumps(reply))
+
+
+def _read(name: str, revision: str | None) -> Checkpoint:
+    from transformers import AutoTokenizer
+    from transformers.utils import cached_file
+
+    def optional_json(filename: str) -> dict[str, Any]:
+        path = cached_file(
+            name,
+            filename,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        return json.loads(Path(path).read_bytes()) if path else {}
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+        config, generation = optional_json("config.json"), optional_json("generation_config.json")
+        multimodal = "vision_config" in config or "audio_config" in config
+        templates = tokenizer.chat_template
+        if not templates and multimodal:
+            templates = optional_json("chat_template.json").get("chat_template")
+    except Exception as error:  # transformers has no error type of its own for a broken checkpoint
+        raise OSError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    text_config = config.get("text_config") or config
+    eos_ids: list[int | None] = [tokenizer.eos_token_id]
+    for source in (config, text_config, generation):
+        listed = source.get("eos_token_id")
+        eos_ids += listed if isinstance(listed, list) else [listed]
+    return Checkpoint(
+        tokenizer_json=backend.to_str(),
+        templates={"default": templates} if isinstance(templates, str) else dict(templates or {}),
+        special_tokens=dict(tokenizer.special_tokens_map),
+        eos_ids=[token for token in eos_ids if token is not None],
+        model_type=config.get("model_type"),
+        multimodal=multimodal,
+        context_length=text_config.get("max_position_embeddings") or text_config.get("n_positions"),
+    )

@@ -1,0 +1,114 @@
+"""A request's messages as typed values."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from bulkhead_render.errors import RequestError
+from bulkhead_render.inputs import as_list, as_object, as_text, load_json, shown
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 1_000
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str | None
+    name: str
+    arguments: dict[str, Any] | str
+    """Text only where they are not a JSON object, which few families allow."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str | tuple[str, ...]
+    """A tuple where the text came as parts."""
+    media: tuple[str, ...] = ()
+    """The types of the parts that are not text."""
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(self.content)
+
+
+def parse_messages(value: Any) -> tuple[Message, ...]:
+    messages = as_list(value, "messages", MAX_MESSAGES)
+    if not messages:
+        raise RequestError("messages must hold at least one message")
+    return tuple(_message(message, f"messages[{index}]") for index, message in enumerate(messages))
+
+
+def _message(fields: Any, path: str) -> Message:
+    if not isinstance(fields, dict):
+        raise RequestError(f"{path} must be an object with a role and content, not {shown(fields)}")
+    if (role := fields.get("role")) not in ROLES:
+        raise RequestError(f"{path}.role must be one of {', '.join(ROLES)}, not {shown(role)}")
+    if fields.get("function_call") is not None:
+        raise RequestError(f"{path}.function_call is not supported; use tool_calls")
+    content, media = _content(fields.get("content"), f"{path}.content")
+    calls = as_list(fields.get("tool_calls"), f"{path}.tool_calls", MAX_PARTS)
+    if calls and role != "assistant":
+        raise RequestError(f"{path}.tool_calls belongs in an assistant message, not in a {role} message")
+    return Message(
+        role,
+        content,
+        media,
+        name=_label(fields, "name", path),
+        reasoning=_label(fields, "reasoning", path) or _label(fields, "reasoning_content", path),
+        tool_calls=tuple(_tool_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        tool_call_id=_label(fields, "tool_call_id", path),
+    )
+
+
+def _label(fields: dict[str, Any], key: str, path: str) -> str | None:
+    value = fields.get(key)
+    if value is None:
+        return None
+    return str(value) if type(value) is int else as_text(value, f"{path}.{key}")
+
+
+def _content(value: Any, path: str) -> tuple[str | tuple[str, ...], tuple[str, ...]]:
+    if value is None or isinstance(value, str):
+        return value or "", ()
+    if not isinstance(value, list):
+        raise RequestError(f"{path} must be a string or a list of parts, not {shown(value)}")
+    texts, media = [], []
+    for index, part in enumerate(as_list(value, path, MAX_PARTS)):
+        if isinstance(part, str):
+            texts.append(part)
+            continue
+        kind = part.get("type", next(iter(part), None)) if isinstance(part, dict) else None
+        if not isinstance(kind, str):
+            raise RequestError(f"{path}[{index}] must be an object with a type, not {shown(part)}")
+        if key := _TEXT_KEYS.get(kind):
+            texts.append(as_text(part.get(key), f"{path}[{index}].{key}"))
+        else:
+            media.append(kind)
+    return tuple(texts) or "", tuple(media)
+
+
+def _tool_call(value: Any, path: str) -> ToolCall:
+    call = as_object(value, path)
+    function = as_object(call.get("function"), f"{path}.function")
+    name = as_text(function.get("name"), f"{path}.function.name")
+    return ToolCall(_label(call, "id", path), name, _arguments(function.get("arguments")))
+
+
+def _arguments(value: Any) -> dict[str, Any] | str:
+    loaded = value
+    if isinstance(value, str):
+        try:
+            loaded = load_json(value, "arguments") if value.strip() else None
+        except RequestError:
+            return value
+    if loaded is None or isinstance(loaded, dict):
+        return loaded or {}
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

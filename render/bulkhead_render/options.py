@@ -1,0 +1,34 @@
+"""The operator's choices. All of them are in the fingerprint."""
+
+from dataclasses import dataclass
+
+from bulkhead_render.call_formats import FORMAT_NAMES
+from bulkhead_render.inputs import shown
+from bulkhead_render.profiles import PROFILES
+
+_FLAGS = ("trust_request_chat_template", "strict_template_kwargs", "allow_text_tool_arguments", "escape_control_tokens")
+
+
+@dataclass(frozen=True)
+class RenderOptions:
+    chat_template: str | None = None
+    """The text of a template that replaces the tokenizer's."""
+    trust_request_chat_template: bool = False
+    family: str | None = None
+    """A profile in place of the one that the model's type selects."""
+    tool_call_format: str | None = None
+    """A format in place of the one that the template writes."""
+    strict_template_kwargs: bool = True
+    """If false, a kwarg that the template never reads is logged, not refused."""
+    allow_text_tool_arguments: bool = False
+    escape_control_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.chat_template, str | None):
+            raise ValueError(f"chat_template must be the text of a template, not {shown(self.chat_template)}")
+        for name, choices in (("family", tuple(PROFILES)), ("tool_call_format", FORMAT_NAMES)):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
+        for name in _FLAGS:
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {shown(value)}")

@@ -1,0 +1,21 @@
+"""What rendering gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from bulkhead_render.answer import AnswerParser
+from bulkhead_render.guide import Guide
+from bulkhead_render.parsers import ContentParser
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    token_ids: list[int]
+    exact: bool
+    """False for an estimate, whose ids give a length and must never be executed."""
+    guide: Guide | None = None
+    markers: tuple[str, ...] = ()
+    """Special tokens that must stay in the text that the parser is given. All others, and the EOS, are dropped."""
+    parser: Callable[[], AnswerParser] = field(default=ContentParser, repr=False, compare=False)
+    """Makes the parser for one sample."""

@@ -1,0 +1,167 @@
+"""The one pipeline from a chat request to a prompt, for serving, routing and token counting alike."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
+from bulkhead_render.encoder import Encoder
+from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
+from bulkhead_render.inputs import clean_text, shown
+from bulkhead_render.options import RenderOptions
+from bulkhead_render.profiles import PROFILES, choose_profile
+from bulkhead_render.prompt import Prompt
+from bulkhead_render.request import ChatRequest, parse_request
+from bulkhead_render.templated import TemplatedChat
+
+if TYPE_CHECKING:
+    from bulkhead_render.harmony import HarmonyChat
+
+Body = ChatRequest | Mapping[str, Any] | str | bytes
+
+_PIPELINE_VERSION = 1
+"""In the fingerprint: raise it with any change to the ids that a request gets in every family."""
+
+
+class Renderer:
+    """Safe to call from several threads. Every fault of a request is a RenderError."""
+
+    def __init__(self, checkpoint: Checkpoint, options: RenderOptions) -> None:
+        from tokenizers import Tokenizer
+
+        self.options = options
+        self.tokenizer = Tokenizer.from_str(checkpoint.tokenizer_json)
+        self._context_length = checkpoint.context_length
+        self._profile = (
+            PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
+        )
+        self._encoder = Encoder(self.tokenizer, options.chat_template or "".join(checkpoint.templates.values()))
+        self._templated = TemplatedChat(checkpoint, self._encoder, self._profile, options)
+        self._harmony: HarmonyChat | None = None
+        added = self._encoder.added_tokens
+        eos_ids = checkpoint.eos_ids + [added[token] for token in self._profile.end_tokens if token in added]
+        if options.tool_call_format == "harmony" or (self._profile.name == "gpt_oss" and not options.tool_call_format):
+            from bulkhead_render import harmony
+
+            self._harmony = harmony.HarmonyChat(options)
+            eos_ids += self._harmony.eos_ids
+        self.eos_token_ids = tuple(dict.fromkeys(eos_ids))
+        deciders = [
+            _PIPELINE_VERSION,
+            checkpoint.tokenizer_json,
+            checkpoint.templates,
+            checkpoint.special_tokens,
+            asdict(self._profile),
+            asdict(options),
+        ]
+        self.fingerprint = hashlib.sha256(json.dumps(deciders, sort_keys=True).encode()).hexdigest()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        chat_template: str | None = None,
+        *,
+        revision: str | None = None,
+        **options: Any,
+    ) -> "Renderer":
+        """Load the tokenizer of a hub model or a folder, and no weights. `options` are those of RenderOptions."""
+        render_options = RenderOptions(chat_template=chat_template, **options)
+        return cls(load_checkpoint(os.fspath(name), revision), render_options)
+
+    def render(self, body: Body) -> Prompt:
+        """The exact prompt, with the guide and the parser for its answer."""
+        request = self._trusted(body)
+        self._check_servable(request)
+        if self._harmony:
+            return self._harmony.prompt(request, *self._harmony.render(request, self._fits))
+        self._check_arguments(request)
+        text = self._templated.text(request)
+        self._fits(len(text))
+        return self._templated.prompt(request, *self._encode_chat(text))
+
+    def estimate(self, body: Body) -> Prompt:
+        """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
+        request = self._trusted(body)
+        if self._harmony:
+            try:
+                return Prompt(*self._harmony.render(request), exact=False)
+            except HarmonyConversionError:
+                if self._templated.source(request) is None:
+                    raise
+        self._check_arguments(request)
+        return Prompt(*self._encode_chat(self._templated.text(request)), exact=False)
+
+    def count(self, body: Body) -> Prompt:
+        """The exact prompt where there is one, else the estimate."""
+        request = self._trusted(body)
+        try:
+            return self.render(request)
+        except RequestError:
+            return self.estimate(request)
+
+    def adopt(self, body: Body, token_ids: Sequence[int]) -> Prompt:
+        """The prompt for ids that a renderer with the same fingerprint made of `body`. No template runs."""
+        request = self._trusted(body)
+        self._check_servable(request)
+        ids = list(token_ids)
+        if not ids or min(ids) < 0 or max(ids) >= 1 << 31:
+            raise RequestError(f"input_ids must be one or more token ids, not {shown(ids)}")
+        text = self.tokenizer.decode(ids, skip_special_tokens=False)
+        return (self._harmony or self._templated).prompt(request, text, ids)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
+        self._fits(len(text))
+        ids = self._encoder.encode(clean_text(text), add_special_tokens=True)
+        if len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._encoder.encode("", add_special_tokens=True)[:1]:
+            return ids[1:]
+        return ids
+
+    def close(self) -> None:
+        """End the processes in which requests' own templates run."""
+        self._templated.close()
+
+    def _trusted(self, body: Body) -> ChatRequest:
+        request = body if isinstance(body, ChatRequest) else parse_request(body)
+        if request.chat_template is not None and not self.options.trust_request_chat_template:
+            raise TemplateError(
+                "a request may bring its own chat_template only if the server runs with "
+                "--trust-request-chat-template (the option trust_request_chat_template)"
+            )
+        return request
+
+    def _check_servable(self, request: ChatRequest) -> None:
+        self._profile.check(request)
+        if self._harmony:
+            self._harmony.check(request)
+        for index, message in enumerate(request.messages):
+            if message.media:
+                kind = shown(message.media[0])
+                raise RequestError(f"messages[{index}].content has a part of type {kind}; this model takes only text")
+
+    def _check_arguments(self, request: ChatRequest) -> None:
+        if self._profile.text_arguments or self.options.allow_text_tool_arguments:
+            return
+        for index, message in enumerate(request.messages):
+            for position, call in enumerate(message.tool_calls):
+                if isinstance(call.arguments, str):
+                    path = f"messages[{index}].tool_calls[{position}].function.arguments"
+                    raise RequestError(f"{path} must be a JSON object, not {shown(call.arguments)}")
+
+    def _fits(self, length: int) -> None:
+        """Refuse, without the cost of tokenising it, a text that even the longest tokens could not fit."""
+        if self._context_length and length > self._context_length * self._encoder.longest_token:
+            raise RequestError(
+                f"the prompt is too long: {length} characters cannot fit a context of {self._context_length} tokens"
+            )
+
+    def _encode_chat(self, text: str) -> tuple[str, list[int]]:
+        if not text:
+            raise TemplateError("the template wrote an empty prompt")
+        if self.options.escape_control_tokens:
+            return self._encoder.encode_escaped(text)
+        return text, self._encoder.encode(text)

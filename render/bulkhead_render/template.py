@@ -1,0 +1,170 @@
+"""Chat templates in Jinja's sandbox, with the settings and helpers that transformers gives them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn, Protocol
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from bulkhead_render.errors import TemplateError
+from bulkhead_render.inputs import clean_text
+
+_MAX_REASON_LENGTH = 500
+
+
+@dataclass(frozen=True)
+class TemplateFacts:
+    """What a template's source shows about the input that it expects."""
+
+    variables: list[str]
+    iterates_content: bool
+    tests_for_strings: bool
+    knows_developer: bool
+
+
+class Template(Protocol):
+    @property
+    def facts(self) -> TemplateFacts: ...
+
+    def render(self, variables: dict[str, Any]) -> str: ...
+
+
+class LocalTemplate:
+    """A template that runs in this process. Whatever goes wrong in it is a TemplateError."""
+
+    def __init__(self, source: str) -> None:
+        with _blaming_the_template():
+            self.facts = _facts(_ENVIRONMENT.parse(source))
+            self._compiled = _ENVIRONMENT.from_string(source)
+
+    def render(self, variables: dict[str, Any], limit: int | None = None) -> str:
+        pieces, length = [], 0
+        with _blaming_the_template():
+            for piece in self._compiled.generate(variables):
+                pieces.append(piece)
+                length += len(piece)
+                if limit is not None and length > limit:
+                    raise jinja2.TemplateError(f"the template passed its output limit of {limit} characters")
+            return clean_text("".join(pieces))
+
+
+@contextmanager
+def _blaming_the_template() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, jinja2.TemplateSyntaxError):
+            reason = f"syntax error on line {error.lineno}: {error.message}"
+        elif isinstance(error, MemoryError):
+            reason = "the template passed its memory limit"
+        else:
+            reason = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
+        printable = (character if character.isprintable() else " " for character in reason[:_MAX_REASON_LENGTH])
+        raise TemplateError("".join(printable)) from error
+
+
+def _facts(tree: nodes.Template) -> TemplateFacts:
+    return TemplateFacts(
+        variables=sorted(meta.find_undeclared_variables(tree)),
+        iterates_content=_iterates_content(tree),
+        tests_for_strings=any(test.name == "string" for test in tree.find_all(nodes.Test)),
+        knows_developer=any(constant.value == "developer" for constant in tree.find_all(nodes.Const)),
+    )
+
+
+def _iterates_content(tree: nodes.Template) -> bool:
+    """Whether a loop runs over a message's content, perhaps after assignments and macro calls have renamed it."""
+    aliases: set[str] = set()
+
+    def is_content(node: nodes.Node | None) -> bool:
+        match node:
+            case nodes.Name(name=name):
+                return name in aliases
+            case nodes.Getattr(attr="content") | nodes.Getitem(arg=nodes.Const(value="content")):
+                return True
+            case nodes.Call(node=nodes.Getattr(attr="get"), args=[nodes.Const(value="content"), *_]):
+                return True
+            case nodes.Filter(node=inner) | nodes.Getitem(node=inner, arg=nodes.Slice()):
+                return is_content(inner)
+            case nodes.CondExpr(expr1=first, expr2=second) | nodes.Or(left=first, right=second):
+                return is_content(first) or is_content(second)
+        return False
+
+    bindings: list[tuple[str, nodes.Node]] = [
+        (assign.target.name, assign.node)
+        for assign in tree.find_all(nodes.Assign)
+        if isinstance(assign.target, nodes.Name)
+    ]
+    parameters = {macro.name: [argument.name for argument in macro.args] for macro in tree.find_all(nodes.Macro)}
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Name) and call.node.name in parameters:
+            bindings += zip(parameters[call.node.name], call.args, strict=False)
+            bindings += [(keyword.key, keyword.value) for keyword in call.kwargs]
+    while found := {name for name, value in bindings if name not in aliases and is_content(value)}:
+        aliases |= found
+    return any(is_content(loop.iter) for loop in tree.find_all(nodes.For))
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only has to render."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    """Python looks up hooks such as `__html__` on a namespace, so a template must not be able to plant them."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """`dict` without the class's unbound methods, which would change values past the sandbox."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals.update(
+    raise_exception=_raise_exception,
+    strftime_now=lambda format: datetime.now().strftime(format),
+    namespace=_Namespace,
+    dict=_Dict(),
+)

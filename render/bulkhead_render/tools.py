@@ -1,0 +1,96 @@
+"""The tools that a request offers, and which of them the answer may or must call."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bulkhead_render.errors import RequestError
+from bulkhead_render.inputs import as_bool, as_list, as_object, as_text, shown
+
+MAX_TOOLS = 512
+MAX_NAME_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    function: dict[str, Any]
+    """The definition as the request gave it, which is what the model is shown."""
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """What the arguments must satisfy. They are always an object, and an empty one if there are no parameters."""
+        parameters = self.function.get("parameters") or {"properties": {}, "additionalProperties": False}
+        return parameters if "$ref" in parameters else {**parameters, "type": "object"}
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    allowed: tuple[Tool, ...] = ()
+    """Empty where no call may be made."""
+    forced: bool = False
+    parallel: bool = True
+
+
+def parse_tools(body: Mapping[str, Any]) -> tuple[tuple[Tool, ...], ToolChoice]:
+    if body.get("functions"):
+        raise RequestError("functions is not supported; use tools")
+    tools: dict[str, Tool] = {}
+    for index, value in enumerate(as_list(body.get("tools"), "tools", MAX_TOOLS)):
+        tool = _tool(value, f"tools[{index}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise RequestError(f"tools[{index}] repeats the name {shown(tool.name)}")
+    parallel = body.get("parallel_tool_calls")
+    parallel = parallel is None or as_bool(parallel, "parallel_tool_calls")
+    return tuple(tools.values()), _choice(body.get("tool_choice"), tools, parallel)
+
+
+def _function(value: Any, path: str) -> dict[str, Any]:
+    """The function inside OpenAI's wrapper, or the same fields without it."""
+    fields = as_object(value, path)
+    if fields.get("type") not in (None, "function"):
+        raise RequestError(f"{path}.type must be function, not {shown(fields['type'])}")
+    if "function" in fields:
+        fields = as_object(fields["function"], f"{path}.function")
+    as_text(fields.get("name"), f"{path}.function.name")
+    return {key: item for key, item in fields.items() if item is not None and key != "type"}
+
+
+def _tool(value: Any, path: str) -> Tool:
+    function = _function(value, path)
+    name = function["name"]
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise RequestError(
+            f"{path}.function.name must have 1 to {MAX_NAME_LENGTH} printable characters, not {shown(name)}"
+        )
+    as_text(function.get("description", ""), f"{path}.function.description")
+    if "input_schema" in function:
+        raise RequestError(f"{path} has input_schema; a tool's schema goes in function.parameters")
+    if "parameters" in function:
+        function["parameters"] = as_object(function["parameters"], f"{path}.function.parameters")
+        kind = function["parameters"].get("type", "object")
+        if "object" not in (kind if isinstance(kind, list) else [kind]):
+            raise RequestError(f"{path}.function.parameters.type must be object, not {shown(kind)}")
+    return Tool(name, function)
+
+
+def _choice(value: Any, tools: dict[str, Tool], parallel: bool) -> ToolChoice:
+    def offered(reference: Any, path: str) -> Tool:
+        name = _function(reference, path)["name"]
+        if name not in tools:
+            raise RequestError(f"{path} names {shown(name)}, which is not among the tools")
+        return tools[name]
+
+    allowed = tuple(tools.values())
+    if isinstance(value, dict):
+        if value.get("type") != "allowed_tools":
+            return ToolChoice((offered(value, "tool_choice"),), forced=True, parallel=False)
+        path = "tool_choice.allowed_tools"
+        subset = as_object(value.get("allowed_tools"), path)
+        names = {offered(item, path).name for item in as_list(subset.get("tools"), f"{path}.tools", MAX_TOOLS)}
+        allowed, value = tuple(tool for tool in allowed if tool.name in names), subset.get("mode")
+    if value not in (None, "none", "auto", "required"):
+        raise RequestError(f"tool_choice must be none, auto, required or a named function, not {shown(value)}")
+    if value == "required" and not allowed:
+        raise RequestError("tool_choice is required, but there are no tools")
+    return ToolChoice(() if value == "none" else allowed, value == "required", parallel)
