@@ -19,15 +19,14 @@ def literal(text: str) -> Format:
 
 
 def sequence(*elements: Format) -> Format:
-    kept = [element for element in elements if element != literal("")]
-    return kept[0] if len(kept) == 1 else {"type": "sequence", "elements": kept}
+    return {"type": "sequence", "elements": list(elements)}
 
 
 def either(*elements: Format) -> Format:
     return elements[0] if len(elements) == 1 else {"type": "or", "elements": list(elements)}
 
 
-def call_tag(begin: str, tool: Tool, end: str) -> Format:
+def _call_tag(begin: str, tool: Tool, end: str) -> Format:
     """Each tool's schema is a root of its own, so its `$ref`s keep their meaning."""
     return {"type": "tag", "begin": begin, "content": {"type": "json_schema", "json_schema": tool.schema}, "end": end}
 
@@ -51,10 +50,10 @@ def content_format(guide: Guide) -> Format:
             return json.loads(guide.source)["format"]
 
 
-def tag_guide(answer: Format, request: ChatRequest) -> Guide:
+def tag_guide(answer: Format, request: ChatRequest, markers: tuple[str, ...] = ()) -> Guide:
     source = guide_source({"type": "structural_tag", "format": answer}, "the guide for tools and response_format")
     free_text = request.guide is None and not request.tool_choice.forced
-    return request.guide_options.applied_to(Guide("structural_tag", source, free_text=free_text))
+    return request.guide_options.applied_to(Guide("structural_tag", source, markers=markers, free_text=free_text))
 
 
 def check_names(tools: tuple[Tool, ...], forbidden: tuple[str, ...]) -> None:
@@ -68,34 +67,31 @@ def check_names(tools: tuple[Tool, ...], forbidden: tuple[str, ...]) -> None:
 def calls_guide(request: ChatRequest, spelling: CallFormat) -> Guide:
     """The guide of a request that may or must call a tool."""
     if request.tool_choice.forced:
-        return tag_guide(_calls(request, spelling, spelling.open), request)
+        return tag_guide(_calls(request, spelling), request)
     if request.guide is not None:
-        return tag_guide(either(_calls(request, spelling, spelling.open), content_format(request.guide)), request)
+        return tag_guide(either(_calls(request, spelling), content_format(request.guide)), request)
     return tag_guide(_text_and_calls(request, spelling), request)
 
 
 def _tags(request: ChatRequest, spelling: CallFormat) -> list[Format]:
-    return [call_tag(spelling.opening(tool.name), tool, spelling.tail) for tool in request.tool_choice.allowed]
+    return [_call_tag(spelling.opening(tool.name), tool, spelling.tail) for tool in request.tool_choice.allowed]
 
 
 def _one_call_only(request: ChatRequest, spelling: CallFormat) -> bool:
     return spelling.separator is None or not request.tool_choice.parallel
 
 
-def _calls(request: ChatRequest, spelling: CallFormat, opening: str) -> Format:
+def _calls(request: ChatRequest, spelling: CallFormat) -> Format:
     tags = _tags(request, spelling)
     if _one_call_only(request, spelling):
         calls = either(*tags)
     else:
         calls = {"type": "tags_with_separator", "tags": tags, "separator": spelling.separator, "at_least_one": True}
-    return sequence(literal(opening), calls, literal(spelling.close))
+    return {"type": "tag", "begin": spelling.open, "content": calls, "end": spelling.close} if spelling.open else calls
 
 
 def _text_and_calls(request: ChatRequest, spelling: CallFormat) -> Format:
-    if spelling.open:  # all the calls are in one list
-        tags = [{"type": "tag", "begin": spelling.open, "content": _calls(request, spelling, ""), "end": ""}]
-    else:
-        tags = _tags(request, spelling)
+    tags = [_calls(request, spelling)] if spelling.open else _tags(request, spelling)
     # Without its last space, a trigger also catches the model that would write none there.
     triggers = [spelling.trigger] if spelling.trigger else [tag["begin"].rstrip() for tag in tags]
     last = bool(spelling.open) or _one_call_only(request, spelling)

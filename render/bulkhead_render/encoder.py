@@ -29,7 +29,7 @@ def _any_of(words: Iterable[str]) -> str:
     ordered = sorted(words)
     if not ordered:
         return "(?!)"
-    shared = commonprefix(ordered)
+    shared = commonprefix(ordered)  # noqa: RUF071  (by characters is what is meant)
     rests = [word[len(shared) :] for word in ordered if word != shared]
     if not rests:
         return re.escape(shared)

@@ -4,6 +4,7 @@ The guide fixes how a call is spelt, so these match exact text and need no repai
 """
 
 import re
+import string
 from collections.abc import Callable, Sequence
 
 from bulkhead_render.answer import AnswerParser, CallArguments, CallStart, Content, Delta, Thought
@@ -213,7 +214,7 @@ class ReasoningParser:
         return self._think(thought) + self._state()
 
     def _after_thought(self) -> list[Delta]:
-        self._text = self._text.lstrip(" \t\r\n")
+        self._text = self._text.lstrip(string.whitespace)
         if self._text:
             self._state = self._in_answer
         return self._in_answer()

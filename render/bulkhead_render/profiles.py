@@ -66,7 +66,7 @@ PROFILES = {
         ),
         Profile("gemma", ("gemma", "gemma2", "gemma3_text"), end_tokens=("<end_of_turn>",)),
         Profile("phi", ("phi3",), end_tokens=("<|end|>", "<|im_end|>")),
-        Profile("gpt_oss", ("gpt_oss",), efforts=(("minimal", "low"), ("xhigh", "high"), ("max", "high"))),
+        Profile("gpt_oss", ("gpt_oss",)),
         Profile("kimi_k3", ("kimi_k3",), reasoning=THINK, can_force_calls=False, text_arguments=True),
         Profile("multimodal", built_by_processor=True),
     )

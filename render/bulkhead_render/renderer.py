@@ -74,30 +74,30 @@ class Renderer:
 
     def render(self, body: Body) -> Prompt:
         """The exact prompt, with the guide and the parser for its answer."""
-        request = self._trusted(body)
+        request = self._admitted(body)
         self._check_servable(request)
         if self._harmony:
-            return self._harmony.prompt(request, *self._harmony.render(request, self._fits))
-        self._check_arguments(request)
+            token_ids = self._harmony.render(request)
+            return self._harmony.prompt(request, self._harmony.decode(token_ids), token_ids)
         text = self._templated.text(request)
         self._fits(len(text))
         return self._templated.prompt(request, *self._encode_chat(text))
 
     def estimate(self, body: Body) -> Prompt:
         """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
-        request = self._trusted(body)
+        request = self._admitted(body)
         if self._harmony:
             try:
-                return Prompt(*self._harmony.render(request), exact=False)
+                token_ids = self._harmony.render(request)
+                return Prompt(self._harmony.decode(token_ids), token_ids, exact=False)
             except HarmonyConversionError:
                 if self._templated.source(request) is None:
                     raise
-        self._check_arguments(request)
         return Prompt(*self._encode_chat(self._templated.text(request)), exact=False)
 
     def count(self, body: Body) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
-        request = self._trusted(body)
+        request = self._admitted(body)
         try:
             return self.render(request)
         except RequestError:
@@ -105,13 +105,14 @@ class Renderer:
 
     def adopt(self, body: Body, token_ids: Sequence[int]) -> Prompt:
         """The prompt for ids that a renderer with the same fingerprint made of `body`. No template runs."""
-        request = self._trusted(body)
+        request = self._admitted(body)
         self._check_servable(request)
         ids = list(token_ids)
         if not ids or min(ids) < 0 or max(ids) >= 1 << 31:
             raise RequestError(f"input_ids must be one or more token ids, not {shown(ids)}")
-        text = self.tokenizer.decode(ids, skip_special_tokens=False)
-        return (self._harmony or self._templated).prompt(request, text, ids)
+        if self._harmony:
+            return self._harmony.prompt(request, self._harmony.decode(ids), ids)
+        return self._templated.prompt(request, self.tokenizer.decode(ids, skip_special_tokens=False), ids)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
@@ -125,13 +126,15 @@ class Renderer:
         """End the processes in which requests' own templates run."""
         self._templated.close()
 
-    def _trusted(self, body: Body) -> ChatRequest:
+    def _admitted(self, body: Body) -> ChatRequest:
+        """The request, after the checks that hold for an estimate too."""
         request = body if isinstance(body, ChatRequest) else parse_request(body)
         if request.chat_template is not None and not self.options.trust_request_chat_template:
             raise TemplateError(
                 "a request may bring its own chat_template only if the server runs with "
                 "--trust-request-chat-template (the option trust_request_chat_template)"
             )
+        self._check_arguments(request)
         return request
 
     def _check_servable(self, request: ChatRequest) -> None:
