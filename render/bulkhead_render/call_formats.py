@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 FORMAT_NAMES = ("hermes", "llama3", "mistral", "harmony", "generic")
 
@@ -59,6 +59,8 @@ HERMES = CallFormat("<tool_call>\n" + _NAME, _ARGUMENTS, "}\n</tool_call>", "<to
 GENERIC = CallFormat("<tool_call>" + _NAME, _ARGUMENTS, "}</tool_call>", "<tool_call>", "", tokens=_TAGS)
 # Llama 3's template refuses a turn with two calls, so the model must not write one.
 LLAMA3 = CallFormat(_NAME, '", "parameters": ', "}", trigger=None, separator=None)
+# Its other spelling, for where bare JSON could be either a call or the content that a guide asks for.
+LLAMA3_TAGGED = replace(LLAMA3, head="<|python_tag|>" + _NAME, trigger="<|python_tag|>", tokens=("<|python_tag|>",))
 MISTRAL = CallFormat(
     "[TOOL_CALLS]", "[ARGS]", "", "[TOOL_CALLS]", "", tokens=("[TOOL_CALLS]", "[ARGS]"), short_ids=True
 )

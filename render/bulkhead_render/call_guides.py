@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from bulkhead_render.call_formats import CallFormat
+from bulkhead_render.call_formats import LLAMA3, LLAMA3_TAGGED, CallFormat
 from bulkhead_render.errors import RequestError
 from bulkhead_render.guide import Guide
 from bulkhead_render.guide_fields import guide_source
@@ -12,6 +12,17 @@ from bulkhead_render.request import ChatRequest
 from bulkhead_render.tools import Tool
 
 Format = dict[str, Any]
+
+_PLAIN_OBJECT_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "title",
+    "description",
+    "$defs",
+    "$schema",
+}
 
 
 def literal(text: str) -> Format:
@@ -62,6 +73,22 @@ def check_names(tools: tuple[Tool, ...], forbidden: tuple[str, ...]) -> None:
         for text in forbidden:
             if text in tool.name:
                 raise RequestError(f"the tool name {shown(tool.name)} cannot hold {text!r} in this model's call format")
+
+
+def unambiguous(spelling: CallFormat, request: ChatRequest) -> CallFormat:
+    """A spelling that the request's content cannot imitate: such content would be read as a call, unchecked."""
+    guide = request.guide
+    if spelling != LLAMA3 or guide is None or request.tool_choice.forced:
+        return spelling
+    schema = json.loads(guide.source) if guide.kind == "json_schema" and guide.disable_additional_properties else None
+    lacks_parameters = (
+        isinstance(schema, dict)
+        and schema.keys() <= _PLAIN_OBJECT_KEYWORDS
+        and bool(schema.get("properties"))
+        and schema.get("additionalProperties", False) is False
+        and '"parameters"' not in guide.source
+    )
+    return spelling if lacks_parameters else LLAMA3_TAGGED
 
 
 def calls_guide(request: ChatRequest, spelling: CallFormat) -> Guide:

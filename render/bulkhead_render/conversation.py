@@ -80,7 +80,7 @@ def template_message(
 ) -> dict[str, Any]:
     role = "system" if message.role == "developer" and not facts.knows_developer else message.role
     fields: dict[str, Any] = {"role": role, "content": message.text}
-    if facts.iterates_content and (always_parts or not isinstance(message.content, str)):
+    if message.role in facts.part_roles and (always_parts or not isinstance(message.content, str)):
         texts = (message.content,) if isinstance(message.content, str) else message.content
         fields["content"] = [{"type": "text", "text": text} for text in texts]
     if message.name is not None:

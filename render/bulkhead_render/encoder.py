@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 MAX_PROMPT_LENGTH = 8 << 20
 
 _BREAK = "\ufdd0"
-_BREAKS = re.compile(r"\ufdd0|\\ufdd0")  # a template may write it through an ASCII-only `tojson`
+_SPELT_BREAK = r"\ufdd0"  # as a template writes it through an ASCII-only `tojson`
+_BREAKS = re.compile(f"{_BREAK}|{re.escape(_SPELT_BREAK)}")
 
 
 def _any_of(words: Iterable[str]) -> str:
@@ -41,7 +42,7 @@ class Escaper:
     """Breaks up the given tokens wherever a text spells them."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        pattern = _any_of(tokens)
+        pattern = _any_of([*tokens, _SPELT_BREAK])
         self._token = re.compile(pattern)
         self._first_character = re.compile(f"(?={pattern}).", re.DOTALL)  # a look-ahead, as tokens may overlap
 
@@ -110,7 +111,8 @@ class Encoder:
                 for index, token in self._added.items()
             ]
         )
-        return tokenizer, {tokenizer.token_to_id(alias): index for index, alias in aliases.items()}
+        new_ids = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {new_ids[alias]: index for index, alias in aliases.items()}
 
 
 def check_length(length: int) -> None:
@@ -119,6 +121,5 @@ def check_length(length: int) -> None:
 
 
 def _encode(tokenizer: "Tokenizer", text: str, add_special_tokens: bool) -> list[int]:
-    check_length(len(text))
     # Unlike `encode`, the batch call computes no offsets and lets other threads run.
     return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

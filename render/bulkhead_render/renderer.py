@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
-from bulkhead_render.encoder import Encoder
+from bulkhead_render.encoder import Encoder, check_length
 from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
 from bulkhead_render.inputs import clean_text, shown
 from bulkhead_render.options import RenderOptions
@@ -34,7 +34,6 @@ class Renderer:
 
         self.options = options
         self.tokenizer = Tokenizer.from_str(checkpoint.tokenizer_json)
-        self._context_length = checkpoint.context_length
         self._profile = (
             PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
         )
@@ -72,20 +71,22 @@ class Renderer:
         render_options = RenderOptions(chat_template=chat_template, **options)
         return cls(load_checkpoint(os.fspath(name), revision), render_options)
 
-    def render(self, body: Body) -> Prompt:
-        """The exact prompt, with the guide and the parser for its answer."""
-        request = self._admitted(body)
+    def render(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
+        """The exact prompt, with the guide and the parser for its answer.
+
+        Here and below, a text that cannot possibly fit in `max_tokens` is refused before the cost of tokenising it.
+        A prompt that is returned may still be longer.
+        """
+        request = self._admitted(body, max_tokens)
         self._check_servable(request)
         if self._harmony:
             token_ids = self._harmony.render(request)
             return self._harmony.prompt(request, self._harmony.decode(token_ids), token_ids)
-        text = self._templated.text(request)
-        self._fits(len(text))
-        return self._templated.prompt(request, *self._encode_chat(text))
+        return self._templated.prompt(request, *self._through_template(request, max_tokens))
 
-    def estimate(self, body: Body) -> Prompt:
+    def estimate(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
         """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
-        request = self._admitted(body)
+        request = self._admitted(body, max_tokens)
         if self._harmony:
             try:
                 token_ids = self._harmony.render(request)
@@ -93,15 +94,15 @@ class Renderer:
             except HarmonyConversionError:
                 if self._templated.source(request) is None:
                     raise
-        return Prompt(*self._encode_chat(self._templated.text(request)), exact=False)
+        return Prompt(*self._through_template(request, max_tokens), exact=False)
 
-    def count(self, body: Body) -> Prompt:
+    def count(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
-        request = self._admitted(body)
+        request = self._admitted(body, max_tokens)
         try:
-            return self.render(request)
+            return self.render(request, max_tokens=max_tokens)
         except RequestError:
-            return self.estimate(request)
+            return self.estimate(request, max_tokens=max_tokens)
 
     def adopt(self, body: Body, token_ids: Sequence[int]) -> Prompt:
         """The prompt for ids that a renderer with the same fingerprint made of `body`. No template runs."""
@@ -114,9 +115,9 @@ class Renderer:
             return self._harmony.prompt(request, self._harmony.decode(ids), ids)
         return self._templated.prompt(request, self.tokenizer.decode(ids, skip_special_tokens=False), ids)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, max_tokens: int | None = None) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
-        self._fits(len(text))
+        self._check_fit(len(text), max_tokens)
         ids = self._encoder.encode(clean_text(text), add_special_tokens=True)
         if len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._encoder.encode("", add_special_tokens=True)[:1]:
             return ids[1:]
@@ -126,7 +127,7 @@ class Renderer:
         """End the processes in which requests' own templates run."""
         self._templated.close()
 
-    def _admitted(self, body: Body) -> ChatRequest:
+    def _admitted(self, body: Body, max_tokens: int | None = None) -> ChatRequest:
         """The request, after the checks that hold for an estimate too."""
         request = body if isinstance(body, ChatRequest) else parse_request(body)
         if request.chat_template is not None and not self.options.trust_request_chat_template:
@@ -135,6 +136,9 @@ class Renderer:
                 "--trust-request-chat-template (the option trust_request_chat_template)"
             )
         self._check_arguments(request)
+        # Templates may drop parts of the assistant's turns, so those do not count yet.
+        length = sum(len(message.text) for message in request.messages if message.role != "assistant")
+        self._check_fit(length, max_tokens)
         return request
 
     def _check_servable(self, request: ChatRequest) -> None:
@@ -155,16 +159,16 @@ class Renderer:
                     path = f"messages[{index}].tool_calls[{position}].function.arguments"
                     raise RequestError(f"{path} must be a JSON object, not {shown(call.arguments)}")
 
-    def _fits(self, length: int) -> None:
-        """Refuse, without the cost of tokenising it, a text that even the longest tokens could not fit."""
-        if self._context_length and length > self._context_length * self._encoder.longest_token:
-            raise RequestError(
-                f"the prompt is too long: {length} characters cannot fit a context of {self._context_length} tokens"
-            )
+    def _check_fit(self, length: int, max_tokens: int | None) -> None:
+        if max_tokens is not None and length > max_tokens * self._encoder.longest_token:
+            raise RequestError(f"the prompt is too long: {length} characters cannot fit in {max_tokens} tokens")
+        check_length(length)
 
-    def _encode_chat(self, text: str) -> tuple[str, list[int]]:
+    def _through_template(self, request: ChatRequest, max_tokens: int | None) -> tuple[str, list[int]]:
+        text = self._templated.text(request)
         if not text:
             raise TemplateError("the template wrote an empty prompt")
+        self._check_fit(len(text), max_tokens)
         if self.options.escape_control_tokens:
             return self._encoder.encode_escaped(text)
         return text, self._encoder.encode(text)

@@ -18,14 +18,18 @@ from bulkhead_render.errors import TemplateError
 from bulkhead_render.inputs import clean_text
 
 _MAX_REASON_LENGTH = 500
+_PROBE_ROLES = ("system", "user", "assistant", "tool")
+_PROBE_WORD = "xylophone"
+_PROBE_LIMIT = 1 << 20
 
 
 @dataclass(frozen=True)
 class TemplateFacts:
-    """What a template's source shows about the input that it expects."""
+    """What a template expects of its input."""
 
     variables: list[str]
-    iterates_content: bool
+    part_roles: list[str]
+    """The roles whose text parts it takes as a list."""
     tests_for_strings: bool
     knows_developer: bool
 
@@ -42,8 +46,16 @@ class LocalTemplate:
 
     def __init__(self, source: str) -> None:
         with _blaming_the_template():
-            self.facts = _facts(_ENVIRONMENT.parse(source))
-            self._compiled = _ENVIRONMENT.from_string(source)
+            tree = _ENVIRONMENT.parse(source)
+            iterates = _iterates_content(tree)
+            tests_for_strings = any(test.name == "string" for test in tree.find_all(nodes.Test))
+            knows_developer = any(constant.value == "developer" for constant in tree.find_all(nodes.Const))
+            variables = sorted(meta.find_undeclared_variables(tree))
+            self._compiled = _ENVIRONMENT.from_string(tree)
+        part_roles = [role for role in _PROBE_ROLES if iterates and not self._garbles_parts(role)]
+        if "system" in part_roles:
+            part_roles.append("developer")
+        self.facts = TemplateFacts(variables, part_roles, tests_for_strings, knows_developer)
 
     def render(self, variables: dict[str, Any], limit: int | None = None) -> str:
         pieces, length = [], 0
@@ -54,6 +66,24 @@ class LocalTemplate:
                 if limit is not None and length > limit:
                     raise jinja2.TemplateError(f"the template passed its output limit of {limit} characters")
             return clean_text("".join(pieces))
+
+    def _garbles_parts(self, role: str) -> bool:
+        """Some templates loop over one role's content, but drop another's list or print it as Python does."""
+
+        def writes(content: Any) -> bool:
+            messages: list[dict[str, Any]] = [
+                {"role": turn, "content": content if turn == role else "text"} for turn in _PROBE_ROLES
+            ]
+            messages[2]["tool_calls"] = [{"id": "123456789", "function": {"name": "tool", "arguments": {}}}]
+            messages[3]["tool_call_id"] = "123456789"
+            conversation = messages if role == "tool" else messages[: 3 if role == "assistant" else 2]
+            try:
+                text = self.render({"messages": conversation, "bos_token": "", "eos_token": ""}, _PROBE_LIMIT)
+            except TemplateError:
+                return False
+            return _PROBE_WORD in text and f"{_PROBE_WORD}'}}" not in text
+
+        return not writes([{"type": "text", "text": _PROBE_WORD}]) and writes(_PROBE_WORD)
 
 
 @contextmanager
@@ -69,15 +99,6 @@ def _blaming_the_template() -> Iterator[None]:
             reason = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
         printable = (character if character.isprintable() else " " for character in reason[:_MAX_REASON_LENGTH])
         raise TemplateError("".join(printable)) from error
-
-
-def _facts(tree: nodes.Template) -> TemplateFacts:
-    return TemplateFacts(
-        variables=sorted(meta.find_undeclared_variables(tree)),
-        iterates_content=_iterates_content(tree),
-        tests_for_strings=any(test.name == "string" for test in tree.find_all(nodes.Test)),
-        knows_developer=any(constant.value == "developer" for constant in tree.find_all(nodes.Const)),
-    )
 
 
 def _iterates_content(tree: nodes.Template) -> bool:

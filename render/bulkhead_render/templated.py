@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from bulkhead_render.answer import AnswerParser
-from bulkhead_render.call_formats import choose_format
-from bulkhead_render.call_guides import calls_guide, check_names
+from bulkhead_render.call_formats import GENERIC, choose_format
+from bulkhead_render.call_guides import calls_guide, check_names, unambiguous
 from bulkhead_render.checkpoint import Checkpoint
 from bulkhead_render.conversation import escaped, template_message, with_tools_as_text
 from bulkhead_render.encoder import Encoder, Escaper
@@ -77,7 +78,7 @@ class TemplatedChat:
         """Add the guide and the parser. No template runs for this, so it also serves ids that were made elsewhere."""
         source = self.source(request) or ""
         choice, guide = request.tool_choice, request.guide
-        spelling = choose_format(self._options.tool_call_format, source)
+        spelling = unambiguous(choose_format(self._options.tool_call_format, source), request)
         reasoning = _reasoning(self._profile.reasoning_markers(source), request, text)
         spelt = ((reasoning.open, reasoning.close) if reasoning else ()) + (spelling.tokens if choice.allowed else ())
         markers = tuple(marker for marker in spelt if marker in self._encoder.added_tokens)
@@ -119,6 +120,8 @@ class TemplatedChat:
         if functions and ("tools" not in facts.variables or self._options.tool_call_format == "generic"):
             messages = with_tools_as_text(messages, functions if request.tool_choice.allowed else [], spelling)
             functions = []
+        elif functions and spelling == GENERIC:
+            _warn_of_unknown_format()
         # A processor hands its template nothing but parts, so such a template need not cope with strings.
         always_parts = self._profile.built_by_processor and not facts.tests_for_strings
         return {
@@ -130,6 +133,14 @@ class TemplatedChat:
             "tools": [{"type": "function", "function": function} for function in functions] or None,
             "add_generation_prompt": request.add_generation_prompt,
         }
+
+
+@cache
+def _warn_of_unknown_format() -> None:
+    logger.warning(
+        "the chat template teaches a tool-call format that is not parsed, so under tool_choice auto a call may come "
+        "back as content; set the option tool_call_format to generic"
+    )
 
 
 def _continued(template: Template, variables: dict[str, Any]) -> str:

@@ -59,7 +59,6 @@ def checkpoint(template, **changes):
         eos_ids=[256],
         model_type=None,
         multimodal=False,
-        context_length=None,
     )
     return replace(plain, **changes)
 

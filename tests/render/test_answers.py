@@ -99,6 +99,14 @@ def test_content_beside_tools_is_untouched(name):
         assert read(family(name).render(chat(tools=TOOLS, **fields)), text) == ("", text, [])
 
 
+@pytest.mark.parametrize("schema", [{"type": "object"}, {"properties": {"name": {}, "parameters": {}}}])
+def test_json_content_that_looks_like_a_llama_call_is_not_one(schema):
+    prompt = family("llama3_1").render(chat(tools=TOOLS, guided_json=schema))
+    text = spelt("llama3_1", [("clock", "{}")])
+    assert read(prompt, text) == ("", text, [])
+    assert read(prompt, "<|python_tag|>" + text) == ("", "", [("clock", "{}")])
+
+
 def test_only_auto_without_a_format_is_free_text():
     def guide(**fields):
         return family("qwen2_5").render(chat(tools=TOOLS, **fields)).guide

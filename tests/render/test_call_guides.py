@@ -46,12 +46,18 @@ def test_each_tool_choice(admits, name):
         ({"tool_choice": "required", "parallel_tool_calls": False}, {one, other}),
         ({"tool_choice": NAMED}, {one}),
         ({"guided_json": CITY}, {one, other, formatted} | several),
-        ({"guided_choice": [prose, 'a "b"']}, {one, other, prose} | several),
     ]:
         prompt = family(name).render(chat(tools=[WEATHER, CLOCK], **fields))
         answers = (one, two, other, wrong, prose, formatted, "Wait. " + one)
         assert {answer for answer in answers if admits(prompt, answer)} == expected, fields
         assert read(prompt, one) == ("", "", [OSLO])
+
+
+def test_a_choice_beside_tools(admits):
+    choices = ['say "é" \\', "[TOOL_CALLS", "two\nlines"]
+    prompt = family("mistral_medium_3_5").render(chat(tools=[WEATHER], guided_choice=choices))
+    assert all(admits(prompt, answer) for answer in [*choices, spelt("mistral_medium_3_5", [OSLO])])
+    assert not admits(prompt, "say")
 
 
 def test_each_tool_keeps_its_own_definitions(admits):

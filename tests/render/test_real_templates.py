@@ -31,7 +31,7 @@ def conversations(facts):
     """Pairs of a request and the normalised arguments of `apply_chat_template`."""
     for messages in ([user("Hi")], [SYSTEM, user("Cold?"), {**ANSWER, "reasoning_content": "Hm."}, user("Why? é")]):
         yield chat(*messages), {"conversation": messages}
-    yield chat(user(PARTS)), {"conversation": [user(PARTS if facts.iterates_content else "One.\nTwo.")]}
+    yield chat(user(PARTS)), {"conversation": [user(PARTS if "user" in facts.part_roles else "One.\nTwo.")]}
     continued = {"continue_final_message": True, "add_generation_prompt": False}
     yield chat(user("Cold?"), ANSWER, **continued), {"conversation": [user("Cold?"), ANSWER], **continued}
     # A template that does not read `tools` is told of them in the messages, which test_tools.py covers.
@@ -70,3 +70,9 @@ def test_text_equals_transformers(path, reference):
 )
 def test_text_parts_are_a_list_only_where_the_template_iterates(name, expected):
     assert expected in family(name).render(chat(user(PARTS))).text
+
+
+@pytest.mark.parametrize("name", ["gemma4_v2", "glm4moe"])
+def test_parts_are_joined_for_a_role_whose_list_the_template_would_garble(name):
+    text = family(name).render(chat({"role": "system", "content": PARTS}, user("a"), called({}), result(PARTS))).text
+    assert text.count("One.") == 2 and "'text'" not in text

@@ -129,8 +129,16 @@ def test_a_familys_end_of_turn_token_is_an_eos():
 
 
 def test_a_hopelessly_long_prompt_is_refused_before_it_is_tokenised(smol):
-    with pytest.raises(RequestError, match="cannot fit a context of 8192 tokens"):
-        smol.render(chat(user("a " * 3_000_000)))
+    text = "a " * 3_000_000
+    for call, value in [
+        (smol.render, chat(user(text))),
+        (smol.count, chat(called({"a": text}), tools=[WEATHER])),
+        (smol.encode, text),
+    ]:
+        with pytest.raises(RequestError, match="cannot fit in 8192 tokens"):
+            call(value, max_tokens=8192)
+    with pytest.raises(RequestError, match="12000000 characters"):
+        smol.estimate(chat(user(text * 2)))
 
 
 def test_media_is_refused_by_its_type(smol):
@@ -139,7 +147,9 @@ def test_media_is_refused_by_its_type(smol):
             call(chat(user([IMAGE])))
 
 
-FORGERIES = st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "<", " ", "\n", "a"]), min_size=1)
+FORGERIES = st.lists(
+    st.sampled_from(["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "<", " ", "\n", "a", r"\ufdd0"]), min_size=1
+)
 
 
 @given(FORGERIES.map("".join))
