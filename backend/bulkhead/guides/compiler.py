@@ -1,68 +1,140 @@
-"""From a guide to masks and a final check."""
+"""From a guide to masks and a final check.
+
+Schemas, regexes and choices become one kind of grammar (`grammar/`), which is written out for xgrammar, or for
+llguidance where xgrammar could not enforce it or would take milliseconds a mask. EBNF and structural tags are xgrammar's.
+"""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-import xgrammar
+import numpy as np
 
+from bulkhead.guides.final_check import check_parts, final_check, read_schema_source
+from bulkhead.guides.grammar.ebnf import SHORT_STRING, EbnfWriter, suits_xgrammar
+from bulkhead.guides.grammar.expressions import Grammar
+from bulkhead.guides.grammar.lark import write_lark
 from bulkhead.guides.matcher import CompiledGuide, Matcher
 from bulkhead.guides.plan import Plan
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
+from bulkhead.guides.structural import plan_structural_tag
+from bulkhead.guides.text_guides import choice_grammar, regex_grammar
 from bulkhead.guides.tokens import Tokens
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.guides.xgrammar_engine import XgrammarEngine, XgrammarGrammar, native_reason
+from bulkhead.guides.xgrammar_engine import XgrammarEngine, XgrammarGrammar
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
 
+if TYPE_CHECKING:
+    from bulkhead.guides.llguidance_engine import LlguidanceEngine, LlguidanceGrammar
+
+MAX_SOURCE_LENGTH = 4 << 20
+_SUBJECTS = {
+    "json_schema": "schema",
+    "json_object": "schema",
+    "choice": "choice list",
+    "structural_tag": "structural tag",
+}
+
+
+def _subject(guide: Guide) -> str:
+    return _SUBJECTS.get(guide.kind, guide.kind)
+
 
 class Compiler:
+    """Does all its one-time work when built and runs no thread, so that a process can build it and then fork."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokens = Tokens(vocabulary)
-        self.tokenizer = self._tokens.tokenizer
-        self._xgrammar = XgrammarEngine(self._tokens)
+        self.tokens = Tokens(vocabulary)
+        self.tokenizer = self.tokens.tokenizer
+        self._xgrammar = XgrammarEngine(self.tokens)
+        self._llguidance: LlguidanceEngine | None = None
+        if find_spec("llguidance"):
+            from bulkhead.guides import llguidance_engine
+
+            self._llguidance = llguidance_engine.LlguidanceEngine(self.tokens)
+        self._has_validator = find_spec("jsonschema") is not None
+        if self._has_validator:
+            self._warm_up()
 
     def prepare(self, guide: Guide) -> Plan:
-        grammar = guide.source
+        """Check the guide and choose its engine. Raises GuideError."""
+        subject = _subject(guide)
+        if len(guide.source) > MAX_SOURCE_LENGTH:
+            raise GuideError(f"the {subject} has {len(guide.source)} characters; the limit is {MAX_SOURCE_LENGTH}")
         try:
-            if guide.kind in ("json_schema", "json_object"):
-                schema = guide.source if guide.kind == "json_schema" else '{"type": "object"}'
-                strict = guide.kind == "json_schema"
-                grammar = str(xgrammar.Grammar.from_json_schema(schema, any_whitespace=False, strict_mode=strict))
-            elif guide.kind == "regex":
-                grammar = str(xgrammar.Grammar.from_regex(guide.source))
-            elif guide.kind == "choice":
-                grammar = "root ::= " + " | ".join(json.dumps(c, ensure_ascii=False) for c in json.loads(grammar))
-        except (RuntimeError, ValueError) as error:
-            raise GuideError(f"invalid {guide.kind}: {native_reason(error)}") from None
-        return Plan(guide, "xgrammar", grammar)
+            return self._plan(guide)
+        except RecursionError:
+            raise GuideError(f"the {subject} is nested too deeply") from None
 
     def compile(self, plan: Plan) -> CompiledGuide:
-        return _Compiled(plan.guide, self._xgrammar.compile(plan, plan.guide.kind), self._tokens)
+        """Raises GuideError."""
+        engine = self._llguidance if plan.engine == "llguidance" and self._llguidance else self._xgrammar
+        return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), self.tokens)
+
+    def _plan(self, guide: Guide) -> Plan:
+        if guide.kind == "grammar":
+            if not guide.source.strip():
+                raise GuideError("the grammar is empty")
+            return Plan(guide, "xgrammar", guide.source)
+        if guide.kind == "structural_tag":
+            return plan_structural_tag(guide, self.tokens)
+        grammar, skipped = self._grammar(guide)
+        if self._llguidance and not suits_xgrammar(grammar):
+            return Plan(guide, "llguidance", write_lark(grammar), tuple(skipped))
+        writer = EbnfWriter(grammar)
+        return Plan(guide, "xgrammar", writer.text, (*skipped, *writer.relaxed))
+
+    def _grammar(self, guide: Guide) -> tuple[Grammar, list[str]]:
+        if guide.kind == "regex":
+            return regex_grammar(guide.source)
+        if guide.kind == "choice":
+            return choice_grammar(guide.source), []
+        if not self._has_validator:
+            raise GuideError("a schema cannot be served without the package jsonschema")
+        from bulkhead.guides.schema.grammar import schema_grammar
+
+        return schema_grammar(read_schema_source(guide), guide.any_whitespace, guide.disable_additional_properties)
+
+    def _warm_up(self) -> None:
+        """Fill xgrammar's rule cache with the masks inside strings, each of which is a walk over the vocabulary."""
+        mask = np.empty_like(self.tokens.ordinary_mask)
+        for bounds, length in (({}, 1), ({"maxLength": SHORT_STRING}, SHORT_STRING)):
+            schema = {"properties": {"a": {"type": "string", **bounds}}, "required": ["a"]}
+            compiled = self.compile(self.prepare(Guide("json_schema", json.dumps(schema))))
+            matcher = compiled.matcher()
+            tokens = [self.tokens.by_piece.get(bytes([byte]), -1) for byte in b'{"a": "%s"}' % (b"a" * length)]
+            for token in tokens:
+                matcher.fill_mask(mask)
+                if not matcher.accept(token):
+                    return
+            compiled.validate(tokens)
 
 
 class _Compiled:
-    def __init__(self, guide: Guide, grammar: XgrammarGrammar, tokens: Tokens) -> None:
-        self._guide, self._grammar, self._tokens = guide, grammar, tokens
-        self._block = guide.reasoning and ReasoningBlock(guide, guide.reasoning, tokens, grammar.matcher)
+    def __init__(self, plan: Plan, grammar: "XgrammarGrammar | LlguidanceGrammar", tokens: Tokens) -> None:
+        self._plan, self._grammar, self._tokens = plan, grammar, tokens
+        reasoning = plan.guide.reasoning
+        self._block = ReasoningBlock(plan.guide, reasoning, tokens, grammar.matcher) if reasoning else None
 
     def matcher(self) -> Matcher:
         return ReasoningMatcher(self._block) if self._block else self._grammar.matcher()
 
     def validate(self, tokens: Sequence[int]) -> None:
-        import jsonschema
-
-        tokens = self._block.answer(tokens) if self._block else tokens
-        if self._grammar.parse(tokens) is None:
-            raise GuideError("the answer is not complete")
-        text = self._tokens.join(tokens).decode(errors="replace")
-        if self._guide.kind == "regex" and not re.fullmatch(self._guide.source, text):
-            raise GuideError("the answer does not match the regex")
-        if self._guide.kind == "json_schema":
-            try:
-                jsonschema.Draft202012Validator(json.loads(self._guide.source)).validate(json.loads(text))
-            except (ValueError, jsonschema.ValidationError) as error:
-                raise GuideError(f"the answer breaks the schema: {error}") from None
+        answer, guide = self._block.answer(tokens) if self._block else tokens, self._plan.guide
+        if guide.kind != "structural_tag":
+            self._check(self._tokens.join(answer))
+        if guide.kind in ("grammar", "structural_tag") and isinstance(self._grammar, XgrammarGrammar):
+            captures = self._grammar.parse(answer)
+            if captures is None:
+                raise GuideError(f"the answer does not match the {_subject(guide)}")
+            check_parts(self._plan, captures)
 
     def size(self) -> int:
-        return self._grammar.size()
+        return self._grammar.size() + 4 * len(self._plan.guide.source) + len(self._plan.grammar)
+
+    @cached_property
+    def _check(self) -> Callable[[bytes], None]:
+        return final_check(self._plan)

@@ -18,3 +18,12 @@ class Plan:
     """What the masks do not fully enforce, as "keyword at path". The final validation does."""
     special_ids: tuple[int, ...] = ()
     """The special tokens that a structural tag spells."""
+    parts: tuple["Part", ...] = ()
+    """The schemas in a structural tag. Its grammar captures the text for each under its index."""
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str
+    """The literal text in front of it, which holds a tool's name."""
+    schema: str

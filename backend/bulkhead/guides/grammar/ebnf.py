@@ -1,0 +1,195 @@
+"""A grammar in xgrammar's EBNF.
+
+xgrammar caches a mask for each place in a rule, and checks at run time every token that may run past the rule's end.
+A repeated group of letters leaves most of the vocabulary to that check: 30 ms a mask. The same language as
+right-recursive rules, one for each state of its automaton, takes 20 µs. So that is how strings are written.
+"""
+
+import json
+import os
+from functools import lru_cache
+from itertools import groupby
+
+from bulkhead.guides.grammar.automata import automaton
+from bulkhead.guides.grammar.expressions import (
+    ANY_TEXT,
+    EMPTY,
+    Alt,
+    And,
+    Chars,
+    Expr,
+    Grammar,
+    Lexeme,
+    Not,
+    Quoted,
+    Repeat,
+    Rule,
+    Seq,
+    Text,
+    Words,
+    alt,
+    repeat,
+    seq,
+    walk,
+)
+from bulkhead.guides.grammar.quoting import ESCAPE, QUOTE, RAW, content, quoted, spelt
+from bulkhead.guides.grammar.regex import class_source
+
+SHORT_STRING = 64
+"""The masks for strings of up to this `maxLength` are built at start-up. Each further character costs one mask, once."""
+MAX_STATES = 1024
+_FEW_WORDS = 256
+_FEW_RANGES = 100
+
+
+def suits_xgrammar(grammar: Grammar) -> bool:
+    """Whether xgrammar enforces all of `grammar` with quick masks."""
+    parts = (part for expr in (grammar.root, *grammar.rules.values()) for part in walk(expr))
+    return all(_is_quick(part) for part in parts if isinstance(part, Lexeme | Quoted))
+
+
+@lru_cache(1024)
+def _is_quick(lexeme: Lexeme | Quoted) -> bool:
+    if isinstance(lexeme, Quoted) and lexeme.item == ANY_TEXT:
+        return max(lexeme.low, lexeme.high or 0) <= SHORT_STRING
+    for part in walk(quoted(lexeme) if isinstance(lexeme, Quoted) else lexeme.item):
+        match part:
+            case And() | Not():
+                return False
+            case Words(items) | Alt(items) if len(items) > _FEW_WORDS:
+                return False
+            case Chars(ranges) if len(ranges) > _FEW_RANGES:
+                return False
+            case Repeat(item, low, high) if high != 1:
+                wide = any(map(_has_letters, walk(item)))
+                if max(low, high or 0) > SHORT_STRING or (wide and not isinstance(item, Chars)):
+                    return False
+    return True
+
+
+def _has_letters(expr: Expr) -> bool:
+    """Whether most tokens can begin with one of these characters."""
+    ranges = expr.ranges if isinstance(expr, Chars) else ()
+    return sum(max(0, min(high, ord("z")) - max(low, ord("a")) + 1) for low, high in ranges) > 8
+
+
+def _widened(expr: Expr) -> Expr:
+    """A superset without intersections and complements."""
+    match expr:
+        case And(items):
+            return _widened(next((item for item in items if not isinstance(item, Not)), ANY_TEXT))
+        case Not():
+            return ANY_TEXT
+        case Seq(items):
+            return seq(*map(_widened, items))
+        case Alt(items):
+            return alt(*map(_widened, items))
+        case Repeat(item, low, high):
+            return repeat(_widened(item), low, high)
+    return expr
+
+
+def _trie(texts: list[str]) -> Expr:
+    """Sorted texts with their common beginnings written once, since xgrammar follows each alternative apart."""
+    options: list[Expr] = []
+    for _, members in groupby(texts, lambda text: text[:1]):
+        group = list(members)
+        shared = os.path.commonprefix(group)
+        options.append(seq(Text(shared), _trie([text[len(shared) :] for text in group]) if group[1:] else EMPTY))
+    return alt(*options)
+
+
+class EbnfWriter:
+    def __init__(self, grammar: Grammar, capture: str | None = None) -> None:
+        self._origins = grammar.origins
+        self._lines: list[str] = []
+        self._names: dict[Expr, str] = {}
+        self._strings: set[str] = set()
+        self.relaxed: list[str] = []
+        """The origins of the lexemes that had to be widened."""
+        root = f'root[capture="{capture}"]' if capture else "root"
+        for name, expr in {root: grammar.root, **grammar.rules}.items():
+            self._define(name, expr)
+        self.text = "\n".join(self._lines)
+
+    def _define(self, name: str, expr: Expr) -> None:
+        options = expr.items if isinstance(expr, Alt) else (expr,)
+        self._lines.append(f"{name} ::= {' | '.join(map(self._write, options))}")
+
+    def _write(self, expr: Expr) -> str:
+        match expr:
+            case Text(text):
+                return json.dumps(text, ensure_ascii=False)
+            case Words(texts):
+                return self._write(_trie(sorted(texts)) if len(texts) > 8 else Alt(tuple(map(Text, texts))))
+            case Chars(ranges):
+                return f"[{class_source(ranges)}]"
+            case Seq(items):
+                return " ".join(map(self._write, items))
+            case Alt(items):
+                return "(" + " | ".join(map(self._write, items)) + ")"
+            case Repeat(item, low, high):
+                inner = self._write(item) if isinstance(item, Chars) else f"({self._write(item)})"
+                signs = {(0, None): "*", (1, None): "+", (0, 1): "?"}
+                return inner + signs.get((low, high), f"{{{low},{'' if high is None else high}}}")
+            case Rule(name):
+                return name
+            case Lexeme() | Quoted():
+                if expr not in self._names:
+                    name = self._names[expr] = f"lexeme{len(self._names)}"
+                    self._define(name, self._lexeme(name, expr))
+                return self._names[expr]
+        raise TypeError(f"EBNF has no {type(expr).__name__}")
+
+    def _lexeme(self, name: str, lexeme: Lexeme | Quoted) -> Expr:
+        in_string = isinstance(lexeme, Quoted)
+        if isinstance(lexeme, Quoted) and lexeme.item == ANY_TEXT:
+            low, high = min(lexeme.low, MAX_STATES), None if (lexeme.high or 0) > MAX_STATES else lexeme.high
+            self._note(lexeme, relaxed=(low, high) != (lexeme.low, lexeme.high))
+            return seq(QUOTE, self._string(low, high))
+        quote = QUOTE if in_string else EMPTY
+        language = content(lexeme) if isinstance(lexeme, Quoted) else lexeme.item
+        if not _is_quick(lexeme) and not isinstance(language, Words):
+            for attempt in dict.fromkeys([language, _widened(language)]):
+                if states := automaton(attempt, MAX_STATES):
+                    self._note(lexeme, relaxed=attempt != language)
+                    for number, state in states.items():
+                        moves = [
+                            seq(step, Rule(f"{name}_{target}"))
+                            for target, ranges in state.moves.items()
+                            for step in _steps(Chars(ranges), in_string)
+                        ]
+                        self._define(f"{name}_{number}", alt(*moves, *[quote] * state.final))
+                    return seq(quote, Rule(f"{name}_0"))
+        widened = _widened(language)
+        self._note(lexeme, relaxed=widened != language)
+        return seq(quote, spelt(widened) if in_string else widened, quote)
+
+    def _string(self, low: int, high: int | None) -> Rule:
+        """The rest of a string of any `low` to `high` characters. Equal rules share their masks between grammars."""
+        if not self._strings:
+            self._define("escape", ESCAPE)
+        first = name = f"string_{low}_{high}"
+        while name not in self._strings:
+            self._strings.add(name)
+            options = [] if low else ['"\\""']
+            following = name
+            if high != 0:
+                low, high = max(low - 1, 0), None if high is None else high - 1
+                following = f"string_{low}_{high}"
+                options += [f"{_RAW} {following}", f'"\\\\" escape {following}']
+            self._lines.append(f"{name} ::= {' | '.join(options)}")
+            name = following
+        return Rule(first)
+
+    def _note(self, lexeme: Expr, relaxed: bool) -> None:
+        if relaxed:
+            self.relaxed.append(self._origins.get(lexeme, "regex"))
+
+
+_RAW = f"[{class_source(RAW.ranges)}]"
+
+
+def _steps(characters: Chars, in_string: bool) -> tuple[Expr, ...]:
+    step = spelt(characters) if in_string else characters
+    return step.items if isinstance(step, Alt) else (step,)

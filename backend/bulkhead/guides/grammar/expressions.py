@@ -1,0 +1,198 @@
+"""Expressions over Unicode text. Build them with the functions below, which fold away what is empty or trivial."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+Ranges = tuple[tuple[int, int], ...]
+"""Sorted, disjoint and inclusive ranges of code points."""
+
+UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+
+
+class Expr:
+    """Compared by value. Automata hash the same deep expressions again and again, so the hash is kept."""
+
+    __match_args__: tuple[str, ...] = ()
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        return (type(self), *(getattr(self, name) for name in self.__match_args__))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Expr) and self._hash == other._hash and self._key == other._key)
+
+
+@dataclass(eq=False)
+class Text(Expr):
+    text: str
+
+
+@dataclass(eq=False)
+class Words(Expr):
+    """Any one of these texts."""
+
+    texts: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Chars(Expr):
+    ranges: Ranges
+
+
+@dataclass(eq=False)
+class Seq(Expr):
+    items: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Alt(Expr):
+    items: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Repeat(Expr):
+    item: Expr
+    low: int
+    high: int | None
+
+
+@dataclass(eq=False)
+class And(Expr):
+    items: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Not(Expr):
+    item: Expr
+
+
+@dataclass(eq=False)
+class Rule(Expr):
+    name: str
+
+
+@dataclass(eq=False)
+class Lexeme(Expr):
+    """A regular expression inside a rule. llguidance reads it greedily, as one terminal."""
+
+    item: Expr
+
+
+@dataclass(eq=False)
+class Quoted(Expr):
+    """A lexeme: the JSON strings whose decoded content matches `item` and has `low` to `high` characters."""
+
+    item: Expr
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass
+class Grammar:
+    root: Expr
+    rules: dict[str, Expr] = field(default_factory=dict)
+    origins: dict[Expr, str] = field(default_factory=dict)
+    """What to report for a lexeme that an engine cannot enforce in full."""
+
+
+EMPTY = Text("")
+NOTHING = Alt(())
+ANY_CHAR = Chars(UNICODE)
+ANY_TEXT = Repeat(ANY_CHAR, 0, None)
+
+
+def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def invert(ranges: Ranges) -> Ranges:
+    """The other characters. A surrogate is not one."""
+    taken = merge([(-1, -1), *ranges, (0xD800, 0xDFFF), (0x110000, 0x110000)])
+    return tuple((taken[index][1] + 1, taken[index + 1][0] - 1) for index in range(len(taken) - 1))
+
+
+def without(ranges: Ranges, others: Ranges) -> Ranges:
+    return invert(invert(ranges) + others)
+
+
+def ranges_of(characters: str) -> Ranges:
+    return merge((ord(character), ord(character)) for character in characters)
+
+
+def chars(ranges: Ranges) -> Expr:
+    return Chars(ranges) if ranges else NOTHING
+
+
+def words(texts: Iterable[str]) -> Expr:
+    distinct = tuple(dict.fromkeys(texts))
+    return Words(distinct) if len(distinct) > 1 else Text(distinct[0]) if distinct else NOTHING
+
+
+def seq(*items: Expr) -> Expr:
+    flat: list[Expr] = []
+    for item in items:
+        if item is NOTHING:
+            return NOTHING
+        if isinstance(item, Seq):
+            flat += item.items
+        elif not isinstance(item, Text) or item.text:
+            flat.append(item)
+    return Seq(tuple(flat)) if len(flat) > 1 else flat[0] if flat else EMPTY
+
+
+def alt(*items: Expr) -> Expr:
+    flat = [inner for item in items for inner in (item.items if isinstance(item, Alt) else (item,))]
+    if len(flat) < 2:
+        return flat[0] if flat else NOTHING
+    distinct = tuple(dict.fromkeys(flat))
+    return Alt(distinct) if len(distinct) > 1 else distinct[0]
+
+
+def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
+    if high is not None and high < low:
+        return NOTHING
+    if item is NOTHING:
+        return NOTHING if low else EMPTY
+    if high == 0 or item == EMPTY:
+        return EMPTY
+    if isinstance(item, Repeat) and item.low <= 1:  # nested counts leave no gaps, and are ambiguous, so slow
+        return repeat(item.item, low * item.low, None if high is None or item.high is None else high * item.high)
+    return item if low == high == 1 else Repeat(item, low, high)
+
+
+def every(*items: Expr) -> Expr:
+    flat = (inner for item in items for inner in (item.items if isinstance(item, And) else (item,)))
+    distinct = tuple(item for item in dict.fromkeys(flat) if item != ANY_TEXT)
+    if NOTHING in distinct or any(isinstance(item, Not) and item.item in distinct for item in distinct):
+        return NOTHING
+    return And(distinct) if len(distinct) > 1 else distinct[0] if distinct else ANY_TEXT
+
+
+def negate(item: Expr) -> Expr:
+    if isinstance(item, Not):
+        return item.item
+    return ANY_TEXT if item is NOTHING else NOTHING if item == ANY_TEXT else Not(item)
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    pending = [expr]
+    while pending:
+        yield (expr := pending.pop())
+        if isinstance(expr, Seq | Alt | And):
+            pending += expr.items
+        elif isinstance(expr, Repeat | Not):
+            pending.append(expr.item)

@@ -1,0 +1,126 @@
+"""The rules for an object: its named properties in their order, each at most once, and then any others."""
+
+from typing import NamedTuple
+
+from bulkhead.guides.grammar import automata
+from bulkhead.guides.grammar.expressions import EMPTY, NOTHING, Expr, Quoted, Text, alt, every, negate, seq, words
+from bulkhead.guides.grammar.quoting import content, dumps
+from bulkhead.guides.grammar.regex import translate
+from bulkhead.guides.schema.builder import Builder
+from bulkhead.guides.schema.shapes import ANYTHING, Constants, Objects, Strings, Values, both
+
+MAX_STATES = 4096
+MAX_KEY_CLASSES = 32
+"""Keys are grouped by the patterns that they match. Beyond this many groups, a key may not match one more pattern."""
+
+
+class _Place(NamedTuple):
+    index: int
+    """Of the next named property."""
+    count: int
+    """Of the properties so far, as far as it matters."""
+    witnessed: bool
+
+
+class ObjectRules:
+    def __init__(self, builder: Builder, shape: Objects, path: str) -> None:
+        self._builder, self._shape, self._path = builder, shape, path
+        self._open = not builder.closed or shape.invites_others or shape.declared is None
+        self._names = self._allowed_names()
+        wanted = [*(shape.declared or ()), *shape.listed]
+        if self._open or shape.patterns:
+            wanted += [*shape.present, *shape.named]
+        self._keys = [key for key in dict.fromkeys(wanted) if self._may_name(key)]
+        self._present = set(shape.present)
+        classes = self._key_classes()
+        self._other = self._others(classes, ANYTHING)
+        self._witness = self._others(classes, shape.witness) if shape.witness else NOTHING
+
+        self._low = shape.low if shape.low > len(shape.present) else 0
+        unreachable = self._other is NOTHING and len(self._keys) <= (shape.high or 0)
+        self._high = None if unreachable else shape.high
+        for keyword, count in (("minProperties", self._low), ("maxProperties", self._high or 0)):
+            if count * (len(self._keys) + 1) > MAX_STATES:
+                builder.leave_to_validator(keyword, path)
+                self._low, self._high = (0, self._high) if keyword == "minProperties" else (self._low, None)
+        if self._low > 1 and self._other is not NOTHING:  # a key may come twice, and then counts once
+            builder.leave_to_validator("minProperties", path)
+
+    def write(self) -> Expr:
+        if not self._present <= set(self._keys):
+            return NOTHING
+        return seq(self._builder.marks.braces[0], self._at(_Place(0, 0, not self._shape.witness)))
+
+    def _at(self, place: _Place) -> Expr:
+        return self._builder.rule((self._shape, place), lambda: self._write_place(place))
+
+    def _write_place(self, place: _Place) -> Expr:
+        index, count, witnessed = place
+        builder, marks = self._builder, self._builder.marks
+        comma = marks.comma if count else EMPTY
+        more = min(count + 1, max(self._low, self._high or 0, 1))
+        has_room = count != self._high
+        options: list[Expr] = []
+        if index < len(self._keys):
+            key = self._keys[index]
+            if has_room:
+                member = seq(Text(dumps(key)), marks.colon, builder.value(self._shape.value(key)))
+                options.append(seq(comma, member, self._at(_Place(index + 1, more, witnessed))))
+            if key not in self._present:
+                options.append(self._at(_Place(index + 1, count, witnessed)))
+            return alt(*options)
+        if witnessed and count >= self._low:
+            options.append(marks.braces[1])
+        if has_room and self._other is not NOTHING:
+            options.append(seq(comma, self._other, self._at(_Place(index, more, witnessed))))
+            if not witnessed:
+                options.append(seq(comma, self._witness, self._at(_Place(index, more, True))))
+        return alt(*options)
+
+    def _allowed_names(self) -> Expr | None:
+        if self._shape.names == ANYTHING:
+            return None
+        options = []
+        for shape in self._builder.evaluator.shapes(self._shape.names):
+            if isinstance(shape, Strings):
+                options.append(content(Quoted(shape.language, shape.low, shape.high)))
+            elif isinstance(shape, Constants) and shape.type == "string":
+                options.append(words(shape.members))
+        return alt(*options)
+
+    def _may_name(self, key: str) -> bool:
+        return self._names is None or automata.matches(self._names, key)
+
+    def _key_classes(self) -> list[tuple[Expr, Values]]:
+        """The keys that are not named, in groups that share a value."""
+        shape, evaluator = self._shape, self._builder.evaluator
+        if not shape.patterns and (not self._open or evaluator.is_empty(shape.other_value(set()))):
+            return []
+        classes: list[tuple[Expr, set[str]]] = [(every(*filter(None, [self._names])), set())]
+        for pattern in shape.patterns:
+            language = translate(pattern, in_schema=True).expr
+            roomy = len(classes) < MAX_KEY_CLASSES
+            inside = [(every(keys, language), {*matched, pattern}) for keys, matched in classes if roomy or not matched]
+            outside = [(every(keys, negate(language)), matched) for keys, matched in classes]
+            kept = [(keys, matched) for keys, matched in inside if not automata.is_empty(keys)]
+            # A class that the pattern does not touch needs no complement.
+            touched = {frozenset(matched - {pattern}) for _, matched in kept}
+            classes = kept + [
+                split if frozenset(whole[1]) in touched or not roomy else whole
+                for whole, split in zip(classes, outside, strict=True)
+            ]
+        unnamed = negate(words([*shape.named, *self._keys]))
+        found = [
+            (every(keys, unnamed), shape.other_value(matched)) for keys, matched in classes if matched or self._open
+        ]
+        return [(keys, values) for keys, values in found if not evaluator.is_empty(values)]
+
+    def _others(self, classes: list[tuple[Expr, Values]], condition: Values) -> Expr:
+        builder, origin = self._builder, f"additionalProperties at {self._path}"
+        members = alt(
+            *(
+                seq(builder.string(Strings(keys), origin), builder.marks.colon, builder.value(both(values, condition)))
+                for keys, values in classes
+            )
+        )
+        return NOTHING if members is NOTHING else builder.rule(members, lambda: members)

@@ -1,0 +1,32 @@
+"""The last word on a JSON answer: the `jsonschema` library, on the schema as it was sent, with formats asserted."""
+
+import json
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from bulkhead.guides.schema.dialects import dialect_of
+from bulkhead_render.errors import GuideError
+
+
+class Validator:
+    def __init__(self, schema: Any, subject: str = "the answer") -> None:
+        self._subject = subject
+        # Without a registry of our own, the library would fetch remote references.
+        self._validator = dialect_of(schema).validator(
+            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
+        )
+
+    def check(self, text: bytes) -> None:
+        try:
+            error = best_match(self._validator.iter_errors(json.loads(text)))
+        except Exception as failure:  # whatever the library trips over, the answer is not known to be valid
+            raise GuideError(f"{self._subject} cannot be checked against its schema: {failure!s:.200}") from None
+        if error:
+            rule = "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
+            raise GuideError(
+                f'{self._subject} breaks the schema\'s "{error.validator or "false"}" at {rule}: '
+                f"at {error.json_path}, {error.message:.300}"
+            )
