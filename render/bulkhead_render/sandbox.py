@@ -18,7 +18,7 @@ from bulkhead_render.errors import TemplateError
 from bulkhead_render.template import TemplateFacts
 
 DEADLINE_SECONDS = 2.0
-_QUICK_CPU_SECONDS = 0.25
+_QUICK_CPU_SECONDS = 0.5  # the largest real templates take 0.2 s to compile
 _QUICK_WAIT_SECONDS = 30.0  # CPU time bounds a quick job; this only bounds the wait for a helper that gets none
 _QUICK_HELPERS = 2
 _SLOW_HELPERS = 4
