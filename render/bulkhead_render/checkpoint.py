@@ -21,6 +21,7 @@ class Checkpoint:
     eos_ids: list[int]
     model_type: str | None
     multimodal: bool
+    context_length: int | None
 
 
 def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
@@ -74,8 +75,9 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         raise OSError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
     backend.no_truncation()
     backend.no_padding()
+    text_config = config.get("text_config") or config
     eos_ids: list[int | None] = [tokenizer.eos_token_id]
-    for source in (config, config.get("text_config") or {}, generation):
+    for source in (config, text_config, generation):
         listed = source.get("eos_token_id")
         eos_ids += listed if isinstance(listed, list) else [listed]
     return Checkpoint(
@@ -85,4 +87,5 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         eos_ids=[token for token in eos_ids if token is not None],
         model_type=config.get("model_type"),
         multimodal=multimodal,
+        context_length=text_config.get("max_position_embeddings") or text_config.get("n_positions"),
     )

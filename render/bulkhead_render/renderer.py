@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
@@ -34,6 +34,7 @@ class Renderer:
 
         self.options = options
         self.tokenizer = Tokenizer.from_str(checkpoint.tokenizer_json)
+        self._context_length = checkpoint.context_length
         self._profile = (
             PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
         )
@@ -53,7 +54,9 @@ class Renderer:
             checkpoint.tokenizer_json,
             checkpoint.templates,
             checkpoint.special_tokens,
-            asdict(self._profile),
+            # What the profile does to a prompt, not its name: a tokenizer saved without its config still matches.
+            asdict(replace(self._profile, name="", model_types=(), end_tokens=())),
+            self._harmony is not None,
             asdict(options),
         ]
         self.fingerprint = hashlib.sha256(json.dumps(deciders, sort_keys=True).encode()).hexdigest()
@@ -71,22 +74,18 @@ class Renderer:
         render_options = RenderOptions(chat_template=chat_template, **options)
         return cls(load_checkpoint(os.fspath(name), revision), render_options)
 
-    def render(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
-        """The exact prompt, with the guide and the parser for its answer.
-
-        Here and below, a text that cannot possibly fit in `max_tokens` is refused before the cost of tokenising it.
-        A prompt that is returned may still be longer.
-        """
-        request = self._admitted(body, max_tokens)
+    def render(self, body: Body) -> Prompt:
+        """The exact prompt, with the guide and the parser for its answer."""
+        request = self._admitted(body)
         self._check_servable(request)
         if self._harmony:
             token_ids = self._harmony.render(request)
             return self._harmony.prompt(request, self._harmony.decode(token_ids), token_ids)
-        return self._templated.prompt(request, *self._through_template(request, max_tokens))
+        return self._templated.prompt(request, *self._through_template(request))
 
-    def estimate(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
+    def estimate(self, body: Body) -> Prompt:
         """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
-        request = self._admitted(body, max_tokens)
+        request = self._admitted(body)
         if self._harmony:
             try:
                 token_ids = self._harmony.render(request)
@@ -94,15 +93,15 @@ class Renderer:
             except HarmonyConversionError:
                 if self._templated.source(request) is None:
                     raise
-        return Prompt(*self._through_template(request, max_tokens), exact=False)
+        return Prompt(*self._through_template(request), exact=False)
 
-    def count(self, body: Body, *, max_tokens: int | None = None) -> Prompt:
+    def count(self, body: Body) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
-        request = self._admitted(body, max_tokens)
+        request = self._admitted(body)
         try:
-            return self.render(request, max_tokens=max_tokens)
+            return self.render(request)
         except RequestError:
-            return self.estimate(request, max_tokens=max_tokens)
+            return self.estimate(request)
 
     def adopt(self, body: Body, token_ids: Sequence[int]) -> Prompt:
         """The prompt for ids that a renderer with the same fingerprint made of `body`. No template runs."""
@@ -115,9 +114,9 @@ class Renderer:
             return self._harmony.prompt(request, self._harmony.decode(ids), ids)
         return self._templated.prompt(request, self.tokenizer.decode(ids, skip_special_tokens=False), ids)
 
-    def encode(self, text: str, *, max_tokens: int | None = None) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
-        self._check_fit(len(text), max_tokens)
+        self._check_fit(len(text))
         ids = self._encoder.encode(clean_text(text), add_special_tokens=True)
         if len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._encoder.encode("", add_special_tokens=True)[:1]:
             return ids[1:]
@@ -127,7 +126,7 @@ class Renderer:
         """End the processes in which requests' own templates run."""
         self._templated.close()
 
-    def _admitted(self, body: Body, max_tokens: int | None = None) -> ChatRequest:
+    def _admitted(self, body: Body) -> ChatRequest:
         """The request, after the checks that hold for an estimate too."""
         request = body if isinstance(body, ChatRequest) else parse_request(body)
         if request.chat_template is not None and not self.options.trust_request_chat_template:
@@ -138,7 +137,7 @@ class Renderer:
         self._check_arguments(request)
         # Templates may drop parts of the assistant's turns, so those do not count yet.
         length = sum(len(message.text) for message in request.messages if message.role != "assistant")
-        self._check_fit(length, max_tokens)
+        self._check_fit(length)
         return request
 
     def _check_servable(self, request: ChatRequest) -> None:
@@ -159,16 +158,18 @@ class Renderer:
                     path = f"messages[{index}].tool_calls[{position}].function.arguments"
                     raise RequestError(f"{path} must be a JSON object, not {shown(call.arguments)}")
 
-    def _check_fit(self, length: int, max_tokens: int | None) -> None:
-        if max_tokens is not None and length > max_tokens * self._encoder.longest_token:
-            raise RequestError(f"the prompt is too long: {length} characters cannot fit in {max_tokens} tokens")
+    def _check_fit(self, length: int) -> None:
+        """Refuse, without the cost of tokenising it, a text that even the longest tokens could not fit."""
+        context = self._context_length
+        if context and length > context * self._encoder.longest_token:
+            raise RequestError(f"the prompt is too long: {length} characters cannot fit a context of {context} tokens")
         check_length(length)
 
-    def _through_template(self, request: ChatRequest, max_tokens: int | None) -> tuple[str, list[int]]:
+    def _through_template(self, request: ChatRequest) -> tuple[str, list[int]]:
         text = self._templated.text(request)
         if not text:
             raise TemplateError("the template wrote an empty prompt")
-        self._check_fit(len(text), max_tokens)
+        self._check_fit(len(text))
         if self.options.escape_control_tokens:
             return self._encoder.encode_escaped(text)
         return text, self._encoder.encode(text)

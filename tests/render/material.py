@@ -59,6 +59,7 @@ def checkpoint(template, **changes):
         eos_ids=[256],
         model_type=None,
         multimodal=False,
+        context_length=None,
     )
     return replace(plain, **changes)
 

@@ -135,10 +135,10 @@ def test_a_hopelessly_long_prompt_is_refused_before_it_is_tokenised(smol):
         (smol.count, chat(called({"a": text}), tools=[WEATHER])),
         (smol.encode, text),
     ]:
-        with pytest.raises(RequestError, match="cannot fit in 8192 tokens"):
-            call(value, max_tokens=8192)
+        with pytest.raises(RequestError, match="cannot fit a context of 8192 tokens"):
+            call(value)
     with pytest.raises(RequestError, match="12000000 characters"):
-        smol.estimate(chat(user(text * 2)))
+        family("smollm2").estimate(chat(user(text * 2)))
 
 
 def test_media_is_refused_by_its_type(smol):
@@ -213,7 +213,6 @@ def test_threads_get_their_own_prompts(smol):
 
 def test_the_fingerprint_follows_the_content_and_not_the_path(smol, reference, tmp_path):
     reference.save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     assert Renderer.from_pretrained(tmp_path, trust_request_chat_template=True).fingerprint == smol.fingerprint
 
 
