@@ -17,6 +17,9 @@ __all__ = [
     "TemplateError",
 ]
 
+LOAD_ERROR_PREFIX = "Bulkhead cannot start: "
+"""Marks a ConfigError in Triton's log."""
+
 
 class ConfigError(Exception):
     """The operator's settings or model cannot be served. The message is one line."""

@@ -1,0 +1,102 @@
+"""The values that pass between the engine and a model. Plain arrays, so that the engine needs no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_SIZE = 16
+"""Tokens in a block of the KV cache. The CPU kernels rely on this value."""
+
+NOT_FINITE = -1
+"""In place of a sampled token: an allowed logit was NaN or infinite."""
+NOTHING_ALLOWED = -2
+"""In place of a sampled token: the mask and the bans left none."""
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+class Span(NamedTuple):
+    """One sequence's share of a batch."""
+
+    tokens: Sequence[int]
+    start: int
+    """The position of the first token; everything before it is in the cache."""
+    blocks: Sequence[int]
+    sampled: int
+    """How many of the last tokens need logits."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Prefill chunks, decodes and drafts of many sequences, end to end with no padding."""
+
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    slots: Ints  # [tokens]: block * BLOCK_SIZE + offset, where the token's key and value go
+    sequences: Ints  # [tokens]: which sequence each belongs to
+    starts: Ints  # [sequences + 1]: where each sequence's tokens begin
+    block_tables: Ints  # [sequences, most blocks], padded with 0
+    sampled: Ints  # [rows]: the tokens that need logits
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Batch":
+        lengths = [len(span.tokens) for span in spans]
+        starts = np.cumsum([0, *lengths], dtype=np.int32)
+        sequences = np.repeat(np.arange(len(spans), dtype=np.int32), lengths)
+        offsets = np.array([span.start for span in spans], dtype=np.int32) - starts[:-1]
+        positions = np.arange(starts[-1], dtype=np.int32) + offsets[sequences]
+        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int32)
+        for table, span in zip(tables, spans, strict=True):
+            table[: len(span.blocks)] = span.blocks
+        ends = zip(spans, starts[1:].tolist(), strict=True)
+        return cls(
+            tokens=np.array([token for span in spans for token in span.tokens], dtype=np.int32),
+            positions=positions,
+            slots=tables[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+            sequences=sequences,
+            starts=starts,
+            block_tables=tables,
+            sampled=np.array([row for span, end in ends for row in range(end - span.sampled, end)], dtype=np.int32),
+        )
+
+
+@dataclass(frozen=True)
+class SampleRows:
+    """How to choose a token from each row of logits. Arrays are [rows] unless noted; every id is in range."""
+
+    temperature: Floats  # 0 is greedy
+    top_k: Ints  # 0 is off
+    top_p: Floats
+    min_p: Floats
+    uniform: Floats  # the row's random number, in [0, 1)
+    drafts: Ints  # the token that was drafted for this position, or -1
+    logprobs: Ints  # how many alternatives to report beside the chosen token, or -1 for no report
+    mask_rows: Ints  # the row of `masks`, or -1
+    masks: Ints  # [any, ceil(vocabulary / 32)]
+    # Row r changes the logits of adjust_tokens[adjust_starts[r]:adjust_starts[r + 1]], which are distinct:
+    # a positive logit is divided by the penalty and a negative one multiplied, then the bias is added.
+    adjust_starts: Ints
+    adjust_tokens: Ints
+    adjust_penalties: Floats
+    adjust_biases: Floats
+
+
+class Logprobs(NamedTuple):
+    """Under the mask, but before penalties, biases and temperature."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    tokens: list[int]
+    confirmed: list[bool]
+    """Whether the row chose its draft token, which makes the next row valid."""
+    logprobs: dict[int, Logprobs]
+    """By row."""

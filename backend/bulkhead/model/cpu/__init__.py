@@ -1,0 +1,1 @@
+"""The CPU path: native kernels, with plain PyTorch as the fallback."""

@@ -1,0 +1,79 @@
+"""Runs a Llama-shaped model wholly in the native kernels: weights in their dtype, activations in float32."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from bulkhead.model import llama
+from bulkhead.model.batch import Batch, Sampled, SampleRows
+from bulkhead.model.checkpoint import Shape
+from bulkhead.model.cpu import library as native
+from bulkhead.model.cpu import operations
+from bulkhead.model.runner import Capacity
+
+
+def can_fuse(config: Any) -> bool:
+    if not llama.is_llama_shaped(config):
+        return False
+    return all(size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, Shape.of(config).head_size))
+
+
+class FusedRunner:
+    def __init__(self, library: native.Library, model: Any, cache: operations.NativeCache, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self._library = library
+        self._is_bf16 = model.dtype == torch.bfloat16
+        self._arena = operations.Arena()
+        self._held: list[object] = [cache]  # what the native structures point to
+
+        embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
+        packed_embedding = self._pack(llama.Projection(embedding, None))
+        tied = embedding.data_ptr() == head.data_ptr()
+        layers = [self._describe(layer, index, cache) for index, layer in enumerate(llama.take_layers(model))]
+        self._layers = (native.LlamaLayer * len(layers))(*layers)
+        self._model = native.Llama(
+            packed_embedding,
+            packed_embedding if tied else self._pack(llama.Projection(head, None)),
+            ctypes.addressof(self._layers),
+            self._hold(model.model.norm.weight),
+            self._hold(llama.rotations(model, capacity.context)),
+            len(layers),
+            model.config.rms_norm_eps,
+        )
+        self._stream = torch.empty(capacity.batch_tokens, model.config.hidden_size, dtype=torch.float32)
+        self._logits = torch.empty(capacity.batch_tokens, self._model.head.columns, dtype=torch.float32)
+
+    def forward(self, batch: Batch) -> None:
+        if len(batch.tokens) > len(self._stream):
+            raise ValueError(f"a batch of {len(batch.tokens)} tokens is over the limit of {len(self._stream)}")
+        self._sampled = batch.sampled
+        self._library.call("forward", self._is_bf16, self._model, native.Batch.of(batch), self._stream)
+
+    def sample(self, rows: SampleRows) -> Sampled:
+        logits, described = self._logits[: len(self._sampled)], native.SampleRows.of(rows)
+        self._library.call("logits", self._is_bf16, self._model, self._stream, self._sampled, described, logits)
+        return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
+
+    def _describe(self, layer: llama.Layer, index: int, cache: operations.NativeCache) -> native.LlamaLayer:
+        def interleaved(gate_then_up: torch.Tensor) -> torch.Tensor:
+            """Each panel gets some gate columns and their up columns, so that it can apply the activation itself."""
+            return gate_then_up.unflatten(0, (2, -1, self._library.panel_width // 2)).transpose(0, 1).flatten(0, 2)
+
+        bias = layer.gate_up.bias
+        gate_up = llama.Projection(interleaved(layer.gate_up.weight), None if bias is None else interleaved(bias))
+        return native.LlamaLayer(
+            *map(self._pack, (layer.qkv, layer.output, gate_up, layer.down)),
+            cache.describe(index, layer.variant),
+            *map(self._hold, (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm)),
+        )
+
+    def _pack(self, projection: llama.Projection) -> native.Matrix:
+        linear = operations.PackedLinear(self._library, self._arena, projection.weight, projection.bias)
+        self._held.append(linear)
+        return linear.matrix
+
+    def _hold(self, tensor: torch.Tensor | None) -> int | None:
+        copy = None if tensor is None else tensor.to(torch.float32, copy=True)  # a view would pin the checkpoint's map
+        self._held.append(copy)
+        return native.address(copy)

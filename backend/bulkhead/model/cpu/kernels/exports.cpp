@@ -1,0 +1,76 @@
+// The C interface that `library.py` loads. It is compiled once for each instruction set and needs no Python headers.
+// A function returns 0, or 1 when memory ran out.
+#include "llama.h"
+#include "sampling.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+std::mutex busy;  // the pool and the static scratch serve one call at a time
+Pool* pool = nullptr;
+
+// Calls body(Weight{}) with the element type of weights and cache.
+template <class Body>
+int guarded(int is_bf16, Body body) {
+  std::lock_guard lock(busy);
+  try {
+    is_bf16 ? body(bf16{}) : body(float{});
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
+}  // namespace
+
+EXPORT int panel_width() { return PANEL; }
+
+EXPORT int set_threads(int threads) {
+  std::lock_guard lock(busy);
+  if (!pool || pool->threads() != threads) pool = new Pool(threads);
+  return 0;
+}
+
+// in: [rows][matrix.depth]; out: [rows][matrix.columns]
+EXPORT int linear(int is_bf16, const Matrix* matrix, const float* in, int rows, float* out) {
+  return guarded(is_bf16, [&](auto weight) {
+    static Scratch scratch;
+    const Tiles<decltype(weight)> left(scratch, rows, matrix->depth);
+    each_token(*pool, rows, [&](int row) { left.set_row(row, in + size_t(row) * matrix->depth); });
+    multiply(*pool, left, *matrix, write_to(out, matrix->columns));
+  });
+}
+
+// queries and out: [token][heads][head_size]; keys and values: [token][kv_heads][head_size]
+EXPORT int attention(int is_bf16, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
+                     const float* values, float* out) {
+  return guarded(is_bf16, [&](auto cached) {
+    const size_t width = layer->heads * layer->head_size, kv_width = layer->kv_heads * layer->head_size;
+    each_token(*pool, batch->size, [&](int token) {
+      write_cache<decltype(cached)>(*layer, batch->slots[token], keys + token * kv_width, values + token * kv_width);
+    });
+    attend<decltype(cached)>(*pool, *layer, *batch, queries, width,
+                             [&](int token, int column, Floats value) { store(out + token * width + column, value); });
+  });
+}
+
+EXPORT int forward(int is_bf16, const Llama* model, const Batch* batch, float* stream) {
+  return guarded(is_bf16, [&](auto weight) { llama_forward<decltype(weight)>(*pool, *model, *batch, stream); });
+}
+
+EXPORT int logits(int is_bf16, const Llama* model, const float* stream, const int32_t* indices, const SampleRows* rows,
+                  float* out) {
+  return guarded(is_bf16, [&](auto weight) {
+    llama_logits<decltype(weight)>(*pool, *model, stream, indices, rows->count, rows->masks, rows->mask_rows,
+                                   rows->mask_words, out);
+  });
+}
+
+// logits: [rows.count][stride], padded to whole panels
+EXPORT int sample(const SampleRows* rows, const float* logits, int stride, int vocabulary, int32_t* tokens) {
+  return guarded(false, [&](auto) {
+    pool->run(rows->count,
+              [&](int row) { tokens[row] = sample_row(*rows, row, logits + size_t(row) * stride, vocabulary); });
+  });
+}

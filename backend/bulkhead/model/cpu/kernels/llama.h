@@ -1,0 +1,146 @@
+// A whole forward pass of a Llama-shaped decoder, so that a step costs Python one call.
+#pragma once
+
+#include "attention.h"
+#include "matmul.h"
+
+struct LlamaLayer {
+  Matrix qkv, output, gate_up, down;  // a panel of gate_up holds LANES gate columns, then their up columns
+  Attention attention;
+  const float *attention_norm, *mlp_norm, *query_norm, *key_norm;  // the last two may be null
+};
+
+struct Llama {
+  Matrix embedding, head;
+  const LlamaLayer* layers;
+  const float* final_norm;
+  const float* rotations;  // [position][head_size]: the cosines, then the sines
+  int32_t layer_count;
+  float epsilon;
+};
+
+template <class Emit>
+INLINE void normalise(const float* values, const float* weight, int size, float epsilon, Emit emit) {
+  Floats squares = {};
+  for (int at = 0; at < size; at += LANES) squares += load(values + at) * load(values + at);
+  const float scale = 1 / std::sqrt(sum(squares) / size + epsilon);
+  for (int at = 0; at < size; at += LANES) emit(at, load(values + at) * scale * load(weight + at));
+}
+
+inline void rotate_head(float* head, int size, const float* norm, float epsilon, const float* rotation) {
+  if (norm) normalise(head, norm, size, epsilon, [&](int at, Floats value) { store(head + at, value); });
+  for (int at = 0, half = size / 2; at < half; at += LANES) {
+    Floats low = load(head + at), high = load(head + half + at);
+    Floats cosine = load(rotation + at), sine = load(rotation + half + at);
+    store(head + at, low * cosine - high * sine);
+    store(head + half + at, high * cosine + low * sine);
+  }
+}
+
+// The embedding is packed like any matrix, so that a tied head shares its memory.
+template <class Weight>
+void embed(const Matrix& embedding, int token, float* out) {
+  const Weight* panel = static_cast<const Weight*>(embedding.weights) + size_t(token / PANEL) * PANEL * embedding.depth;
+  for (int at = 0; at < embedding.depth; at += LANES) {
+    Weight gathered[LANES];
+    for (int lane = 0; lane < LANES; lane++) {
+      gathered[lane] = panel[(at + lane) / 2 * 2 * PANEL + pair_offset<Weight>(PANEL, token % PANEL, lane % 2)];
+    }
+    store(out + at, load(gathered));
+  }
+}
+
+template <class Body>
+void each_token(Pool& pool, int tokens, Body body) {
+  constexpr int STRIDE = 8;
+  pool.run(ceil_div(tokens, STRIDE), [&](int task) {
+    for (int token = task * STRIDE; token < std::min(tokens, (task + 1) * STRIDE); token++) body(token);
+  });
+}
+
+// Leaves the residual stream, [batch.size][hidden], in `stream`.
+template <class Weight>
+void llama_forward(Pool& pool, const Llama& model, const Batch& batch, float* stream) {
+  static Scratch scratch[4];
+  const LlamaLayer& shape = model.layers[0];
+  const size_t hidden = model.embedding.depth, qkv_width = shape.qkv.columns;
+  const Tiles<Weight> normed(scratch[0], batch.size, hidden), attended(scratch[1], batch.size, shape.output.depth);
+  const Tiles<Weight> gated(scratch[2], batch.size, shape.down.depth);
+  float* qkv = scratch[3].get<float>(batch.size * qkv_width);
+
+  auto normalise_stream = [&](const float* weight) {
+    each_token(pool, batch.size, [&](int token) {
+      auto* row = normed.row(token);
+      normalise(stream + token * hidden, weight, hidden, model.epsilon,
+                [&](int at, Floats value) { store(row + normed.offset(at), value); });
+    });
+  };
+
+  each_token(pool, batch.size,
+             [&](int token) { embed<Weight>(model.embedding, batch.tokens[token], stream + token * hidden); });
+  for (const LlamaLayer* layer = model.layers; layer < model.layers + model.layer_count; layer++) {
+    const Attention& attention = layer->attention;
+    normalise_stream(layer->attention_norm);
+    multiply(pool, normed, layer->qkv, write_to(qkv, qkv_width));
+    each_token(pool, batch.size, [&](int token) {
+      const int size = attention.head_size;
+      float *queries = qkv + token * qkv_width, *keys = queries + attention.heads * size;
+      const float* rotation = model.rotations + size_t(batch.positions[token]) * size;
+      for (int head = 0; head < attention.heads + attention.kv_heads; head++) {
+        const float* norm = head < attention.heads ? layer->query_norm : layer->key_norm;
+        rotate_head(queries + head * size, size, norm, model.epsilon, rotation);
+      }
+      write_cache<Weight>(attention, batch.slots[token], keys, keys + attention.kv_heads * size);
+    });
+    attend<Weight>(pool, attention, batch, qkv, qkv_width, [&](int token, int column, Floats value) {
+      store(attended.row(token) + attended.offset(column), value);
+    });
+    multiply(pool, attended, layer->output, add_to(stream, hidden));
+    normalise_stream(layer->mlp_norm);
+    multiply(pool, normed, layer->gate_up, [&](int token, int column, Floats gate, Floats up) {
+      store(gated.row(token) + gated.offset(column / 2), gate / (1.f + exponential(-gate)) * up);
+    });
+    multiply(pool, gated, layer->down, add_to(stream, hidden));
+  }
+}
+
+// Logits, [count][head.columns], for the given rows of the stream. Where a row's mask allows only a few tokens, as it
+// does for the keys and punctuation of JSON, only their panels are computed and the rest is left unwritten.
+template <class Weight>
+void llama_logits(Pool& pool, const Llama& model, const float* stream, const int32_t* rows, int count,
+                  const uint32_t* masks, const int32_t* mask_rows, int mask_words, float* logits) {
+  const size_t hidden = model.head.depth, width = model.head.columns;
+  const int panels = width / PANEL;
+  auto allows = [&](int index, int panel) {
+    uint32_t word = masks[size_t(mask_rows[index]) * mask_words + panel * PANEL / 32];
+    return (word >> panel * PANEL % 32 & ~0u >> (32 - PANEL)) != 0;
+  };
+  auto set_row = [&](const Tiles<Weight>& tiles, int row, int index) {
+    normalise(stream + rows[index] * hidden, model.final_norm, hidden, model.epsilon,
+              [&](int at, Floats value) { store(tiles.row(row) + tiles.offset(at), value); });
+  };
+
+  std::vector<int> dense, sparse;
+  for (int index = 0; index < count; index++) {
+    int needed = mask_rows[index] < 0 ? panels : 0;
+    for (int panel = 0; panel < panels && needed <= panels / 16; panel++) needed += allows(index, panel);
+    (needed > panels / 16 ? dense : sparse).push_back(index);
+  }
+  if (!dense.empty()) {
+    static Scratch scratch;
+    const Tiles<Weight> normed(scratch, dense.size(), hidden);
+    for (size_t row = 0; row < dense.size(); row++) set_row(normed, row, dense[row]);
+    multiply(pool, normed, model.head, [&](int row, int column, Floats low, Floats high) {
+      write_to(logits, width)(dense[row], column, low, high);
+    });
+  }
+  pool.run(sparse.size(), [&](int task) {
+    static thread_local Scratch scratch;
+    const Tiles<Weight> normed(scratch, 1, hidden);
+    set_row(normed, 0, sparse[task]);
+    auto emit = write_to(logits + sparse[task] * width, width);
+    for (int panel = 0; panel < panels; panel++) {
+      if (allows(sparse[task], panel)) multiply_panel(normed, 0, 1, model.head, panel, emit);
+    }
+  });
+}

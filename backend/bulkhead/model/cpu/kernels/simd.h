@@ -1,0 +1,152 @@
+// Vectors as wide as the instruction set that this build targets, and the two element types of weights and cache.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// TILE_ROWS rows of two accumulators each must fit the register file, with room for the operands.
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 12;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TILE_ROWS = 6;
+#else
+constexpr int LANES = 4, TILE_ROWS = 6;
+#endif
+
+// Scratch matrices are stored in chunks of 16 columns, so that a kernel reaches all its rows from one pointer.
+constexpr int CHUNK = 16;
+
+using bf16 = uint16_t;
+using Floats = float __attribute__((vector_size(LANES * 4)));
+using Ints = int32_t __attribute__((vector_size(LANES * 4)));
+using Words = uint32_t __attribute__((vector_size(LANES * 4)));
+using Halves = uint16_t __attribute__((vector_size(LANES * 2)));
+
+template <class Vector>
+INLINE Vector load_as(const void* from) {
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats load(const float* from) { return load_as<Floats>(from); }
+INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+
+INLINE Floats load(const bf16* from) {
+#if defined(__AVX512F__)  // GCC splits the portable form in two
+  return (Floats)((Words)_mm512_cvtepu16_epi32(load_as<__m256i>(from)) << 16);
+#elif defined(__AVX2__)
+  return (Floats)((Words)_mm256_cvtepu16_epi32(load_as<__m128i>(from)) << 16);
+#else
+  return (Floats)(__builtin_convertvector(load_as<Halves>(from), Words) << 16);
+#endif
+}
+
+INLINE void store(bf16* to, Floats value) {
+  Words bits = (Words)value;
+  Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  Halves halves = __builtin_convertvector(value == value ? nearest_even : Words{} + 0x7fc0, Halves);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// Matrices that are multiplied hold their depth in pairs of `2 * width` elements. A bf16 pair shares a 32-bit word,
+// so that one shift or one mask widens it; a float pair is two rows.
+template <class T>
+constexpr int pair_offset(int width, int column, int odd) {
+  return std::is_same_v<T, bf16> ? 2 * column + odd : odd * width + column;
+}
+
+template <int Odd, class T>
+INLINE Floats load_pair(const T* pair, int width, int column) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    Words both = load_as<Words>(pair + 2 * column);
+    return (Floats)(Odd ? both & 0xffff0000 : both << 16);
+  } else {
+    return load(pair + Odd * width + column);
+  }
+}
+
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE Ints lane_numbers() {
+  Ints numbers;
+  UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+// A butterfly over the lanes; every lane ends with the result.
+template <class Combine>
+INLINE float reduce(Floats value, Combine combine) {
+  UNROLL for (int step = LANES / 2; step; step /= 2) {
+    Floats swapped;
+    UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = value[lane ^ step];
+    value = combine(value, swapped);
+  }
+  return value[0];
+}
+
+INLINE float sum(Floats value) {
+  return reduce(value, [](Floats a, Floats b) { return a + b; });
+}
+
+INLINE float maximum(Floats value) { return reduce(value, larger); }
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Exactly 0 below -87; NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+  constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  Floats bounded = x > 88.f ? splat(88.f) : x;
+  Floats shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = r * (1.f / 5040) + 1.f / 720;
+  UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Calls body(std::integral_constant<int, count>), so that a kernel's accumulators can live in registers.
+template <int Most, class Body>
+INLINE void with_constant(int count, Body&& body) {
+  if (count == Most) {
+    body(std::integral_constant<int, Most>{});
+  } else if constexpr (Most > 1) {
+    with_constant<Most - 1>(count, body);
+  }
+}
+
+// Aligned memory that only grows, and keeps nothing when it does.
+class Scratch {
+ public:
+  ~Scratch() { std::free(memory_); }
+
+  template <class T>
+  T* get(size_t count) {
+    size_t bytes = (count * sizeof(T) + 63) / 64 * 64;
+    if (bytes > bytes_) {
+      void* grown = std::aligned_alloc(64, 2 * bytes);
+      if (!grown) throw std::bad_alloc();
+      std::free(memory_);
+      memory_ = grown;
+      bytes_ = 2 * bytes;
+    }
+    return static_cast<T*>(memory_);
+  }
+
+ private:
+  void* memory_ = nullptr;
+  size_t bytes_ = 0;
+};

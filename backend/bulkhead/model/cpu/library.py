@@ -1,0 +1,107 @@
+"""Loads the native kernels that suit this processor. The structures mirror those in kernels/."""
+
+import ctypes
+import importlib.util
+from ctypes import Structure, c_float, c_int32, c_void_p
+from functools import cache
+
+import numpy as np
+import torch
+
+from bulkhead.model import batch as values
+
+_AVX512 = {"avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"}
+_BUILDS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": {"avx2", "fma3"}, "portable": set()}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int32, "columns depth")
+
+
+class Batch(Structure):
+    _fields_ = _fields(c_void_p, "tokens positions slots sequences block_tables") + _fields(c_int32, "size table_width")
+
+    @classmethod
+    def of(cls, batch: values.Batch) -> "Batch":
+        arrays = (batch.tokens, batch.positions, batch.slots, batch.sequences, batch.block_tables)
+        return cls(*map(address, arrays), len(batch.tokens), batch.block_tables.shape[1])
+
+
+class Attention(Structure):
+    _fields_ = (
+        _fields(c_void_p, "keys values sinks")
+        + _fields(c_int32, "heads kv_heads head_size window")
+        + _fields(c_float, "scale soft_cap")
+    )
+
+
+class LlamaLayer(Structure):
+    _fields_ = (
+        _fields(Matrix, "qkv output gate_up down")
+        + _fields(Attention, "attention")
+        + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
+    )
+
+
+class Llama(Structure):
+    _fields_ = (
+        _fields(Matrix, "embedding head")
+        + _fields(c_void_p, "layers final_norm rotations")
+        + _fields(c_int32, "layer_count")
+        + _fields(c_float, "epsilon")
+    )
+
+
+_ROW_ARRAYS = (
+    "temperature top_p min_p uniform top_k mask_rows masks adjust_starts adjust_tokens adjust_penalties adjust_biases"
+)
+
+
+class SampleRows(Structure):
+    _fields_ = _fields(c_void_p, _ROW_ARRAYS) + _fields(c_int32, "count mask_words")
+
+    @classmethod
+    def of(cls, rows: values.SampleRows) -> "SampleRows":
+        arrays = (getattr(rows, name) for name in _ROW_ARRAYS.split())
+        return cls(*map(address, arrays), len(rows.temperature), rows.masks.shape[1])
+
+
+def address(array: np.ndarray | torch.Tensor | None) -> int | None:
+    """Of a contiguous array, which the caller keeps alive."""
+    if array is None:
+        return None
+    return array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data
+
+
+class Library:
+    """One build of the kernels. A call releases the GIL."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self.name = name
+        self._functions = ctypes.CDLL(path)
+        self.panel_width: int = self._functions.panel_width()
+        self.call("set_threads", torch.get_num_threads())
+
+    def call(self, function: str, *arguments: int | Structure | np.ndarray | torch.Tensor) -> None:
+        converted = [
+            each
+            if isinstance(each, int)
+            else ctypes.byref(each)
+            if isinstance(each, Structure)
+            else c_void_p(address(each))
+            for each in arguments
+        ]
+        if getattr(self._functions, function)(*converted):
+            raise MemoryError(f"out of memory in the {function} kernel")
+
+
+@cache
+def libraries() -> list[Library]:
+    """The builds that were installed and that this processor can run, fastest first."""
+    features = {feature for feature, present in torch.cpu.get_capabilities().items() if present is True}
+    specs = {name: importlib.util.find_spec(f"{__package__}._{name}") for name in _BUILDS if _BUILDS[name] <= features}
+    return [Library(name, spec.origin) for name, spec in specs.items() if spec and spec.origin]

@@ -1,0 +1,96 @@
+"""Chooses and sizes the runner for a model on the CPU."""
+
+import contextlib
+import logging
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from bulkhead.model.attention import TorchCache
+from bulkhead.model.batch import BLOCK_SIZE
+from bulkhead.model.checkpoint import Shape
+from bulkhead.model.cpu import operations
+from bulkhead.model.cpu.fused import FusedRunner, can_fuse
+from bulkhead.model.cpu.library import Library, libraries
+from bulkhead.model.generic import GenericRunner
+from bulkhead.model.runner import Capacity, Runner
+from bulkhead.model.sizing import fit_context
+from bulkhead.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CACHE_TOKENS = 32768
+
+
+def best_dtype(settings: Settings, config: Any) -> torch.dtype:
+    """bf16 where the processor has it. Elsewhere only the native kernels make it fast, by reading half the bytes."""
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("bf16")
+    stored_narrow = config.dtype in (torch.bfloat16, torch.float16) or config.model_type == "gpt_oss"
+    native = settings.kernels == "auto" and libraries()
+    return torch.bfloat16 if has_bf16 or (stored_narrow and native) else torch.float32
+
+
+def build(model: Any, settings: Settings, library: Library | None = None) -> Runner:
+    """`library` picks a build of the kernels other than the fastest."""
+    shape, dtype = Shape.of(model.config), model.dtype
+    capacity = _capacity(settings, shape, dtype)
+    threads = settings.num_threads or _usable_cores()
+    torch.set_num_threads(threads)
+    library = library or next(iter(libraries()), None)
+    if settings.kernels == "torch" or not library or dtype == torch.float16 or shape.head_size % operations.CHUNK:
+        if not library:
+            log.warning("The CPU kernels are missing, so PyTorch runs the model slowly: reinstall with a C++ compiler")
+        plain = TorchCache(shape.layers, capacity.blocks, shape.kv_heads, shape.head_size, dtype, model.device)
+        return GenericRunner(model, plain, capacity)
+
+    log.info("CPU kernels: %s, %s, %d threads", library.name, dtype, threads)
+    library.call("set_threads", threads)
+    cache = operations.NativeCache(library, shape, capacity.blocks, dtype)
+    runner: Runner
+    if can_fuse(model.config):
+        runner = FusedRunner(library, model, cache, capacity)
+    else:
+        _pack_projections(library, model)
+        runner = GenericRunner(model, cache, capacity, partial(operations.sample, library))
+    if model.config.model_type != "gpt_oss":  # whose experts are the only heavy work that is left to PyTorch
+        torch.set_num_threads(1)  # idle OpenMP threads spin on the cores that the kernels need
+    return runner
+
+
+def _capacity(settings: Settings, shape: Shape, dtype: torch.dtype) -> Capacity:
+    wanted = max(_CACHE_TOKENS, settings.max_model_len or shape.context)
+    affordable = psutil.virtual_memory().total // 4 // shape.block_bytes(dtype) * BLOCK_SIZE
+    blocks = math.ceil((settings.kv_cache_tokens or min(wanted, affordable)) / BLOCK_SIZE)
+    return Capacity(
+        vocabulary=shape.vocabulary,
+        context=fit_context(settings, shape, blocks),
+        blocks=blocks,
+        # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
+        batch_tokens=settings.max_num_batched_tokens or 160,
+        sequences=settings.max_num_seqs or 64,
+        free_rows=12,
+    )
+
+
+def _usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _pack_projections(library: Library, model: Any) -> None:
+    arena = operations.Arena()
+    for parent in [module for module in model.modules() if not isinstance(module, torch.nn.Linear | Conv1D)]:
+        for name, child in list(parent.named_children()):
+            if isinstance(child, torch.nn.Linear | Conv1D):
+                weight = child.weight.T if isinstance(child, Conv1D) else child.weight
+                setattr(parent, name, operations.PackedLinear(library, arena, weight, child.bias))

@@ -1,0 +1,46 @@
+"""Runs transformers' own model code on a flat batch and a paged cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bulkhead.model import sampling
+from bulkhead.model.attention import PagedCache
+from bulkhead.model.batch import Batch, Sampled, SampleRows
+from bulkhead.model.runner import Capacity
+
+
+class GenericRunner:
+    def __init__(
+        self,
+        model: Any,
+        cache: PagedCache,
+        capacity: Capacity,
+        sample: Callable[[torch.Tensor, SampleRows], Sampled] = sampling.sample,
+    ) -> None:
+        self.capacity = capacity
+        self._model = model
+        self._device = model.device
+        self._cache = cache
+        self._sample = sample
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> None:
+        tokens, positions, sampled = (
+            torch.from_numpy(array).to(self._device, torch.long)
+            for array in (batch.tokens, batch.positions, batch.sampled)
+        )
+        self._cache.begin(batch)
+        # Through the causal-LM wrapper, not lm_head, so that a family's logit scaling and capping apply.
+        self._logits = self._model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=sampled,
+            paged_cache=self._cache,
+        ).logits[0]
+
+    @torch.inference_mode()
+    def sample(self, rows: SampleRows) -> Sampled:
+        return self._sample(self._logits, rows)

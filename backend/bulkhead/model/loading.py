@@ -1,0 +1,47 @@
+"""From settings to a runner on the right device."""
+
+from typing import Any
+
+import torch
+
+from bulkhead.errors import ConfigError
+from bulkhead.model.batch import BLOCK_SIZE
+from bulkhead.model.checkpoint import load_config, load_model
+from bulkhead.model.cpu import runners as cpu
+from bulkhead.model.runner import Capacity, Runner
+from bulkhead.settings import Settings
+
+
+def load_runner(settings: Settings, device_id: int = 0) -> Runner:
+    """`device_id` says which GPU to take, if one is taken."""
+    config = load_config(settings.model, settings.revision)
+    device = choose_device(settings, device_id)
+    return build_runner(
+        load_model(settings.model, settings.revision, config, _dtype(settings, config)), settings, device
+    )
+
+
+def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id: int = 0) -> Runner:
+    """A draft model keeps its keys and values under the target's block tables, so it gets as many blocks."""
+    sizes = {"kv_cache_tokens": target.blocks * BLOCK_SIZE, "max_model_len": target.context}
+    sizes["max_num_batched_tokens"] = target.batch_tokens + target.sequences  # it also runs each newest token
+    runner = load_runner(settings.model_copy(update={"model": name, "revision": None, **sizes}), device_id)
+    if (size := runner.capacity.vocabulary) != target.vocabulary:
+        raise ConfigError(f"the draft model {name!r} has {size} tokens, but the model has {target.vocabulary}")
+    return runner
+
+
+def build_runner(model: Any, settings: Settings, device: torch.device) -> Runner:
+    """Takes `model` apart where a fused runner replaces its layers."""
+    return cpu.build(model, settings)
+
+
+def choose_device(settings: Settings, device_id: int) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("device is 'cuda', but PyTorch sees no GPU")
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", device_id) if on_gpu else torch.device("cpu")
+
+
+def _dtype(settings: Settings, config: Any) -> torch.dtype:
+    return cpu.best_dtype(settings, config) if settings.dtype == "auto" else getattr(torch, settings.dtype)

@@ -1,0 +1,102 @@
+"""Sampling in PyTorch, on any device and with no sort of the vocabulary.
+
+The order is: mask, penalties and biases, temperature, min_p, top_k, top_p. Tokens that tie at a cut are all kept.
+A row's token is a function of its logits and its one random number. So a draft is verified by sampling as usual
+and comparing, which leaves the distribution, and even the seeded answer, what it would be without drafts.
+"""
+
+import numpy as np
+import torch
+
+from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Logprobs, Sampled, SampleRows
+
+_UNIT = 2.0**40  # weights are summed as integers, which every device adds up alike
+_DIGIT_BITS = 10
+
+
+def sample(logits: torch.Tensor, rows: SampleRows) -> Sampled:
+    """logits: [rows, vocabulary]"""
+    values = masked(logits, rows, np.arange(len(logits)))
+    broken = ~(values < torch.inf).all(-1)
+    values.masked_fill_(broken[:, None], 0)
+    _adjust(values, rows)
+    top, tokens = values.max(-1)
+    if len(random := np.flatnonzero(rows.temperature)):
+        tokens[random] = _draw(values[random] - top[random, None], rows, random)
+    tokens = tokens.masked_fill(top == -torch.inf, NOTHING_ALLOWED).masked_fill(broken, NOT_FINITE)
+    return report(tokens.tolist(), logits, rows)
+
+
+def report(tokens: list[int], logits: torch.Tensor, rows: SampleRows) -> Sampled:
+    """Add the verdict on each draft, and the logprobs that were asked for."""
+    chosen = np.array(tokens)
+    confirmed = ((chosen == rows.drafts) & (chosen >= 0)).tolist()
+    wanted = np.flatnonzero((rows.logprobs >= 0) & (chosen >= 0))
+    if not len(wanted):
+        return Sampled(tokens, confirmed, {})
+    logprobs = masked(logits, rows, wanted).log_softmax(-1)
+    own = logprobs.gather(1, torch.from_numpy(chosen[wanted, None]).to(logits.device))
+    ranks = (logprobs > own).sum(-1) + 1
+    best = logprobs.topk(min(int(rows.logprobs.max()), logprobs.shape[1]))
+    columns = (wanted.tolist(), own[:, 0].tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist())
+    reports = {}
+    for row, logprob, rank, ids, values in zip(*columns, strict=True):
+        top = [pair for pair in zip(ids, values, strict=True) if pair[1] > -np.inf]
+        reports[row] = Logprobs(logprob, rank, top[: rows.logprobs[row]])
+    return Sampled(tokens, confirmed, reports)
+
+
+def masked(logits: torch.Tensor, rows: SampleRows, which: np.ndarray) -> torch.Tensor:
+    """A float32 copy of some rows, with -inf where their masks forbid."""
+    values = logits[which].float()
+    if len(guided := np.flatnonzero(rows.mask_rows[which] >= 0)):
+        words = rows.masks[rows.mask_rows[which][guided]]
+        bits = np.unpackbits(words.view(np.uint8), axis=1, count=values.shape[1], bitorder="little")
+        values[guided] = values[guided].masked_fill(torch.from_numpy(bits == 0).to(values.device), -torch.inf)
+    return values
+
+
+def _adjust(values: torch.Tensor, rows: SampleRows) -> None:
+    if not len(rows.adjust_tokens):
+        return
+    owners = np.repeat(np.arange(len(values)), np.diff(rows.adjust_starts))
+    penalties, biases = (values.new_tensor(array) for array in (rows.adjust_penalties, rows.adjust_biases))
+    chosen = values[owners, rows.adjust_tokens]
+    values[owners, rows.adjust_tokens] = torch.where(chosen > 0, chosen / penalties, chosen * penalties) + biases
+
+
+def _draw(shifted: torch.Tensor, rows: SampleRows, which: np.ndarray) -> torch.Tensor:
+    """shifted: the rows `which`, less their maximum."""
+
+    def column(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array[which, None]).to(shifted.device)
+
+    weights = (shifted / column(rows.temperature)).exp_().nan_to_num_(0)
+    threshold = column(rows.min_p)
+    if rows.top_k[which].any():
+        top_k = column(rows.top_k).long()
+        kth = _threshold(weights, torch.ones_like(weights, dtype=torch.long), top_k)
+        threshold = torch.where(top_k > 0, threshold.maximum(kth), threshold)
+    masses = (weights * _UNIT).long() * (weights >= threshold)
+    if (rows.top_p[which] < 1).any():
+        target = (masses.sum(-1, keepdim=True) * column(rows.top_p).double()).long().clamp_(min=1)
+        masses *= (weights >= _threshold(weights, masses, target)) | (column(rows.top_p) == 1)
+    running = masses.cumsum(-1)
+    point = (running[:, -1:] * column(rows.uniform).double()).long()
+    return torch.searchsorted(running, point, right=True)[:, 0]
+
+
+def _threshold(weights: torch.Tensor, measures: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """For each row, the largest threshold at which the measures of the weights that reach it add up to `target`.
+
+    Floats in [0, 1] are ordered like their 30 low bits, so three histograms find it, a digit each.
+    """
+    keys = weights.view(torch.int32).long()
+    found = torch.zeros_like(target)
+    for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
+        # Bin 0 takes what lies below the digits found so far and the last bin what lies above.
+        bins = ((keys >> shift) - (found >> shift) + 1).clamp_(0, 2**_DIGIT_BITS + 1)
+        histogram = measures.new_zeros(len(keys), 2**_DIGIT_BITS + 2).scatter_add_(1, bins, measures)
+        reaching = histogram.flip(1).cumsum(1).flip(1)[:, 1:-1]
+        found += ((reaching >= target).sum(1, keepdim=True) - 1).clamp_(min=0) << shift
+    return found.int().view(torch.float32)
