@@ -1,0 +1,81 @@
+"""The KV cache's blocks: who holds each, and which prefix a full one stands for."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from bulkhead.model.batch import BLOCK_SIZE
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+    """Add the hash of each further full block. It covers all earlier blocks, and no client can forge a collision."""
+    for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
+        content = array("i", tokens[start : start + BLOCK_SIZE]).tobytes()
+        hashes.append(hashlib.blake2b((hashes[-1] if hashes else b"") + content, digest_size=16).digest())
+    return hashes
+
+
+class BlockPool:
+    """A released block stays findable by its hash until its memory is needed, oldest first."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        found = []
+        for digest in hashes:
+            if digest not in self._by_hash:
+                break
+            found.append(self._by_hash[digest])
+        return found
+
+    def take(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Hold `cached` and `count` new blocks; or nothing, if there is no room."""
+        if count + sum(block in self._idle for block in cached) > self.free:
+            return None
+        for block in cached:
+            self._idle.pop(block, None)
+        taken = [*cached, *(self._new_block() for _ in range(count))]
+        for block in taken:
+            self._holders[block] += 1
+        return taken
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # a prefix is evicted from its end
+            if not self._holders[block]:
+                raise RuntimeError(f"block {block} was released twice")
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        if digest not in self._by_hash:
+            self._by_hash[digest] = block
+            self._hash_of[block] = digest
+
+    def forget(self, block: int) -> None:
+        """Let no later sequence find this block."""
+        if digest := self._hash_of.pop(block, None):
+            del self._by_hash[digest]
+
+    def _new_block(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        block, _ = self._idle.popitem(last=False)
+        self.forget(block)
+        return block

@@ -1,0 +1,112 @@
+"""One request's sampling settings, read from what a client sent and checked for range."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bulkhead.errors import RequestError
+from bulkhead_render.inputs import as_bool, as_float, as_int, clean_text, shown
+
+MAX_SAMPLES = 64
+MAX_LOGPROBS = 20
+MAX_WORDS = 64
+MAX_WORD_LENGTH = 256
+MAX_TOKEN_IDS = 4096
+
+_INT32 = 2**31 - 1
+_INTEGERS = {
+    "n": (1, MAX_SAMPLES),
+    "max_tokens": (1, _INT32),
+    "min_tokens": (0, _INT32),
+    "top_k": (-1, _INT32),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+}
+_NUMBERS = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+_FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    n: int = 1
+    max_tokens: int | None = None
+    """None is the rest of the context."""
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[str, ...] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own logprob."""
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> "SamplingParams":
+        """Read the keys that name a field. Null means the default; other keys are the caller's business."""
+        given = {key: values[key] for key in cls.__dataclass_fields__ if values.get(key) is not None}
+        params = cls(**{key: _parse(key, value) for key, value in given.items()})
+        if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+            raise RequestError(f"min_tokens is {params.min_tokens}, more than max_tokens ({params.max_tokens})")
+        return params
+
+
+def within(value: Any, name: str, low: float, high: float) -> Any:
+    if not low <= value <= high:
+        raise RequestError(f"{name} must be between {low} and {high}, not {shown(value)}")
+    return value
+
+
+def _parse(key: str, value: Any) -> Any:
+    if key in _INTEGERS:
+        return within(as_int(value, key), key, *_INTEGERS[key])
+    if key in _NUMBERS:
+        return within(as_float(value, key), key, *_NUMBERS[key])
+    if key in _FLAGS:
+        return as_bool(value, key)
+    if key == "logit_bias":
+        return _biases(value)
+    if key == "stop_token_ids":
+        return tuple(as_int(token, key) for token in _items(value, key, MAX_TOKEN_IDS))
+    return _words(value, key)
+
+
+def _items(value: Any, name: str, most: int) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if len(items) > most:
+        raise RequestError(f"{name} has {len(items)} entries; the limit is {most}")
+    return items
+
+
+def _words(value: Any, name: str) -> tuple[str, ...]:
+    words = _items(value, name, MAX_WORDS)
+    for word in words:
+        if not isinstance(word, str) or len(word) > MAX_WORD_LENGTH:
+            raise RequestError(f"{name} takes strings of at most {MAX_WORD_LENGTH} characters, not {shown(word)}")
+    return tuple(clean_text(word) for word in words if word)
+
+
+def _biases(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not be {shown(value)}")
+    biases = {}
+    for key, bias in _items(list(value.items()), "logit_bias", MAX_TOKEN_IDS):
+        token = as_int(key, "a key of logit_bias")
+        biases[token] = within(as_float(bias, f"logit_bias[{token}]"), f"logit_bias[{token}]", -100, 100)
+    return biases

@@ -1,0 +1,47 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bulkhead.engine.params import SamplingParams
+from bulkhead.errors import Failure
+from bulkhead.model.batch import Logprobs
+from bulkhead_render.guide import Guide
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Output:
+    """What one sample added. `text` may lag behind `token_ids`, by part of a character or of a stop string."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or stop token that ended it."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Exactly one update of a request is final, whatever happens."""
+
+    outputs: tuple[Output, ...] = ()
+    final: bool = False
+    error: Failure | None = None
+    cancelled: bool = False
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    emit: Callable[[Update], None]
+    """Called on the engine's thread, so it must not block."""
+    guide: Guide | None = None
+    markers: tuple[str, ...] = ()
+    """Special tokens that stay in the text."""
