@@ -1,0 +1,1 @@
+"""Starting the local Triton server from the `local` extra."""

@@ -1,0 +1,62 @@
+"""What can be found wrong before Triton starts, where it can still be said in one line."""
+
+import errno
+import json
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+from bulkhead.errors import ConfigError
+from bulkhead.model.support import check_support
+from bulkhead.settings import Settings, first_line
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_UNWANTED = ["original/*", "onnx/*", "metal/*", "runs/*", "consolidated*"]  # other runtimes' copies of the weights
+
+
+def check_ports(host: str, ports: Mapping[str, int]) -> None:
+    """`ports` is keyed by the flag that sets each."""
+    flags: dict[int, str] = {}
+    for flag, port in ports.items():
+        if not 0 < port < 65536:
+            raise ConfigError(f"{flag} must be between 1 and 65535, not {port}")
+        if flags.setdefault(port, flag) != flag:
+            raise ConfigError(f"{flags[port]} and {flag} are both {port}")
+        try:
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise ConfigError(f"port {port} is in use; choose another with {flag}") from None
+            raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def fetch_models(settings: Settings) -> None:
+    """Download here, where the progress can be seen, and only what can be served."""
+    _fetch(settings.model, settings.revision)
+    if settings.draft_model:
+        _fetch(settings.draft_model, None)
+
+
+def _fetch(name: str, revision: str | None) -> None:
+    try:
+        local = os.path.isdir(name)
+        config = (
+            Path(name, "config.json")
+            if local
+            else huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+        )
+        check_support(name, json.loads(Path(config).read_bytes()))
+        if not local:
+            files = {"revision": revision, "allow_patterns": _WANTED, "ignore_patterns": _UNWANTED}
+            huggingface_hub.snapshot_download(name, **files)  # type: ignore[call-overload]
+    except GatedRepoError:
+        raise ConfigError(f"{name!r} is gated: accept its terms on the Hugging Face Hub and set HF_TOKEN") from None
+    except (HfHubHTTPError, OSError, ValueError) as error:
+        if os.path.isdir(name):
+            raise ConfigError(f"the folder {name!r} has no usable config.json: {first_line(error)}") from None
+        reason = f"{name!r} is not a folder, and not a model that the Hugging Face Hub lets us download"
+        raise ConfigError(f"{reason} ({first_line(error)})") from None

@@ -1,0 +1,147 @@
+"""One run of the local Triton server."""
+
+import contextlib
+import ctypes
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
+from bulkhead.launch.installation import Installation
+from bulkhead.settings import OVERRIDES_VARIABLE
+
+REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
+DRAIN_SECONDS = 30
+_PR_SET_PDEATHSIG = 1
+# Triton's complaints about a missing GPU, and a leak report that the kernel compiler prints whenever a stub exits.
+_NOISE = re.compile(
+    r"CUDA driver|CudaDriverHelper|NVML|DCGM|pinned system memory|nanobind|^ - (leaked|\.\.\.)|^Signal \(15\)"
+)
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    host: str = "127.0.0.1"
+    http: int = 8000
+    grpc: int = 8001
+    metrics: int = 8002
+
+    @property
+    def local_host(self) -> str:
+        """How this machine reaches the server."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
+
+class Triton:
+    """Create it on a thread that outlives it: the server is killed when that thread ends."""
+
+    def __init__(self, repository: Path, endpoints: Endpoints, overrides: Mapping[str, Any]) -> None:
+        installation = Installation()
+        self._endpoints = endpoints
+        self._folder = Path(tempfile.mkdtemp(prefix="bulkhead-"))
+        self._family: set[psutil.Process] = set()
+        self._early_lines: list[str] | None = []
+        installation.link_backends(self._folder)
+        address = f"[{endpoints.host}]" if ":" in endpoints.host else endpoints.host
+        options = [
+            f"--model-repository={repository}",
+            f"--backend-directory={self._folder}",
+            f"--backend-config=python,shm-region-prefix-name={self._folder.name}",
+            *(f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")),
+            f"--http-address={'ipv6:' if ':' in endpoints.host else ''}{endpoints.host}",
+            f"--grpc-address={address}",
+            f"--exit-timeout-secs={DRAIN_SECONDS}",
+            "--disable-auto-complete-config",  # it would start every stub twice
+            "--log-info=false",
+        ]
+        environment = installation.environment()
+        environment[OVERRIDES_VARIABLE] = json.dumps(
+            json.loads(environment.get(OVERRIDES_VARIABLE) or "{}") | dict(overrides)
+        )
+        prctl = ctypes.CDLL(None).prctl
+        self.process = subprocess.Popen(
+            [installation.server, *options],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            process_group=0,  # so that Ctrl-C comes to us alone, and we stop it in order
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        self._relay = threading.Thread(target=self._relay_log, name="triton-log", daemon=True)
+        self._relay.start()
+
+    def is_ready(self) -> bool:
+        """For use while it starts. Raises ConfigError once it is clear that it never will be."""
+        self._note_family()
+        if self.process.poll() is not None:
+            self._relay.join(timeout=1)
+            lines = self._early_lines or []
+            if reasons := [line.partition(LOAD_ERROR_PREFIX)[2] for line in lines if LOAD_ERROR_PREFIX in line]:
+                raise ConfigError(reasons[0].strip())
+            sys.stderr.writelines(lines)
+            raise ConfigError(f"Triton exited with status {self.process.returncode}; its log is above")
+        with contextlib.closing(HTTPConnection(self._endpoints.local_host, self._endpoints.http, timeout=1)) as server:
+            try:
+                server.request("GET", "/v2/health/ready")
+                if server.getresponse().status != 200:
+                    return False
+            except (OSError, HTTPException):
+                return False
+        lines, self._early_lines = self._early_lines or [], None
+        sys.stderr.writelines(lines)
+        return True
+
+    def wait_until_ready(self) -> None:
+        while not self.is_ready():
+            time.sleep(0.1)
+
+    def stop(self, drain: bool = True) -> None:
+        """Leaves no process and no shared memory behind. A second Ctrl-C cuts the drain short."""
+        self._note_family()
+        try:
+            if drain and self._early_lines is None:
+                self.process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.process.wait(DRAIN_SECONDS + 5)
+        finally:
+            self._note_family()
+            self.process.kill()
+            self.process.wait()
+            for member in self._family:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            for region in Path("/dev/shm").glob(f"*{self._folder.name}*"):
+                region.unlink(missing_ok=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _note_family(self) -> None:
+        """Once Triton is dead, its orphans can no longer be found through it."""
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                self._family.update(psutil.Process(self.process.pid).children(recursive=True))
+
+    def _relay_log(self) -> None:
+        """Until it is ready, keep the log back: a failure that we can name needs only its one line."""
+        for line in self.process.stdout or ():
+            if _NOISE.search(line):
+                continue
+            if (early := self._early_lines) is None:
+                sys.stderr.write(line)
+            else:
+                early.append(line)

@@ -1,0 +1,84 @@
+"""Driving an engine in the test's own process."""
+
+import threading
+import time
+from functools import cache
+
+from bulkhead.engine.loop import Engine
+from bulkhead.engine.params import SamplingParams
+from bulkhead.engine.request import Request
+from bulkhead.model.loading import load_runner
+from bulkhead.settings import Settings
+from bulkhead_render import Renderer
+from support.models import SMOL
+
+
+@cache
+def smol_renderer():
+    return Renderer.from_pretrained(SMOL)
+
+
+def make_engine(model=SMOL, runner=None, draft_runner=None, **options):
+    """With SmolLM2's tokenizer, whatever the model."""
+    extra = {"compiler": options.pop("compiler")} if "compiler" in options else {}
+    settings, renderer = Settings(model=str(model), **{"device": "cpu", **options}), smol_renderer()
+    runner = runner or load_runner(settings)
+    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, **extra)
+
+
+def chat_ids(text):
+    return smol_renderer().render({"messages": [{"role": "user", "content": text}]}).token_ids
+
+
+class Call:
+    """A submitted request, greedy unless told otherwise. Reading its result waits for it."""
+
+    def __init__(self, engine, prompt, guide=None, **params):
+        self.updates = []
+        self._final = threading.Event()
+        ids = chat_ids(prompt) if isinstance(prompt, str) else prompt
+        self.request = Request(ids, SamplingParams.parse({"temperature": 0, **params}), self._emit, guide)
+        engine.submit(self.request)
+
+    def _emit(self, update):
+        self.updates.append(update)
+        if update.final:
+            self._final.set()
+
+    def wait(self):
+        assert self._final.wait(120), "no final update"
+        assert [update.final for update in self.updates].count(True) == 1
+        return self.updates[-1]
+
+    def outputs(self, index=0):
+        assert self.wait().error is None, str(self.wait().error)
+        return [output for update in self.updates for output in update.outputs if output.index == index]
+
+    def tokens(self, index=0):
+        return [token for output in self.outputs(index) for token in output.token_ids]
+
+    @property
+    def text(self):
+        return "".join(output.text for output in self.outputs())
+
+    @property
+    def reason(self):
+        return self.outputs()[-1].finish_reason
+
+    @property
+    def error(self):
+        return str(self.wait().error)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def assert_nothing_left(engine):
+    eventually(
+        lambda: not any(getattr(engine.stats(), key) for key in ("blocks_used", "matchers", "waiting", "running"))
+    )
