@@ -29,9 +29,10 @@ def judge_case(judge: Judge, case: dict, every_mask: bool) -> tuple[str, float, 
         compiled = judge.compiler.compile(plan)
         seconds = time.process_time() - started
         for test in case["tests"]:
-            word, reason = judge.verdict(compiled, test["data"], every_mask)
+            answer = json.dumps(test["data"], ensure_ascii=False)
+            word, reason = judge.verdict(compiled, answer, every_mask)
             if word != ("allowed" if test["valid"] else "blocked"):
-                faults[f"{'valid' if test['valid'] else 'invalid'} {word}"] = reason or json.dumps(test["data"])
+                faults[f"{'valid' if test['valid'] else 'invalid'} {word}"] = reason or answer
     except GuideError as error:
         return "none", time.process_time() - started, {"refused": error.reason}
     return plan.engine, seconds, faults

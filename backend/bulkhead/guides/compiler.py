@@ -1,7 +1,7 @@
 """From a guide to masks and a final check.
 
 Schemas, regexes and choices become one kind of grammar (`grammar/`), which is written out for xgrammar, or for
-llguidance where xgrammar could not enforce it or would take milliseconds a mask. EBNF and structural tags are xgrammar's.
+llguidance where xgrammar could not enforce it or would be slow. EBNF and structural tags always go to xgrammar.
 """
 
 import json

@@ -1,23 +1,23 @@
 """What serving would do with a given JSON answer, worked out in this process and without a model's weights."""
 
-import json
-from typing import Literal, NamedTuple
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
 
 import numpy as np
 from transformers import AutoTokenizer
 
+from bulkhead.errors import ConfigError, GuideError
+from bulkhead.guides.checking import Verdict
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.matcher import CompiledGuide
 from bulkhead.guides.tokens import has
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead_render.errors import GuideError
 
 _LONGEST_PIECE = 12
-
-
-class Verdict(NamedTuple):
-    word: Literal["allowed", "blocked", "caught"]
-    reason: str = ""
 
 
 def load_vocabulary(model: str) -> Vocabulary:
@@ -32,9 +32,9 @@ class Judge:
         self.compiler = Compiler(vocabulary)
         self._tokens = self.compiler.tokens
 
-    def verdict(self, compiled: CompiledGuide, instance: object, every_mask: bool = False) -> Verdict:
+    def verdict(self, compiled: CompiledGuide, answer: str, every_mask: bool = False) -> Verdict:
         """`accept` is true exactly where the mask allows a token, so the masks are filled only on request."""
-        text = json.dumps(instance, ensure_ascii=False).encode(errors="backslashreplace")
+        text = answer.encode(errors="backslashreplace")
         matcher, mask = compiled.matcher(), np.empty_like(self._tokens.ordinary_mask)
         tokens, offset = [], 0
         while offset < len(text):
@@ -62,3 +62,35 @@ class Judge:
         while len(piece) > 1 and piece not in self._tokens.by_piece:
             piece = piece[:-1]
         return piece
+
+
+def _exit_without(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def serve(connection: Connection, model: str) -> None:
+    """Answer `checking.Checker`: each guide with its plan, and then each of its answers with a verdict."""
+    threading.Thread(target=_exit_without, args=(os.getppid(),), daemon=True).start()
+    try:
+        judge = Judge(load_vocabulary(model))
+    except (OSError, ValueError) as error:
+        connection.send(ConfigError(f"cannot load the tokenizer of {model!r}: {str(error).splitlines()[0]}"))
+        return
+    connection.send(None)
+    while True:
+        guide, answers = connection.recv()
+        try:
+            plan = judge.compiler.prepare(guide)
+            compiled = judge.compiler.compile(plan)
+            connection.send(plan)
+            for answer in answers:
+                connection.send(judge.verdict(compiled, answer))
+        except GuideError as error:
+            connection.send(error)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):  # the caller has gone
+        serve(Connection(int(sys.argv[1])), sys.argv[2])

@@ -66,7 +66,6 @@ class XgrammarGrammar:
         self.compiled = compiled
         self.tokens = tokens
         self.usable = usable
-        self.usable_or_eos = usable | tokens.eos_mask
         self.has_markers = has_markers
 
     def matcher(self) -> "XgrammarMatcher":
@@ -102,7 +101,10 @@ class XgrammarMatcher:
             self._native.fill_next_token_bitmask(mask)
         except RuntimeError as error:
             raise GuideError(f"the grammar engine failed on a mask: {native_reason(error)}") from None
-        mask &= self._grammar.usable_or_eos
+        # xgrammar also allows a stop token wherever its bytes would fit as text.
+        mask &= self._grammar.usable
+        if self._native.is_completed():
+            mask |= self._grammar.tokens.eos_mask
 
     def forced_text(self) -> str:
         try:

@@ -36,7 +36,7 @@ from bulkhead.guides.grammar.quoting import ESCAPE, QUOTE, RAW, content, quoted,
 from bulkhead.guides.grammar.regex import class_source
 
 SHORT_STRING = 64
-"""The masks for strings of up to this `maxLength` are built at start-up. Each further character costs one mask, once."""
+"""The masks for strings of up to this `maxLength` are built at start-up. A longer one costs a mask a character."""
 MAX_STATES = 1024
 _FEW_WORDS = 256
 _FEW_RANGES = 100
@@ -94,7 +94,7 @@ def _trie(texts: list[str]) -> Expr:
     options: list[Expr] = []
     for _, members in groupby(texts, lambda text: text[:1]):
         group = list(members)
-        shared = os.path.commonprefix(group)
+        shared = os.path.commonprefix(group)  # noqa: RUF071 (characters are what is meant)
         options.append(seq(Text(shared), _trie([text[len(shared) :] for text in group]) if group[1:] else EMPTY))
     return alt(*options)
 

@@ -34,6 +34,13 @@ def _joined(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(first + second))
 
 
+def _in_order(first: tuple[str, ...] | None, second: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """A schema that only narrows some of the other's properties leaves their order alone."""
+    if first is None or (second and set(first) < set(second)):
+        return second
+    return _joined(first, second or ())
+
+
 def _filtered(constants: Constants, other: Any, keep: bool) -> Constants:
     admits = set(other.members).__contains__ if isinstance(other, Constants) else other.admits
     return Constants(constants.type, tuple(member for member in constants.members if admits(member) == keep))
@@ -67,7 +74,7 @@ def intersect(first: Shape, second: Shape) -> Shape:
         case Objects() as a, Objects() as b:
             return Objects(
                 {key: both(a.value(key), b.value(key)) for key in a.named | b.named},
-                b.declared if a.declared is None else _joined(a.declared, b.declared or ()),
+                _in_order(a.declared, b.declared),
                 _joined(a.listed, b.listed),
                 _joined(a.present, b.present),
                 _joined(a.others, b.others),

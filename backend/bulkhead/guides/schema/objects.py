@@ -1,4 +1,7 @@
-"""The rules for an object: its named properties in their order, each at most once, and then any others."""
+"""The rules for an object: its named properties in their order, each at most once.
+
+Other keys may come wherever nothing more is required. Any earlier, a model could write them for ever.
+"""
 
 from typing import NamedTuple
 
@@ -32,6 +35,7 @@ class ObjectRules:
             wanted += [*shape.present, *shape.named]
         self._keys = [key for key in dict.fromkeys(wanted) if self._may_name(key)]
         self._present = set(shape.present)
+        self._last_required = max((index for index, key in enumerate(self._keys) if key in self._present), default=-1)
         classes = self._key_classes()
         self._other = self._others(classes, ANYTHING)
         self._witness = self._others(classes, shape.witness) if shape.witness else NOTHING
@@ -52,30 +56,46 @@ class ObjectRules:
         return seq(self._builder.marks.braces[0], self._at(_Place(0, 0, not self._shape.witness)))
 
     def _at(self, place: _Place) -> Expr:
-        return self._builder.rule((self._shape, place), lambda: self._write_place(place))
+        """The rest of the object."""
 
-    def _write_place(self, place: _Place) -> Expr:
+        def write() -> Expr:
+            index, count, witnessed = place
+            marks = self._builder.marks
+            comma = marks.comma if count else EMPTY
+            if index <= self._last_required:
+                return NOTHING if count == self._high else seq(comma, self._named(place))
+            closing = marks.braces[1] if witnessed and count >= self._low else NOTHING
+            if count == self._high:
+                return closing
+            members = [self._named(place)]
+            if self._other is not NOTHING:
+                members.append(seq(self._other, self._at(_Place(index, self._more(count), witnessed))))
+                if not witnessed:
+                    members.append(seq(self._witness, self._at(_Place(index, self._more(count), True))))
+            return alt(closing, *(seq(comma, member) for member in members))
+
+        return self._builder.rule((self._shape, place), write)
+
+    def _named(self, place: _Place) -> Expr:
+        """The rest of the object from a named key on: the next one, or a later one if that is optional."""
         index, count, witnessed = place
-        builder, marks = self._builder, self._builder.marks
-        comma = marks.comma if count else EMPTY
-        more = min(count + 1, max(self._low, self._high or 0, 1))
-        has_room = count != self._high
-        options: list[Expr] = []
-        if index < len(self._keys):
-            key = self._keys[index]
-            if has_room:
-                member = seq(Text(dumps(key)), marks.colon, builder.value(self._shape.value(key)))
-                options.append(seq(comma, member, self._at(_Place(index + 1, more, witnessed))))
-            if key not in self._present:
-                options.append(self._at(_Place(index + 1, count, witnessed)))
-            return alt(*options)
-        if witnessed and count >= self._low:
-            options.append(marks.braces[1])
-        if has_room and self._other is not NOTHING:
-            options.append(seq(comma, self._other, self._at(_Place(index, more, witnessed))))
-            if not witnessed:
-                options.append(seq(comma, self._witness, self._at(_Place(index, more, True))))
-        return alt(*options)
+        if index == len(self._keys):
+            return NOTHING
+        builder, key = self._builder, self._keys[index]
+
+        def member() -> Expr:
+            rest = self._at(_Place(index + 1, self._more(count), witnessed))
+            return seq(Text(dumps(key)), builder.marks.colon, builder.value(self._shape.value(key)), rest)
+
+        if key in self._present:
+            return member()
+        later = _Place(index + 1, count, witnessed)
+        return builder.rule(
+            (self._shape, index, self._more(count), witnessed), lambda: alt(member(), self._named(later))
+        )
+
+    def _more(self, count: int) -> int:
+        return min(count + 1, max(self._low, self._high or 0, 1))
 
     def _allowed_names(self) -> Expr | None:
         if self._shape.names == ANYTHING:

@@ -11,7 +11,7 @@ from bulkhead.guides.schema.document import Subschema
 
 
 class Values(NamedTuple):
-    """The values that satisfy all of `schemas` and none of `excluded`. Left unevaluated, so that it can be recursive."""
+    """The values that satisfy all of `schemas` and none of `excluded`. Left unevaluated, for recursion."""
 
     schemas: tuple[Subschema, ...] = ()
     excluded: tuple["Values", ...] = ()

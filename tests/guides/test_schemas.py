@@ -1,0 +1,200 @@
+import json
+import re
+from typing import Literal
+
+import pydantic
+import pytest
+
+from bulkhead import GuideError
+from bulkhead_render.guide import Guide
+from guides.driving import build, follows, judge, schema_guide, verdict
+
+DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    name: str = pydantic.Field(pattern=r"^\p{Lu}\p{Ll}+$", max_length=5)
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    annex: "Home | None" = None
+
+
+# name: (schema, allowed, blocked)
+CASES = {
+    "pydantic": (
+        Home.model_json_schema(),
+        [{"pet": {"kind": "cat", "lives": 9}, "annex": {"pet": {"name": "Émil"}, "annex": None}}],
+        [{"pet": {"kind": "dog", "lives": 9}}, {"pet": {"name": "Maxima"}}, {"pet": {"lives": 1, "name": 1}}],
+    ),
+    "pattern with lengths": (
+        {**STRING, "pattern": "^[a-z ]+$", "minLength": 3, "maxLength": 6},
+        ["abc", "ab cde"],
+        ["ab", "abcdefg", "ABC"],
+    ),
+    "unanchored pattern": ({**STRING, "pattern": r"a\d|^x"}, ['"a1\n', "xy"], ["ax", "yx"]),
+    "lookahead": ({**STRING, "pattern": r"^(?=.*\d)(?!x)\w+$"}, ["a1"], ["ab", "x1"]),
+    "escapes count once": ({**STRING, "maxLength": 4}, ['"\\\n\x01', "é🦉é🦉"], ["\n\n\n\n\n"]),
+    "huge maxLength": ({**STRING, "minLength": 1, "maxLength": 120000}, ["a" * 300], [""]),
+    "nullable": ({"type": ["string", "null"], "maxLength": 2}, [None, "ab"], ["abc", 1]),
+    "allOf": (
+        {"$defs": {"A": record(a={**INTEGER, "minimum": 40})}, "allOf": [{"$ref": "#/$defs/A"}, record(b=STRING)]},
+        [{"a": 40, "b": ""}],
+        [{"a": 39, "b": ""}, {"a": 40}, {"a": 40, "b": "", "c": 1}],
+    ),
+    "$ref with siblings": ({"$defs": {"n": INTEGER}, "$ref": "#/$defs/n", "maximum": 3}, [3], [4, "a"]),
+    "draft 7 ignores them": (
+        {"$schema": DRAFT_7, "definitions": {"n": INTEGER}, "$ref": "#/definitions/n", "maximum": 3},
+        [4],
+        ["a"],
+    ),
+    "$id and $anchor": (
+        {"$id": "https://example.com/a", "$defs": {"n": {"$anchor": "n", **INTEGER}}, "items": {"$ref": "a#n"}},
+        [[1]],
+        [["a"]],
+    ),
+    "anyOf beside properties": (
+        {"type": "object", "properties": {"a": STRING, "b": STRING}, "anyOf": [{"required": [k]} for k in "ab"]},
+        [{"a": ""}, {"b": ""}, {"a": "", "b": ""}],
+        [{}],
+    ),
+    "oneOf is exclusive": ({"oneOf": [{**INTEGER, "maximum": 5}, {**INTEGER, "minimum": 3}]}, [2, 6], [3, 5]),
+    "old tuple": ({"items": [STRING, INTEGER], "additionalItems": False}, [["a", 1], ["a"]], [[1], ["a", 1, 1]]),
+    "draft 4 bounds": ({"$schema": DRAFT_4, "minimum": 0, "exclusiveMinimum": True}, [0.5, 1e-07], [0, -1]),
+    "unique enum": (
+        {"items": {"enum": ["r", "g", "b"]}, "uniqueItems": True, "minItems": 2},
+        [["b", "r"], ["g", "b", "r"]],
+        [["r", "r"], ["r"]],
+    ),
+    "multiples": ({**INTEGER, "multipleOf": 7}, [0, -14, 700007], [1, 700008]),
+    "round multiples": ({**INTEGER, "multipleOf": 100, "minimum": 0}, [0, 12300], [150, -100]),
+    "dates": ({"format": "date"}, ["2024-02-29", "2000-02-29"], ["2031-04-31", "1900-02-29", "0000-01-01"]),
+    "unknown format": ({**STRING, "format": "colour"}, ["anything"], [1]),
+    "unevaluated": (
+        {"allOf": [record(a=INTEGER)], "unevaluatedProperties": STRING},
+        [{"a": 1, "b": ""}],
+        [{"a": 1, "b": 1}],
+    ),
+    "no undeclared": (record(a=INTEGER), [{"a": 1}], [{"a": 1, "b": 1}]),
+    "asked for": ({**record(a=INTEGER), "additionalProperties": True}, [{"a": 1, "b": []}], [{"b": 1, "a": 1}]),
+    "no properties": ({"type": "object"}, [{}, {"b": {"c": 1}}], [[]]),
+    "by pattern": ({"properties": {}, "patternProperties": {"^x": INTEGER}}, [{"x1": 1}], [{"x1": ""}, {"y": 1}]),
+    "needed to be valid": ({"type": "object", "properties": {}, "minProperties": 1}, [{"a": 1}], [{}]),
+    "many counts": ({"items": INTEGER, "minItems": 150, "maxItems": 300}, [[1] * 150], [[1] * 149, [1] * 301]),
+    "huge enum": ({"enum": [f"v{number * 7}" for number in range(20000)]}, ["v0", "v139993"], ["v1", "v139994"]),
+}
+
+
+@pytest.mark.parametrize("in_tag", [False, True], ids=["alone", "in a tag"])
+@pytest.mark.parametrize("name", CASES)
+def test_masks_enforce(name, in_tag):
+    schema, allowed, blocked = CASES[name]
+    tag = json.dumps({"format": {"type": "json_schema", "json_schema": schema}})
+    compiled = build(Guide("structural_tag", tag) if in_tag else schema_guide(schema))
+    for expected, instances in (("allowed", allowed), ("blocked", blocked)):
+        for instance in instances:
+            assert verdict(compiled, json.dumps(instance, ensure_ascii=False)) == expected, instance
+
+
+@pytest.mark.parametrize("extra", [{}, {"maxLength": 8}, {"maxLength": 800}, {"pattern": "^[^x]*$"}])
+def test_strings_hold_only_well_formed_text(extra):
+    compiled, tokens = build(schema_guide({**STRING, **extra})), judge().compiler.tokens
+    for bad in (b"\t", b"\n", b"\xed\xa0\x80", b"\xc3", b"\x80", b"\\x", b"\\ud83e"):
+        assert not follows(compiled, [tokens.by_piece[bytes([byte])] for byte in b'"%s"' % bad]), bad
+    quote = tokens.by_piece[b'"']
+    assert follows(compiled, [quote, quote])
+    assert not any(follows(compiled, [quote, special, quote]) for special in tokens.special_ids.values())
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_layout(closed):
+    schema = record(a={"items": INTEGER}, b={"type": "number"})
+    fixed = build(schema_guide(schema, disable_additional_properties=closed))
+    free = build(schema_guide(schema, disable_additional_properties=closed, any_whitespace=True))
+    value = {"a": [1, 2], "b": 1.5}
+    assert verdict(fixed, json.dumps(value)) == verdict(free, json.dumps(value)) == "allowed"
+    for text in (json.dumps(value, indent=2), json.dumps(value, separators=(",", ":"))):
+        assert (verdict(fixed, text), verdict(free, text)) == ("blocked", "allowed")
+    assert verdict(free, "{" + "\n" * 40 + '"a": [], "b": 1}') == "blocked"
+    for number in ("1" * 30, "0." + "1" * 30, "1e1000"):
+        assert verdict(fixed, f'{{"a": [], "b": {number}}}') == "blocked"
+    assert fixed.matcher().forced_text() == '{"a": '
+    assert verdict(fixed, json.dumps(value | {"c": 1})) == ("blocked" if closed else "allowed")
+    assert verdict(fixed, '{"a": [], "b": 1, "\\u0062": ""}') == "blocked"
+
+
+def test_digits_cannot_round_onto_an_exclusive_bound():
+    compiled = build(schema_guide({"type": "number", "exclusiveMaximum": 1}))
+    assert [verdict(compiled, "0." + "9" * count) for count in (16, 17)] == ["allowed", "blocked"]
+
+
+def test_json_object_is_any_object():
+    compiled = build(Guide("json_object"))
+    assert [verdict(compiled, text) for text in ('{"a": [{"b": null}]}', "[]")] == ["allowed", "blocked"]
+
+
+def test_xgrammar_is_the_default():
+    plain = record(a={**STRING, "maxLength": 40}, b={**INTEGER, "maximum": 9}, c={"pattern": r"^T-\d{5}$"})
+    assert judge().compiler.prepare(schema_guide(plain)).engine == "xgrammar"
+    assert judge().compiler.prepare(schema_guide(CASES["pattern with lengths"][0])).engine == "llguidance"
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema", "instance"),
+    [
+        ("uniqueItems", {"uniqueItems": True}, ["a", "a"]),
+        ("format", {"format": "regex"}, "("),
+        ("pattern", {"pattern": r"^(.)\1$"}, "ab"),
+        ("multipleOf", {"multipleOf": 0.3}, 0.4),
+    ],
+)
+def test_the_validator_catches_what_the_plan_lists(keyword, schema, instance):
+    plan = judge().compiler.prepare(schema_guide(record(x=schema)))
+    assert plan.checked_at_end == (f"{keyword} at #/properties/x",)
+    word, reason = judge().verdict(judge().compiler.compile(plan), json.dumps({"x": instance}))
+    assert word == "caught" and f'"{keyword}" at #/properties/x' in reason and "$.x" in reason
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("schema", "mentions"),
+    [
+        (record(a={"type": "text"}), ['"type"', "#/properties/a", '"text"']),
+        (record(a={"pattern": "^(ab$"}), ['"pattern"', "#/properties/a", "^(ab$"]),
+        (record(a={"maxLength": -1}), ['"maxLength"', "-1"]),
+        (record(a=None), ["#/properties/a", "null"]),
+        ({"required": True}, ['"required"', "true"]),
+        (record(a={"$ref": "#/$defs/gone"}), ['"$ref"', "#/$defs/gone"]),
+        ({"$ref": "https://example.invalid/schema.json"}, ["remote", "example.invalid"]),
+        ({"$defs": {"a": {"$ref": "#/$defs/b"}, "b": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}, ['"$ref" cycle']),
+        (record(a={"$ref": "#"}), ["no value", "$ref"]),
+        (record(a={**INTEGER, "minimum": 5, "maximum": 4}), ["no value", '"minimum": 5', "#/properties/a"]),
+        ({**INTEGER, "minimum": 1, "maximum": 6, "multipleOf": 7}, ["no value", "multipleOf"]),
+        ({**STRING, "pattern": "^a{5}$", "maxLength": 4}, ["no value", "pattern"]),
+        ({**STRING, "format": "uuid", "maxLength": 30}, ["no value", "format"]),
+        ({"type": "array", "items": {"type": "boolean"}, "minItems": 3, "uniqueItems": True}, ["no value"]),
+        ({"type": "object", "required": ["a"], "additionalProperties": False}, ["no value"]),
+        (False, ["no value"]),
+        (nested(70), ["nested", "64"]),
+    ],
+)
+def test_refusals_name_the_cause(schema, mentions):
+    with pytest.raises(GuideError) as caught:
+        build(schema_guide(schema))
+    assert all(text in caught.value.reason for text in ["schema", *mentions]), caught.value.reason
+    assert not re.search(r"\.cc|\d\d:\d\d:\d\d", caught.value.reason)
