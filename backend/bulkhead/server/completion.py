@@ -21,7 +21,7 @@ class Completion:
         self._calling: set[int] = set()
         self._prompt_tokens = len(prompt.token_ids)
         self._completion_tokens = 0
-        self._head = {
+        self._head: Json = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if stream else "chat.completion",
             "created": int(time.time()),
