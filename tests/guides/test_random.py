@@ -7,11 +7,15 @@ import re
 
 import pytest
 from jsonschema import Draft202012Validator
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bulkhead import GuideError
+from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.schema.formats import FORMATS
+from bulkhead.guides.tokens import unpack
+from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.guide import Guide
-from guides.driving import build, judge, schema_guide, walk
+from guides.driving import build, judge, mask_of, schema_guide, walk
 
 ROUNDS = int(os.environ.get("GUIDE_FUZZ_ROUNDS", "1"))
 KEYS = ["a", "b", "xé", 'q"']
@@ -167,3 +171,37 @@ def test_number_ranges():
             value = int(value) if value == int(value) else value
             expected = "allowed" if reference.is_valid(value) else "blocked"
             assert judge().verdict(compiled, json.dumps(value)).word == expected, (schema, value)
+
+
+def test_accept_agrees_with_every_bit_of_the_mask():
+    """The benchmark and `check_schema` rely on this. The vocabulary is small, with many tokens that span rules."""
+    rng = random.Random(0)
+    spanning = ["".join(rng.choices('aab.1Ġ"k,0}]-x:', k=rng.randrange(2, 5))) for _ in range(300)]
+    pieces = list(dict.fromkeys(["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *spanning]))
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    compiler = Compiler(Vocabulary(tokenizer.to_str(), len(pieces), (0,)))
+    guides = [Guide("grammar", 'root ::= "a"+ [0\u0660-\u0669] [^\u0420-\u0461] "k" # [é]')]
+    for _ in range(50 * ROUNDS):
+        guides += [
+            Guide("regex", random_regex(rng)),
+            schema_guide(random_schema(rng), any_whitespace=rng.random() < 0.3),
+        ]
+    engines = set()
+    for guide in guides:
+        try:
+            plan = compiler.prepare(guide)
+        except GuideError:
+            continue
+        engines.add(plan.engine)
+        matcher = compiler.compile(plan).matcher()
+        for _ in range(8):
+            allowed, accepted = unpack(mask_of(matcher, compiler)), []
+            for token in range(1, len(pieces)):
+                if matcher.accept(token):
+                    matcher.rollback(1)
+                    accepted.append(token)
+            assert accepted == [token for token in range(1, len(pieces)) if allowed[token]], guide.source
+            if accepted:
+                matcher.accept(rng.choice(accepted))
+    assert engines == {"xgrammar", "llguidance"}

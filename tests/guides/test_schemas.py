@@ -45,6 +45,7 @@ CASES = {
         ["ab", "abcdefg", "ABC"],
     ),
     "unanchored pattern": ({**STRING, "pattern": r"a\d|^x"}, ['"a1\n', "xy"], ["ax", "yx"]),
+    "classes of both dialects": ({**STRING, "pattern": r"^[\w\W][\s\S]\d$"}, ["é\xa01"], ["aa٣"]),
     "lookahead": ({**STRING, "pattern": r"^(?=.*\d)(?!x)\w+$"}, ["a1"], ["ab", "x1"]),
     "escapes count once": ({**STRING, "maxLength": 4}, ['"\\\n\x01', "é🦉é🦉"], ["\n\n\n\n\n"]),
     "huge maxLength": ({**STRING, "minLength": 1, "maxLength": 120000}, ["a" * 300], [""]),

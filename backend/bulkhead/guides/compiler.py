@@ -16,6 +16,7 @@ from bulkhead.guides.final_check import check_parts, final_check, read_schema_so
 from bulkhead.guides.grammar.ebnf import SHORT_STRING, EbnfWriter, suits_xgrammar
 from bulkhead.guides.grammar.expressions import Grammar
 from bulkhead.guides.grammar.lark import write_lark
+from bulkhead.guides.grammar.wide_classes import guard_wide_classes
 from bulkhead.guides.matcher import CompiledGuide, Matcher
 from bulkhead.guides.plan import Plan
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
@@ -78,7 +79,7 @@ class Compiler:
         if guide.kind == "grammar":
             if not guide.source.strip():
                 raise GuideError("the grammar is empty")
-            return Plan(guide, "xgrammar", guide.source)
+            return Plan(guide, "xgrammar", guard_wide_classes(guide.source))
         if guide.kind == "structural_tag":
             return plan_structural_tag(guide, self.tokens)
         grammar, skipped = self._grammar(guide)

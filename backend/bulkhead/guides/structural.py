@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from bulkhead.guides.grammar.ebnf import EbnfWriter
+from bulkhead.guides.grammar.wide_classes import guard_wide_classes
 from bulkhead.guides.plan import Part, Plan
 from bulkhead.guides.text_guides import regex_grammar
 from bulkhead.guides.tokens import MARK, Tokens, marked
@@ -67,6 +68,8 @@ class _Rewriter:
                 place = f" after {self._label!r:.200}" if self._label else ""
                 raise GuideError(f"in the structural tag{place}: {error.reason}") from None
         result = given | {key: self._literal(given[key]) for key in _LITERALS if key in given}
+        if isinstance(given.get("grammar"), str) and given.get("syntax", "ebnf") == "ebnf":
+            result["grammar"] = guard_wide_classes(given["grammar"])
         if "content" in given:
             result["content"] = self.format(given["content"])
         for key in ("elements", "tags"):

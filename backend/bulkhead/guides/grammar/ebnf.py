@@ -34,6 +34,7 @@ from bulkhead.guides.grammar.expressions import (
 )
 from bulkhead.guides.grammar.quoting import ESCAPE, QUOTE, RAW, content, quoted, spelt
 from bulkhead.guides.grammar.regex import class_source
+from bulkhead.guides.grammar.wide_classes import guard_wide_classes
 
 SHORT_STRING = 64
 """The masks for strings of up to this `maxLength` are built at start-up. A longer one costs a mask a character."""
@@ -58,7 +59,7 @@ def _is_quick(lexeme: Lexeme | Quoted) -> bool:
                 return False
             case Words(items) | Alt(items) if len(items) > _FEW_WORDS:
                 return False
-            case Chars(ranges) if len(ranges) > _FEW_RANGES:
+            case Chars(ranges) if len(ranges) > _FEW_RANGES or (ranges[-1][1] > 0x7F and _has_letters(part)):
                 return False
             case Repeat(item, low, high) if high != 1:
                 wide = any(map(_has_letters, walk(item)))
@@ -110,7 +111,7 @@ class EbnfWriter:
         root = f'root[capture="{capture}"]' if capture else "root"
         for name, expr in {root: grammar.root, **grammar.rules}.items():
             self._define(name, expr)
-        self.text = "\n".join(self._lines)
+        self.text = guard_wide_classes("\n".join(self._lines))
 
     def _define(self, name: str, expr: Expr) -> None:
         options = expr.items if isinstance(expr, Alt) else (expr,)

@@ -66,7 +66,12 @@ def character_class(source: str, flags: int = 0) -> Ranges:
 
 
 def class_source(ranges: Ranges) -> str:
-    return "".join(f"\\U{low:08x}" + (f"-\\U{high:08x}" if high > low else "") for low, high in ranges)
+    """The inside of a class, as Python, xgrammar and llguidance all read it."""
+
+    def escaped(code: int) -> str:
+        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+    return "".join(escaped(low) + (f"-{escaped(high)}" if high > low else "") for low, high in ranges)
 
 
 @lru_cache(1024)
@@ -231,13 +236,21 @@ class _Translator:
         )
         if listed and flags & re.IGNORECASE:
             listed = character_class(f"[{class_source(listed)}]", flags & (re.IGNORECASE | re.ASCII))
-        for kind, member in members:
-            if kind.name == "CATEGORY":
-                opposite = "_NOT_" in member.name
-                ascii_only = flags & re.ASCII or (self._in_schema and opposite == negated)
-                category = character_class(_CATEGORIES[member.name.rpartition("_")[2]], re.ASCII if ascii_only else 0)
-                listed += invert(category) if opposite else category
-        return invert(listed) if negated else without(listed, ())
+        categories = [member.name for kind, member in members if kind.name == "CATEGORY"]
+        refused: Ranges = ()
+        for ecma in (False, True) if self._in_schema and categories else (False,):
+            inside = listed + tuple(span for category in categories for span in _category(category, flags, ecma))
+            refused += inside if negated else invert(inside)
+        return invert(refused)
+
+
+def _category(name: str, flags: int, ecma: bool) -> Ranges:
+    source = _CATEGORIES[name.rpartition("_")[2]]
+    if ecma and source == r"\s":
+        ranges = without(character_class(source), ranges_of("\x1c\x1d\x1e\x1f\x85")) + ranges_of("\ufeff")
+    else:
+        ranges = character_class(source, re.ASCII if ecma else flags & re.ASCII)
+    return invert(ranges) if "_NOT_" in name else ranges
 
 
 def _dropping(items: Items, names: set[str], replacement: Any) -> Items:

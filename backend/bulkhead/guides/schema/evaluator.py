@@ -126,7 +126,8 @@ class Evaluator:
                 elif keyword in ("anyOf", "oneOf"):
                     yield keyword, partial(self._union, keyword, schema.path, list(map(values_of, value)), leads)
         if "if" in keywords:
-            yield "if", partial(self._conditional, *(values_of(keywords.get(word)) for word in ("if", "then", "else")))
+            condition, then, otherwise = (values_of(keywords.get(word)) for word in ("if", "then", "else"))
+            yield "if", partial(self._conditional, condition, then, otherwise)
         for keyword in _DEPENDENCIES:
             for key, needs in keywords.get(keyword, {}).items():
                 needs = needs if isinstance(needs, Subschema) else Subschema(schema.path, {"required": needs})

@@ -52,10 +52,14 @@ def own_shapes(keywords: dict[str, Any]) -> list[Shape]:
 
 
 def unenforced(keywords: dict[str, Any]) -> list[str]:
-    """The keywords of which `own_shapes` enforces only a part."""
+    """The keywords of which the shapes may enforce only a part."""
     patterns = [("patternProperties", pattern) for pattern in keywords.get("patternProperties", ())]
     patterns += [("pattern", python_pattern(keywords["pattern"]))] if "pattern" in keywords else []
     found = [keyword for keyword, pattern in patterns if translate(pattern, in_schema=True).relaxed]
+    # A dynamic reference is followed like a plain one, and branches do not tell each other what they have evaluated.
+    found += [keyword for keyword in ("$dynamicRef", "$recursiveRef") if keyword in keywords]
+    if not {"anyOf", "oneOf", "if", "not", "contains"}.isdisjoint(keywords):
+        found += [keyword for keyword in ("unevaluatedItems", "unevaluatedProperties") if keyword in keywords]
     return found + ["format"] * (keywords.get("format") in FORMATS_CHECKED_AT_END)
 
 

@@ -18,10 +18,9 @@ MAX_KEY_CLASSES = 32
 
 
 class _Place(NamedTuple):
-    index: int
-    """Of the next named property."""
-    count: int
-    """Of the properties so far, as far as it matters."""
+    next_key: int
+    written: int
+    """How many properties there are so far, as far as that matters."""
     witnessed: bool
 
 
