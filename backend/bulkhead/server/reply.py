@@ -11,7 +11,14 @@ from bulkhead.server.completion import Completion
 from bulkhead.server.decoding import Job
 from bulkhead.server.tensors import Inputs, Tensors, strings
 
-_ON_REQUEST = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens")
+_ON_REQUEST = (
+    "finish_reason",
+    "cumulative_logprob",
+    "logprobs",
+    "num_input_tokens",
+    "num_output_tokens",
+    "num_cached_tokens",
+)
 """As in the vLLM backend, each of these also needs its `return_*` input."""
 
 
@@ -40,6 +47,7 @@ class Reply:
             "logprobs": lambda: strings(*map(self._logprobs, outputs)),
             "num_input_tokens": lambda: np.array([len(self.job.token_ids)], dtype=np.uint32),
             "num_output_tokens": lambda: np.array([len(output.token_ids) for output in outputs], dtype=np.uint32),
+            "num_cached_tokens": lambda: np.array([updates[-1].cached_tokens], dtype=np.uint32),
         }
         tensors = {name: builders[name]() for name in self._names}
         if self._completion:
