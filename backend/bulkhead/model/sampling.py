@@ -30,20 +30,35 @@ def sample(logits: torch.Tensor, rows: SampleRows) -> Sampled:
 def report(tokens: list[int], logits: torch.Tensor, rows: SampleRows) -> Sampled:
     """Add the verdict on each draft, and the logprobs that were asked for."""
     chosen = np.array(tokens)
-    confirmed = ((chosen == rows.drafts) & (chosen >= 0)).tolist()
     wanted = np.flatnonzero((rows.logprobs >= 0) & (chosen >= 0))
     if not len(wanted):
-        return Sampled(tokens, confirmed, {})
-    logprobs = masked(logits, rows, wanted).log_softmax(-1)
-    own = logprobs.gather(1, torch.from_numpy(chosen[wanted, None]).to(logits.device))
-    ranks = (logprobs > own).sum(-1) + 1
+        return assemble(tokens, rows, {})
+    scores = score(masked(logits, rows, wanted), torch.from_numpy(chosen[wanted]).to(logits.device), rows)
+    return assemble(tokens, rows, dict(zip(wanted.tolist(), scores.tolist(), strict=True)))
+
+
+def score(values: torch.Tensor, chosen: torch.Tensor, rows: SampleRows) -> torch.Tensor:
+    """For each row of masked logits: the chosen token's logprob and rank, then the best ids and logprobs in turn.
+
+    They share one float64 tensor, so that one copy brings them from a GPU.
+    """
+    logprobs = values.log_softmax(-1)
+    own = logprobs.gather(1, chosen[:, None])
+    ranks = (logprobs > own).sum(-1, keepdim=True) + 1
     best = logprobs.topk(min(int(rows.logprobs.max()), logprobs.shape[1]))
-    columns = (wanted.tolist(), own[:, 0].tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist())
+    pairs = torch.stack([best.indices.double(), best.values.double()], dim=2).flatten(1)
+    return torch.cat([own.double(), ranks.double(), pairs], dim=1)
+
+
+def assemble(tokens: list[int], rows: SampleRows, scores: dict[int, list[float]]) -> Sampled:
+    """`scores` has rows of `score`, by their row of the batch."""
+    chosen = np.array(tokens)
     reports = {}
-    for row, logprob, rank, ids, values in zip(*columns, strict=True):
-        top = [pair for pair in zip(ids, values, strict=True) if pair[1] > -np.inf]
-        reports[row] = Logprobs(logprob, rank, top[: rows.logprobs[row]])
-    return Sampled(tokens, confirmed, reports)
+    for row, (logprob, rank, *pairs) in scores.items():
+        if tokens[row] >= 0:
+            top = [(int(id), value) for id, value in zip(pairs[::2], pairs[1::2], strict=True) if value > -np.inf]
+            reports[row] = Logprobs(logprob, int(rank), top[: rows.logprobs[row]])
+    return Sampled(tokens, ((chosen == rows.drafts) & (chosen >= 0)).tolist(), reports)
 
 
 def masked(logits: torch.Tensor, rows: SampleRows, which: np.ndarray) -> torch.Tensor:
