@@ -28,7 +28,7 @@ class GenericRunner:
     @torch.inference_mode()
     def forward(self, batch: Batch) -> None:
         tokens, positions, sampled = (
-            torch.from_numpy(array).to(self._device, torch.long)
+            torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)
             for array in (batch.tokens, batch.positions, batch.sampled)
         )
         self._cache.begin(batch)
