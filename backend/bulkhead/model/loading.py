@@ -16,9 +16,8 @@ def load_runner(settings: Settings, device_id: int = 0) -> Runner:
     """`device_id` says which GPU to take, if one is taken."""
     config = load_config(settings.model, settings.revision)
     device = choose_device(settings, device_id)
-    return build_runner(
-        load_model(settings.model, settings.revision, config, _dtype(settings, config)), settings, device
-    )
+    model = load_model(settings.model, settings.revision, config, _dtype(settings, config, device))
+    return build_runner(model, settings, device)
 
 
 def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id: int = 0) -> Runner:
@@ -33,15 +32,25 @@ def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id
 
 def build_runner(model: Any, settings: Settings, device: torch.device) -> Runner:
     """Takes `model` apart where a fused runner replaces its layers."""
-    return cpu.build(model, settings)
+    if device.type == "cpu":
+        return cpu.build(model, settings)
+    from bulkhead.model.cuda import runners as cuda  # brings triton, which a CPU build of PyTorch lacks
+
+    return cuda.build(model, settings, device)
 
 
 def choose_device(settings: Settings, device_id: int) -> torch.device:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("device is 'cuda', but PyTorch sees no GPU")
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    if on_gpu and device_id >= torch.cuda.device_count():
+        raise ConfigError(f"the instance is on GPU {device_id}, but PyTorch sees only {torch.cuda.device_count()}")
     return torch.device("cuda", device_id) if on_gpu else torch.device("cpu")
 
 
-def _dtype(settings: Settings, config: Any) -> torch.dtype:
+def _dtype(settings: Settings, config: Any, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        from bulkhead.model.cuda import runners as cuda
+
+        return cuda.choose_dtype(settings, config, device)
     return cpu.best_dtype(settings, config) if settings.dtype == "auto" else getattr(torch, settings.dtype)

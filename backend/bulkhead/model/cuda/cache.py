@@ -1,0 +1,29 @@
+"""The KV cache that the kernels read and write."""
+
+import torch
+
+from bulkhead.model.attention import Variant
+from bulkhead.model.batch import BLOCK_SIZE, Batch
+from bulkhead.model.checkpoint import Shape
+from bulkhead.model.cuda.device import Device
+from bulkhead.model.cuda.kernels import attention
+from bulkhead.model.cuda.step import StepBuffer
+from bulkhead.model.runner import Capacity
+
+
+class KernelCache:
+    """A `PagedCache` for transformers' model code. The fused runner uses its two parts directly."""
+
+    def __init__(self, device: Device, shape: Shape, capacity: Capacity, dtype: torch.dtype) -> None:
+        size = (shape.layers, 2, capacity.blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size)
+        self.layers = torch.empty(size, dtype=dtype, device=device.where).unbind()
+        self.steps = StepBuffer(device, shape, capacity)
+
+    def begin(self, batch: Batch) -> None:
+        self._step = self.steps.write(batch)
+
+    def attend(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
+    ) -> torch.Tensor:
+        attention.store(keys, values, self.layers[layer], self._step)
+        return attention.attend(queries, self.layers[layer], self._step, variant)

@@ -1,0 +1,66 @@
+"""Runs a Llama-shaped model as matrix products and our kernels, replayed from a graph when the step is small."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from bulkhead.model import llama
+from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
+from bulkhead.model.cuda import sampler
+from bulkhead.model.cuda.cache import KernelCache
+from bulkhead.model.cuda.device import Device
+from bulkhead.model.cuda.graphs import Pass
+from bulkhead.model.cuda.kernels.attention import attend
+from bulkhead.model.cuda.kernels.layers import add_and_norm, gate, rotate_and_store
+from bulkhead.model.cuda.step import Step, buckets
+from bulkhead.model.runner import Capacity
+
+
+class FusedRunner:
+    def __init__(self, device: Device, model: Any, cache: KernelCache, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self._device = device
+        self._cache = cache
+        self._embedding, self._head = model.get_input_embeddings().weight, model.lm_head.weight
+        self._layers = list(llama.take_layers(model))
+        self._norm, self._epsilon = model.model.norm.weight, float(model.config.rms_norm_eps)
+        self._rotations = llama.rotations(model, capacity.context)
+        self._graphs: dict[int, Pass] = {}
+
+    @torch.inference_mode()
+    def capture(self, record: Callable[[Pass], Pass]) -> None:
+        """Before any request, since it writes to block 0. The largest goes first, and the others reuse its memory."""
+        batch = Batch.of([Span([0], 0, [0], sampled=0)])
+        for bucket in reversed(buckets(self.capacity.batch_tokens)):
+            self._graphs[bucket] = record(partial(self._run_layers, self._cache.steps.write(batch, bucket)))
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> None:
+        bucket = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
+        step = self._cache.steps.write(batch, bucket)
+        hidden = self._graphs[bucket]() if bucket else self._run_layers(step)
+        # Outside the graph, since the number of sampled rows does not follow from the number of tokens.
+        if len(batch.sampled):
+            self._logits = functional.linear(hidden.index_select(0, step.sampled), self._head)
+
+    @torch.inference_mode()
+    def sample(self, rows: SampleRows) -> Sampled:
+        return sampler.sample(self._device, self._logits, rows)
+
+    def _run_layers(self, step: Step) -> torch.Tensor:
+        """[tokens, hidden]. Rows of padding hold anything, but no operation mixes them with the others."""
+        stream, update = functional.embedding(step.tokens, self._embedding), None
+        for layer, cache in zip(self._layers, self._cache.layers, strict=True):
+            stream, normed = add_and_norm(stream, update, layer.attention_norm, self._epsilon)
+            queries = rotate_and_store(_project(normed, layer.qkv), cache, step, self._rotations, layer, self._epsilon)
+            update = _project(attend(queries, cache, step, layer.variant).flatten(1), layer.output)
+            stream, normed = add_and_norm(stream, update, layer.mlp_norm, self._epsilon)
+            update = _project(gate(_project(normed, layer.gate_up)), layer.down)
+        return add_and_norm(stream, update, self._norm, self._epsilon)[1]
+
+
+def _project(inputs: torch.Tensor, projection: llama.Projection) -> torch.Tensor:
+    return functional.linear(inputs, projection.weight, projection.bias)

@@ -1,0 +1,66 @@
+"""What stands between the engine and any runner on a GPU."""
+
+import numpy as np
+
+from bulkhead.model.batch import BLOCK_SIZE, Batch, Sampled, SampleRows, Span
+from bulkhead.model.cuda.device import Device
+from bulkhead.model.cuda.step import BUCKETS
+from bulkhead.model.runner import Runner
+
+
+class GuardedRunner:
+    """Checks each index on the host: on the device a bad one would spoil the CUDA context, for every request."""
+
+    def __init__(self, device: Device, runner: Runner) -> None:
+        self.capacity = runner.capacity
+        self._device = device
+        self._runner = runner
+
+    def forward(self, batch: Batch) -> None:
+        capacity = self.capacity
+        if len(batch.tokens) > capacity.batch_tokens or len(batch.block_tables) > capacity.sequences:
+            raise ValueError(f"a batch is over {capacity.batch_tokens} tokens or {capacity.sequences} sequences")
+        _check("token", batch.tokens, capacity.vocabulary)
+        _check("position", batch.positions, capacity.context)
+        _check("block", batch.block_tables, capacity.blocks)
+        with self._device.in_use():
+            self._runner.forward(batch)
+
+    def sample(self, rows: SampleRows) -> Sampled:
+        _check("token", rows.adjust_tokens, self.capacity.vocabulary)
+        with self._device.in_use():
+            return self._runner.sample(rows)
+
+    def warm_up(self) -> None:
+        """Compile every kernel that a request can need, and prove that the largest step fits. Writes to block 0."""
+        capacity = self.capacity
+        most = min(capacity.batch_tokens, capacity.sequences * capacity.context)
+        # Tiles and splits change only at powers of two.
+        for tokens in {min(1 << power, most) for power in range(BUCKETS[-1].bit_length())} | {most}:
+            lengths = [min(capacity.context, tokens - start) for start in range(0, tokens, capacity.context)]
+            self.forward(Batch.of([Span([0] * n, 0, [0] * (n // BLOCK_SIZE + 1), sampled=1) for n in lengths]))
+            self.sample(_demanding_rows(len(lengths), capacity.vocabulary))
+
+
+def _check(name: str, indices: np.ndarray, limit: int) -> None:
+    if indices.size and not 0 <= indices.min() <= indices.max() < limit:
+        raise ValueError(f"a {name} is outside 0 to {limit - 1}")
+
+
+def _demanding_rows(count: int, vocabulary: int) -> SampleRows:
+    halves, zeros = np.full(count, 0.5, np.float32), np.zeros(count, np.int32)
+    return SampleRows(
+        temperature=halves,
+        top_k=zeros,
+        top_p=halves + halves,
+        min_p=halves,
+        uniform=halves,
+        drafts=zeros,
+        logprobs=zeros + 1,
+        mask_rows=zeros,
+        masks=np.full((1, -(-vocabulary // 32)), -1, np.int32),
+        adjust_starts=np.arange(count + 1, dtype=np.int32),
+        adjust_tokens=zeros,
+        adjust_penalties=halves,
+        adjust_biases=halves,
+    )

@@ -1,0 +1,78 @@
+"""A batch as the kernels read it, in one buffer that stays where it is so that CUDA graphs can point into it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from bulkhead.model.batch import BLOCK_SIZE, Batch, Ints
+from bulkhead.model.checkpoint import Shape
+from bulkhead.model.cuda.device import ALIGNMENT, Device
+from bulkhead.model.runner import Capacity
+
+BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 513, 32))
+"""The token counts that get a graph. A larger step keeps the GPU busy for longer than it takes to launch."""
+
+_PROGRAMS_PER_PROCESSOR = 4
+_MAX_SPLITS = 32
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]
+    slots: torch.Tensor  # [tokens], -1 for padding
+    tiles: torch.Tensor  # [tiles, 4]: first token, number of tokens (0 for padding), first position, start in `tables`
+    tables: torch.Tensor  # [sequences, blocks]
+    sampled: torch.Tensor  # [rows]
+    tile_rows: int
+    """A tile has a row for each token and each query head that shares a KV head."""
+    splits: int
+    """Into how many parts each context is cut, so that a small batch still fills the GPU."""
+
+
+def buckets(batch_tokens: int) -> list[int]:
+    """Those that a batch within the limit can need."""
+    return [size for smaller, size in zip((0, *BUCKETS), BUCKETS, strict=False) if smaller < batch_tokens]
+
+
+class StepBuffer:
+    def __init__(self, device: Device, shape: Shape, capacity: Capacity) -> None:
+        self._device = device
+        self._group, self._kv_heads = shape.heads // shape.kv_heads, shape.kv_heads
+        tokens = max(capacity.batch_tokens, *buckets(capacity.batch_tokens))
+        tables = capacity.sequences * -(-capacity.context // BLOCK_SIZE)
+        self._buffer = torch.zeros(8 * tokens + tables + 6 * ALIGNMENT, dtype=torch.int32, device=device.where)
+
+    def write(self, batch: Batch, bucket: int | None = None) -> Step:
+        """With `bucket`, all that a graph reads has the same address, and the same launch sizes, for every batch."""
+        size = bucket or len(batch.tokens)
+        tile_rows = max(16 if size <= BUCKETS[-1] else 64, 1 << (self._group - 1).bit_length())
+        tables = batch.block_tables[:, : batch.positions.max() // BLOCK_SIZE + 1]
+        tiles = _tiles(batch, tile_rows // self._group, tables.shape[1])
+        arrays = (
+            _padded(batch.tokens, size, 0),
+            _padded(batch.positions, size, 0),
+            _padded(batch.slots, size, -1),
+            _padded(tiles, bucket or len(tiles), 0),
+            tables,
+            batch.sampled,
+        )
+        wanted = self._device.processors * _PROGRAMS_PER_PROCESSOR // (size * self._kv_heads)
+        splits = min(_MAX_SPLITS, 1 << max(0, wanted.bit_length() - 1))
+        tokens, positions, slots, tiled, table, sampled = self._device.upload_into(self._buffer, arrays)
+        return Step(tokens, positions, slots, tiled, table, sampled, tile_rows, splits)
+
+
+def _tiles(batch: Batch, tile_tokens: int, table_width: int) -> Ints:
+    offsets = np.arange(len(batch.tokens)) - batch.starts[batch.sequences]
+    firsts = np.flatnonzero(offsets % tile_tokens == 0)
+    counts = np.diff(firsts, append=len(batch.tokens))
+    columns = (firsts, counts, batch.positions[firsts], batch.sequences[firsts] * table_width)
+    return np.stack(columns, axis=1).astype(np.int32)
+
+
+def _padded(array: Ints, length: int, filler: int) -> Ints:
+    padded = np.full((length, *array.shape[1:]), filler, dtype=np.int32)
+    padded[: len(array)] = array
+    return padded

@@ -1,0 +1,62 @@
+"""Compile each launch of each kernel for the compute capabilities given, with no device. Prints one JSON line each."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bulkhead.model.cuda.kernels import attention, layers, sampling
+
+
+def launch_all():
+    """Llama-3-8B's sizes, then the options that it does not use, on the widest heads that a family has."""
+    ints, floats = torch.zeros(16, dtype=torch.int32), torch.zeros(16)
+
+    def halves(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    def step(tile_rows, splits):
+        return SimpleNamespace(tiles=ints, tables=ints, slots=ints, positions=ints, tile_rows=tile_rows, splits=splits)
+
+    cache, norm = halves(2, 16, 8, 128), halves(128)
+    plain = SimpleNamespace(scale=0.1, window=None, soft_cap=None, sinks=None)
+    rich = SimpleNamespace(scale=0.1, window=4096, soft_cap=50, sinks=halves(16))
+    attention.store(halves(1, 8, 128), halves(1, 8, 128), cache, step(16, 1))
+    attention.attend(halves(1, 32, 128), cache, step(16, 32), plain)
+    attention.attend(halves(1, 16, 256), halves(2, 16, 8, 256), step(64, 1), rich)
+    layers.add_and_norm(halves(1, 4096), halves(1, 4096), halves(4096), 1e-5)
+    normed = SimpleNamespace(query_norm=norm, key_norm=norm)
+    layers.rotate_and_store(halves(1, 48 * 128), cache, step(16, 1), floats, normed, 1e-5)
+    layers.gate(halves(1, 2 * 14336))
+    values = sampling.masked(halves(1, 128256), ints, ints, ints)
+    sampling.adjust(values, ints, ints, floats, floats)
+    sampling.choose(values, floats, ints, floats, floats, floats)
+
+
+def compile_for(capability):
+    """A driver that only names its target makes Triton specialise and compile just as it would for a launch."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(kernel, grid):
+        def run(*arguments, **options):
+            compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+            facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "bytes": len(compiled.asm["cubin"])}
+            print(json.dumps({"capability": capability, **facts}))
+
+        return run
+
+    triton.JITFunction.__getitem__ = compile_only
+    launch_all()
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        compile_for(int(argument))

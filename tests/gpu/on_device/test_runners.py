@@ -1,0 +1,196 @@
+import numpy as np
+import pytest
+import torch
+
+from bulkhead.errors import ConfigError
+from bulkhead.model.batch import Batch, Span
+from bulkhead.model.checkpoint import Shape
+from bulkhead.model.cuda import memory, runners
+from bulkhead.model.cuda.device import Device
+from bulkhead.model.cuda.fused import FusedRunner
+from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
+from bulkhead.model.runner import Capacity, DeviceLostError
+from support.devices import NARROW, ON_GPU, VOCABULARY, WHERE, build, decode, sample_rows, small_model, small_settings
+from support.models import generate, tiny_config
+
+PROMPTS = [list(range(3, 25)), [7, 8]]  # the first is longer than the tiny models' window
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in ("llama", "qwen2", "qwen3", "gemma2", "gpt_oss", "gpt2")),
+        *((family, {}) for family in ("mistral", "gemma3_text") if ON_GPU),
+        ("llama", {"kernels": "torch"}),
+    ],
+    ids=str,
+)
+def test_a_model_decodes_to_transformers_tokens(family, options):
+    model, count = small_model(family), 12 if ON_GPU else 2
+    expected = [generate(model, prompt, count) for prompt in PROMPTS]
+    assert decode(build(model, **options), PROMPTS, count)[0] == expected
+
+
+def test_padded_replays_from_one_buffer_match_exact_steps():
+    """Like a graph, a recorded pass keeps the tensors and launch sizes that it was given."""
+    prompts, replayed = [[5, 6, 7, 8, 9, 10], [7], [9, 3]], []
+    expected = decode(build(small_model("qwen3", num_hidden_layers=1), enforce_eager=True), prompts, 2)
+    runner = build(small_model("qwen3", num_hidden_layers=1), enforce_eager=True)
+    (layer,) = runner._runner._cache.layers
+    layer.fill_(torch.nan)
+    runner._runner.capture(lambda run: lambda: replayed.append(len(result := run())) or result)
+    tokens, logprobs = decode(runner, prompts, 2)
+    assert replayed == [4, 8, 4]
+    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-4))
+    assert (~layer[0, :, 0, 0].isnan()).sum() == sum(len(prompt) + 1 for prompt in prompts)
+
+
+def test_a_bucket_has_one_layout_and_keeps_nothing_of_the_last_batch():
+    steps = StepBuffer(Device(WHERE), Shape(9, 64, 1, 8, 2, 16), Capacity(9, 64, 32, 7, 7, 1))
+
+    def layout(step):
+        fixed = (step.tokens, step.positions, step.slots, step.tiles)
+        return [(part.data_ptr(), part.shape) for part in fixed], step.tables.data_ptr(), step.tile_rows, step.splits
+
+    fullest = steps.write(Batch.of([Span([1], 63, [1, 2, 3, 4, 5], 1)] * 7), 8)
+    step = steps.write(Batch.of([Span([4] * 5, 14, [3, 1], 1)]), 8)
+    assert layout(step) == layout(fullest)
+    assert step.slots.tolist() == [62, 63, 16, 17, 18, -1, -1, -1]
+    assert step.tiles.tolist() == [[0, 4, 14, 0], [4, 1, 18, 0], *[[0] * 4] * 6]
+    assert (buckets(1), buckets(7), buckets(10**6)) == ([1], [1, 2, 4, 8], list(BUCKETS))
+
+
+def test_the_warm_up_stays_within_small_limits():
+    model = small_model("llama", num_hidden_layers=1)
+    expected = generate(model, [4, 5], 1)
+    runner = build(model, max_model_len=3, max_num_seqs=2, kv_cache_tokens=16)
+    runner.warm_up()
+    assert decode(runner, [[4, 5]], 1)[0] == [expected]
+
+
+@pytest.mark.parametrize(
+    "span",
+    [Span([VOCABULARY], 0, [0], 1), Span([-1], 0, [0], 1), Span([1], 0, [32], 1), Span([1], 512, [0] * 33, 1)],
+    ids=["token", "negative token", "block", "position"],
+)
+def test_an_index_out_of_range_never_reaches_the_device(span):
+    runner = build(small_model("gpt2"), kernels="torch")
+    with pytest.raises(ValueError, match="is outside 0 to"):
+        runner.forward(Batch.of([span]))
+    runner.forward(Batch.of([Span([1], 0, [0], 1)]))
+    with pytest.raises(ValueError, match="is outside 0 to"):
+        runner.sample(sample_rows(1, adjustments=[{VOCABULARY: (1, 1)}]))
+    assert runner.sample(sample_rows(1)).tokens[0] >= 0
+
+
+@pytest.mark.parametrize(
+    ("error", "lost", "expected"),
+    [
+        (torch.OutOfMemoryError("Tried to allocate 2 GiB"), False, MemoryError),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), False, MemoryError),
+        (RuntimeError("shapes differ"), False, RuntimeError),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"), True, DeviceLostError),
+    ],
+)
+def test_errors_get_their_tier(monkeypatch, error, lost, expected):
+    def fail():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    device = Device(WHERE)
+    if lost:
+        monkeypatch.setattr(device, "synchronize", fail)
+    with pytest.raises(expected) as caught, device.in_use():
+        raise error
+    assert caught.type is expected
+
+
+def test_the_cache_takes_what_a_step_and_the_draft_model_leave(monkeypatch, tmp_path):
+    def blocks(spare, **options):
+        monkeypatch.setattr(Device, "spare_bytes", lambda device, utilization: int(spare * utilization))
+        settings = small_settings(kv_cache_tokens=None, gpu_memory_utilization=0.5, **options)
+        return runners._capacity(Device(WHERE), model, settings).blocks
+
+    model, draft = small_model("llama"), tiny_config("qwen3")
+    own = memory.footprint(model.config, torch.float32, 64, 256, loaded=True)
+    assert own.block_bytes == 2 * 2 * 2 * 32 * 16 * 4
+    assert blocks(2 * (own.fixed_bytes + 100 * own.block_bytes)) == 100
+    with pytest.raises(ConfigError, match=r"no room for a KV cache.*gpu_memory_utilization"):
+        blocks(2 * own.fixed_bytes)
+
+    draft.save_pretrained(tmp_path)
+    other, loaded = (memory.footprint(draft, torch.bfloat16, 64 + 256, 256, loaded) for loaded in (False, True))
+    assert other.fixed_bytes - loaded.fixed_bytes > 2 * draft.vocab_size * draft.hidden_size
+    both = np.add(own, other)
+    assert blocks(2 * (both[0] + 70 * both[1]), draft_model=str(tmp_path)) == 70
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "wanted", "old", "expected"),
+    [
+        ("llama", "float32", "auto", False, "bfloat16"),
+        ("llama", "float16", "auto", False, "float16"),
+        ("llama", "bfloat16", "auto", True, "float16"),
+        ("gemma2", "bfloat16", "auto", True, "float32"),
+        ("llama", "bfloat16", "float32", False, "float32"),
+    ],
+)
+def test_the_dtype(monkeypatch, family, stored, wanted, old, expected):
+    monkeypatch.setattr(runners, "_predates_ampere", lambda where: old)
+    chosen = runners.choose_dtype(small_settings(dtype=wanted), tiny_config(family, dtype=stored), WHERE)
+    assert chosen == getattr(torch, expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("lengths", [[2], [22, 2, 9], [5] * 37, [400, 300, 200]], ids=len)
+def test_graphs_on_match_graphs_off(lengths):
+    prompts = [np.random.default_rng(seed).integers(VOCABULARY, size=n).tolist() for seed, n in enumerate(lengths)]
+    options = {"kv_cache_tokens": 4096, "max_num_batched_tokens": 1024}
+    on, off = (build(small_model("qwen3"), enforce_eager=eager, **options) for eager in (False, True))
+    assert on._runner._graphs and not off._runner._graphs
+    (tokens, logprobs), expected = decode(on, prompts, 8), decode(off, prompts, 8)
+    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-3))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_narrow_types_stay_close_to_float32(family, dtype):
+    expected = decode(build(small_model(family)), PROMPTS, 1)[1]
+    assert decode(build(small_model(family).to(dtype)), PROMPTS, 1)[1] == pytest.approx(expected, abs=0.3)
+
+
+@needs_gpu
+def test_a_step_waits_for_the_device_once():
+    runner = build(small_model("llama"))
+    assert isinstance(runner._runner, FusedRunner)
+    rows = sample_rows(
+        1, [{3: (2, 1)}], np.full((1, 10), -1, np.int32), temperature=1, top_k=5, logprobs=3, mask_rows=0
+    )
+    with pytest.warns(UserWarning) as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            runner.forward(Batch.of([Span([1, 2, 3], 0, [0], 1)]))
+            runner.sample(rows)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@needs_gpu
+def test_uploads_that_wait_behind_a_busy_device_keep_their_values():
+    device, buffer = Device(WHERE), torch.zeros(64, dtype=torch.int32, device=WHERE)
+    torch.cuda._sleep(10**9)
+    arrays = [np.full(64, number, np.int32) for number in range(20)]
+    sums = [device.upload_into(buffer, [array])[0] + device.upload_meanwhile([array])[0] for array in arrays]
+    assert torch.stack(sums).tolist() == [[2 * number] * 64 for number in range(20)]
+
+
+@needs_gpu
+def test_real_memory_is_measured_and_running_out_is_survived():
+    runner = build(small_model("llama"), kv_cache_tokens=None, gpu_memory_utilization=0.15)
+    total = torch.cuda.mem_get_info(WHERE)[1]
+    assert 0.05 * total < torch.cuda.memory_reserved(WHERE) <= 0.15 * total
+    with pytest.raises(ConfigError, match="ran out of memory"):
+        build(small_model("llama"), kv_cache_tokens=total)
+    assert decode(runner, PROMPTS, 2)[0] == [generate(small_model("llama"), prompt, 2) for prompt in PROMPTS]

@@ -1,0 +1,74 @@
+"""Batches and sampling rows for the tests of the CUDA path, which run on a GPU or under TRITON_INTERPRET=1."""
+
+import numpy as np
+import torch
+
+from bulkhead.model.attention import IMPLEMENTATION
+from bulkhead.model.batch import BLOCK_SIZE, Batch, SampleRows, Span
+from bulkhead.model.cuda import runners
+from bulkhead.settings import Settings
+from support.models import tiny_model
+
+ON_GPU = torch.cuda.is_available()
+WHERE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+NARROW = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]  # the interpreter cannot multiply bfloat16
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+VOCABULARY = 300
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCES[actual.dtype]
+    torch.testing.assert_close(actual.float().cpu(), expected.float().cpu(), atol=tolerance, rtol=tolerance)
+
+
+def small_model(family, **changes):
+    return tiny_model(family, vocab_size=VOCABULARY, **changes)
+
+
+def small_settings(**options):
+    return Settings(**{"model": "tiny", "kv_cache_tokens": 512, "max_num_batched_tokens": 64, **options})
+
+
+def build(model, **options):
+    model.set_attn_implementation(IMPLEMENTATION)
+    return runners.build(model, small_settings(**options), WHERE)
+
+
+def scattered_blocks(lengths, blocks):
+    free = np.random.default_rng(0).permutation(blocks).tolist()
+    return [[free.pop() for _ in range(-(-length // BLOCK_SIZE))] for length in lengths]
+
+
+def sample_rows(count, adjustments=None, masks=None, **columns):
+    """Greedy, unless `columns` say otherwise. `adjustments` gives each row a {token: (penalty, bias)}."""
+    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0}
+    integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1}
+    adjustments = adjustments or [{}] * count
+    pairs = np.array([pair for row in adjustments for pair in row.values()], np.float32).reshape(-1, 2)
+    return SampleRows(
+        **{key: np.full(count, columns.get(key, value), np.float32) for key, value in floats.items()},
+        **{key: np.full(count, columns.get(key, value), np.int32) for key, value in integers.items()},
+        masks=np.zeros((1, 1), np.int32) if masks is None else masks,
+        adjust_starts=np.cumsum([0, *map(len, adjustments)], dtype=np.int32),
+        adjust_tokens=np.array([token for row in adjustments for token in row], np.int32),
+        adjust_penalties=pairs[:, 0].copy(),
+        adjust_biases=pairs[:, 1].copy(),
+    )
+
+
+def decode(runner, prompts, count):
+    """Greedy tokens and their logprobs. The first step samples nothing, and the second mixes chunks of all sizes."""
+    tables = scattered_blocks([len(prompt) + count for prompt in prompts], runner.capacity.blocks)
+    half = len(prompts[0]) // 2
+    runner.forward(Batch.of([Span(prompts[0][:half], 0, tables[0], 0)]))
+    sequences, done = [list(prompt) for prompt in prompts], [half] + [0] * (len(prompts) - 1)
+    logprobs = []
+    for _ in range(count):
+        parts = zip(sequences, done, tables, strict=True)
+        runner.forward(Batch.of([Span(tokens[start:], start, table, 1) for tokens, start, table in parts]))
+        done = [len(tokens) for tokens in sequences]
+        sampled = runner.sample(sample_rows(len(prompts), logprobs=0))
+        logprobs += [report.logprob for report in sampled.logprobs.values()]
+        for tokens, token in zip(sequences, sampled.tokens, strict=True):
+            tokens.append(token)
+    return [tokens[-count:] for tokens in sequences], logprobs
