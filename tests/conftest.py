@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -6,9 +9,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def server():
-    """One real Triton on the built-in repository, for every test that leaves it in working order."""
-    from support.server import running
+def server(tmp_path_factory):
+    """One real Triton, for every test that leaves it in working order: the built-in models and the example's."""
+    from support.server import REPOSITORY, running
 
-    with running(trust_request_chat_template=True) as server:
+    repository = shutil.copytree(REPOSITORY, tmp_path_factory.mktemp("triton") / "models")
+    shutil.copytree(Path(__file__).parents[1] / "client_examples" / "postprocess", repository, dirs_exist_ok=True)
+    with running(repository, trust_request_chat_template=True) as server:
         yield server

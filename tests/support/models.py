@@ -44,11 +44,15 @@ FAMILIES = {
 
 def tiny_config(family, **changes):
     options = _COMMON | FAMILIES[family] | changes
+    if "gemma" in family:  # it scales its embeddings up, so a tied head would only ever repeat the last token
+        options["tie_word_embeddings"] = False
     if family == "gpt2":
         options = {key: options[key] for key in options.keys() - {"num_key_value_heads", "head_dim"}}
     if family == "gemma3":
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        return transformers.Gemma3Config(text_config=options | _ALTERNATING, vision_config=vision)
+        return transformers.Gemma3Config(
+            text_config=options | _ALTERNATING, vision_config=vision, tie_word_embeddings=False
+        )
     return transformers.AutoConfig.for_model(family, **options)
 
 

@@ -27,6 +27,7 @@ def main(control: socket.socket, shared_descriptor: int) -> None:
     compiler = pkgutil.resolve_name(setup.compiler)(setup.vocabulary)
     worker = Worker(compiler, setup, Shared(setup, shared_descriptor))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # xgrammar's bindings would spend seconds on a backtrace first
     gc.freeze()  # or each helper's collector would copy every page
     control.send(b"ready")
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

@@ -1,0 +1,203 @@
+"""Whatever goes wrong, only the guilty request fails, and nothing is left behind."""
+
+import json
+import time
+
+import pytest
+
+from bulkhead.errors import BusyError, StoppedError
+from bulkhead.guides.helpers import isolation, planner, process
+from bulkhead.model.loading import load_runner
+from bulkhead.model.runner import DeviceLostError
+from bulkhead.settings import Settings
+from bulkhead_render import Guide
+from support.engines import Call, assert_nothing_left, eventually, make_engine
+from support.models import tiny_model
+
+PROMPT = list(range(300, 340))
+CURSED = 777
+
+
+def guide(title="innocent"):
+    fields = {f"field_number_{index}": {"enum": ["north wind", "south wind"]} for index in range(6)}
+    return Guide(
+        "json_schema", json.dumps({"title": title, "type": "object", "properties": fields, "required": list(fields)})
+    )
+
+
+class Sabotaged:
+    """A real runner whose steps go through `fault` first."""
+
+    def __init__(self, runner):
+        self._runner, self.capacity, self.sample = runner, runner.capacity, runner.sample
+        self.fault = lambda batch: None
+
+    def forward(self, batch):
+        self.fault(batch)
+        self._runner.forward(batch)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A tiny model whose embedding of one token is NaN."""
+    model, path = tiny_model("llama"), tmp_path_factory.mktemp("model")
+    model.model.embed_tokens.weight.data[CURSED + 1] = float("nan")
+    model.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def runner(folder):
+    return Sabotaged(load_runner(Settings(model=str(folder), device="cpu", dtype="float32")))
+
+
+@pytest.fixture(scope="module")
+def faulty_engine(runner):
+    engine = make_engine(runner=runner, compiler="support.compilers:Faulty")
+    yield engine
+    engine.close()
+
+
+@pytest.fixture
+def engine(faulty_engine, runner, monkeypatch):
+    monkeypatch.setattr(process, "FROZEN_SECONDS", 0.5)
+    monkeypatch.setattr(isolation, "CPU_SECONDS", 0.5)
+    yield faulty_engine
+    runner.fault = lambda batch: None
+    assert_nothing_left(faulty_engine)
+
+
+@pytest.fixture(scope="module")
+def expected(faulty_engine):
+    results = [call.text for call in innocents(faulty_engine)]
+    assert len(json.loads(results[0])) == 6
+    return results
+
+
+def innocents(engine):
+    return [
+        Call(engine, PROMPT, guide()),
+        Call(engine, PROMPT, max_tokens=60, ignore_eos=True),
+        Call(engine, [5], guide()),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        *[(f"{stage} raise", "injected") for stage in ("prepare", "compile", "forced_text", "fill_mask", "accept")],
+        *[(f"{stage} raise", "injected") for stage in ("rollback", "validate")],
+        *[(f"{stage} crash", "crashed") for stage in ("prepare", "fill_mask", "rollback", "validate")],
+        *[(f"{stage} hang", "froze") for stage in ("compile", "accept")],
+        *[(f"{stage} spin", "took too long") for stage in ("compile", "fill_mask", "validate")],
+        ("compile hog", "memory"),
+        ("accept refuse", "refused token"),
+        ("fill_mask empty", "dead end"),
+    ],
+)
+def test_a_fault_in_a_helper_fails_only_its_request(engine, expected, fault, cause):
+    before, guilty, after = innocents(engine), Call(engine, PROMPT, guide(fault), n=2), innocents(engine)
+    assert guilty.error.startswith("Guided decoding error: ") and cause in guilty.error
+    assert not any(output.finish_reason for update in guilty.updates for output in update.outputs)
+    assert [call.text for call in before + after] == expected * 2
+
+
+@pytest.mark.parametrize("fault", ["prepare slow", "compile slow"])
+def test_a_slow_guide_is_served(engine, expected, fault):
+    assert Call(engine, PROMPT, guide(fault)).text == expected[0]
+
+
+def test_quick_guides_pass_a_slow_compile_and_a_slow_mask(engine, expected, monkeypatch):
+    monkeypatch.setattr(isolation, "CPU_SECONDS", 600)
+    monkeypatch.setattr(planner, "DEADLINE_SECONDS", 4)
+    slow = [Call(engine, PROMPT, guide(fault)) for fault in ("prepare spin", "fill_mask slow")]
+    assert Call(engine, PROMPT, guide("never seen before")).text == expected[0]
+    assert not any(update.final for call in slow for update in call.updates)
+    engine.cancel(slow[1].request)
+    assert slow[1].wait().cancelled and "took too long" in slow[0].error
+
+
+def test_a_refusal_is_remembered_but_one_for_slowness_expires(engine, monkeypatch):
+    monkeypatch.setattr(planner, "_RETRY_SECONDS", 0)
+    compiles = engine.guides.planner.compile_seconds
+    for bad, tries in ((Guide("regex", "(unclosed"), 1), (guide("compile crash"), 2)):
+        compiles.clear()
+        assert Call(engine, PROMPT, bad).error == Call(engine, PROMPT, bad).error != "None"
+        assert len(compiles) == tries
+
+
+def test_nan_logits_fail_their_row_only_and_poison_nobody_later(engine, expected):
+    before, guilty = innocents(engine), Call(engine, [*PROMPT, *[CURSED + 1] * 40])
+    assert guilty.error.startswith("Internal error: ") and "NaN" in guilty.error
+    assert [call.text for call in before + innocents(engine)] == expected * 2
+
+
+def test_after_an_exception_in_a_forward_pass_the_innocent_go_on(engine, runner, expected):
+    def fault(batch):
+        if CURSED in batch.tokens:
+            raise ValueError("injected")
+
+    runner.fault = fault
+    before, guilty = innocents(engine), Call(engine, [*PROMPT, CURSED])
+    assert guilty.error.startswith("Internal error: ")
+    assert [call.text for call in before] == expected
+
+
+def test_out_of_memory_preempts_and_retries(engine, runner, expected):
+    def fault(batch):
+        if len(batch.tokens) > 5 or CURSED in batch.tokens:
+            raise MemoryError
+
+    runner.fault, preemptions = fault, engine.stats().preemptions
+    calls, hopeless = innocents(engine), Call(engine, [CURSED])
+    assert [call.text for call in calls] == expected and "out of memory" in hopeless.error
+    assert engine.stats().preemptions > preemptions
+
+
+def test_a_failing_draft_model_costs_only_its_guesses(folder, runner, expected):
+    draft_runner = Sabotaged(load_runner(Settings(model=str(folder), device="cpu")))
+    draft_runner.fault = lambda batch: 1 / 0
+    engine = make_engine(runner=runner, draft_runner=draft_runner, compiler="support.compilers:NoGuides")
+    assert Call(engine, PROMPT, max_tokens=60, ignore_eos=True).text == expected[1]
+    engine.close()
+
+
+def test_a_cancelled_request_ends_within_two_steps(engine, runner):
+    steps = []
+    runner.fault = lambda batch: (steps.append(1), time.sleep(0.02))
+    call = Call(engine, PROMPT, n=2, ignore_eos=True)
+    eventually(lambda: call.updates)
+    engine.cancel(call.request)
+    before = len(steps)
+    assert call.wait().cancelled and len(steps) - before <= 2
+
+
+def test_an_answer_is_cut_at_the_end_of_the_context(engine):
+    call = Call(engine, [100] * 500, max_tokens=10**6, ignore_eos=True)
+    assert (len(call.tokens()), call.reason) == (12, "length")
+
+
+def test_a_full_queue_refuses_and_a_lost_device_fails_every_open_request(folder):
+    runner = Sabotaged(load_runner(Settings(model=str(folder), device="cpu", max_num_seqs=2)))
+    runner.fault = lambda batch: time.sleep(0.05)
+    engine = make_engine(runner=runner, max_queued_seqs=1, compiler="support.compilers:NoGuides")
+    calls = [Call(engine, PROMPT, ignore_eos=True) for _ in range(3)]
+    with pytest.raises(BusyError, match="Server busy: "):
+        Call(engine, PROMPT)
+
+    def fault(batch):
+        raise DeviceLostError("the GPU fell off the bus")
+
+    runner.fault = fault
+    assert all(call.error.startswith("Engine stopped: ") and "off the bus" in call.error for call in calls)
+    with pytest.raises(StoppedError):
+        Call(engine, PROMPT)
+    engine.close()
+
+
+def test_closing_drains_and_then_fails_what_remains(runner):
+    runner.fault = lambda batch: time.sleep(0.02)
+    engine = make_engine(runner=runner, compiler="support.compilers:NoGuides")
+    short, long = (Call(engine, [5], ignore_eos=True, max_tokens=count, temperature=1) for count in (3, 500))
+    engine.close(drain_seconds=2)
+    assert short.reason == "length" and long.error == "Engine stopped: the server is shutting down"

@@ -1,0 +1,136 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from bulkhead.drafts.chain import Budget, propose
+from bulkhead.drafts.ngram import Ngrams
+from bulkhead.drafts.policy import DraftPolicy
+from bulkhead.model.loading import load_draft_runner, load_runner
+from bulkhead.settings import Settings
+from bulkhead_render import Guide, Reasoning
+from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
+from support.models import SMOL
+
+FIELDS = {"traveller_name": {"type": "string", "maxLength": 30}, "destination": {"enum": ["Valparaiso", "Reykjavik"]}}
+TRIP = Guide("json_schema", json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}))
+NOTE = "As JSON: Wilhelmina Okonkwo is flying to Reykjavik."
+THOUGHT = "<think>It is north.</think>"
+REQUESTS = {
+    "guided": {"prompt": NOTE, "guide": TRIP, "logprobs": 1},
+    "cut inside a draft": {"prompt": NOTE, "guide": TRIP, "max_tokens": 4},
+    "seeded": {"prompt": NOTE, "guide": TRIP, "temperature": 1, "seed": 3, "frequency_penalty": 0.5},
+    "copying": {
+        "prompt": smol_renderer().encode("red fish, blue fish; " * 4),
+        "max_tokens": 14,
+        "stop": "; red fish, blue",
+    },
+    "past EOS": {"prompt": smol_renderer().encode("Yes, sir.<|im_end|> Then " * 5), "max_tokens": 14},
+    "past the grammar": {"prompt": smol_renderer().encode("1 2 3 4 5 6; " * 3), "guide": Guide("regex", r"(\d ){3}")},
+    "across the end of reasoning": {
+        "prompt": smol_renderer().encode(f"{THOUGHT}Oslo or so\n" * 4 + "<think>"),
+        "guide": Guide("choice", '["Valparaiso", "Reykjavik"]', reasoning=Reasoning("<think>", "</think>", True)),
+        "max_tokens": 30,
+    },
+}
+
+
+def answers(engine):
+    calls = {name: Call(engine, **request) for name, request in REQUESTS.items()}
+    return {name: (call.tokens(), call.text, call.reason) for name, call in calls.items()}
+
+
+@pytest.fixture(scope="module")
+def runner():
+    return load_runner(Settings(model=SMOL, device="cpu", dtype="float32", kv_cache_tokens=2048))
+
+
+@pytest.fixture(scope="module")
+def undrafted(runner):
+    engine = make_engine(runner=runner, proposers=())
+    results = answers(engine)
+    assert engine.stats().drafted_tokens == 0
+    engine.close()
+    assert results["across the end of reasoning"][1].startswith("It is north.</think>")
+    assert [reason for _, _, reason in results.values()].count("length") == 1
+    return results
+
+
+@pytest.mark.parametrize("proposer", ["forced", "ngram", "model"])
+def test_each_proposer_leaves_the_answers_as_they_are(runner, undrafted, proposer):
+    draft_runner = None
+    if proposer == "model":  # the same model in bf16: a draft that is nearly always right
+        draft_runner = load_draft_runner(SMOL, Settings(model=SMOL, device="cpu", dtype="bfloat16"), runner.capacity)
+    engine = make_engine(runner=runner, draft_runner=draft_runner, proposers=() if draft_runner else (proposer,))
+    try:
+        assert answers(engine) == undrafted
+        assert engine.stats().accepted_tokens >= 10
+        assert_nothing_left(engine)
+    finally:
+        engine.close()
+
+
+def test_the_chained_proposers_leave_the_answers_as_they_are(engine, undrafted):
+    assert answers(engine) == undrafted
+
+
+def test_masks_that_are_filled_during_the_forward_pass_give_the_same_answers(runner, undrafted, monkeypatch):
+    monkeypatch.setattr(runner, "capacity", replace(runner.capacity, asynchronous=True, free_rows=0))
+    engine = make_engine(runner=runner)
+    try:
+        assert answers(engine) == undrafted
+        monkeypatch.setattr("bulkhead.engine.loop._PATIENCE_SECONDS", 0)
+        assert answers(engine) == undrafted
+        assert_nothing_left(engine)
+    finally:
+        engine.close()
+
+
+def test_sampled_output_keeps_its_distribution(engine):
+    """Every first token is verified against a draft; a verifier that favoured its drafts would fail by far."""
+    prompt, guide = smol_renderer().encode("Digits: 3 7 3 1 3 4 3 "), Guide("regex", "[0-9][0-9 ]{3}")
+    (report,) = Call(engine, prompt, guide, max_tokens=1, logprobs=10).outputs()[0].logprobs
+    drafted, seen = engine.stats().drafted_tokens, Counter()
+    for seed in range(150):
+        call = Call(engine, prompt, guide, temperature=1, max_tokens=2, seed=seed, n=2)
+        seen.update(call.tokens(index)[0] for index in range(2))
+    assert engine.stats().drafted_tokens - drafted > 100
+    expected = {token: 300 * math.exp(logprob) for token, logprob in report.top}
+    chi_squared = sum((seen[token] - count) ** 2 / count for token, count in expected.items())
+    assert len(expected) == 10 and chi_squared < 27.9  # 9 degrees of freedom, p = 0.001
+
+
+def test_drafts_shorten_with_load_and_with_misses():
+    policy, ngrams = DraftPolicy(["ngram"], 16, free_rows=12), Ngrams([*range(30), *range(6)])
+
+    def draft(running):
+        return propose(policy.budget("group", running, room=100), ngrams)
+
+    assert draft(1).length > draft(16).length > draft(128).length == 0
+    for _ in range(150):
+        policy.score("group", draft(1), [99])
+    assert draft(1).length == 0
+    for _ in range(150):
+        policy.score("group", draft(1), [6])
+    assert draft(1).length > 1, "a guess that is not run is still scored, so drafting recovers"
+
+
+def test_a_draft_chains_forced_text_and_lookup_and_ends_at_an_illegal_token():
+    class Walk:
+        depth = 0
+
+        def forced(self):
+            return {0: [1, 2], 4: [9]}.get(self.depth, [])
+
+        def allows(self, token):
+            return token != 8
+
+        def step(self, token):
+            self.depth += 1
+
+    rates = dict.fromkeys(["forced", "forced-end", *(f"ngram-{length}" for length in range(1, 7))], 1.0)
+    assert propose(Budget(16, 0.5, rates), Ngrams([2, 3, 4, 5, 9, 8, 0]), walk=Walk()).tokens == [1, 2, 3, 4, 9]
