@@ -53,7 +53,7 @@ def tag_guide(format, **options):
     return Guide("structural_tag", json.dumps({"type": "structural_tag", "format": format}), **options)
 
 
-@pytest.mark.parametrize(("source", "engine"), [(" [ -~]{1,9}", "xgrammar"), ("( .+)+", "llguidance")])
+@pytest.mark.parametrize(("source", "engine"), [(" [ -~]+", "xgrammar"), ("( .+)+", "llguidance")])
 def test_only_ordinary_tokens_and_eos_at_the_end(source, engine):
     plan = small().prepare(Guide("regex", source))
     matcher = small().compile(pickle.loads(pickle.dumps(plan))).matcher()

@@ -152,6 +152,11 @@ def test_xgrammar_is_the_default():
     assert judge().compiler.prepare(schema_guide(CASES["pattern with lengths"][0])).engine == "llguidance"
 
 
+def test_a_large_tagged_union_is_exact():
+    union = {"oneOf": [record(kind={"const": number}, text=STRING) for number in range(600)]}
+    assert judge().compiler.prepare(schema_guide(union)).checked_at_end == ()
+
+
 @pytest.mark.parametrize(
     ("keyword", "schema", "instance"),
     [

@@ -74,7 +74,7 @@ class _Rewriter:
             result["content"] = self.format(given["content"])
         for key in ("elements", "tags"):
             if isinstance(given.get(key), list):
-                result[key] = list(map(self.format, given[key]))
+                result[key] = list(map(self.format, given[key])) if kind == "sequence" else self._options(given[key])
         if "rules" in given:
             result["rules"] = [self._dispatch_rule(rule, kind) for rule in _each(given["rules"])]
         if "token" in given:
@@ -85,6 +85,14 @@ class _Rewriter:
         if kind in _FREE_TEXT and self._markers:
             self._keep_markers_out(result)
         return result
+
+    def _options(self, formats: list[Any]) -> list[Any]:
+        """Each follows the same text, and not the option before it."""
+        label, rewritten = self._label, []
+        for option in formats:
+            self._label = label
+            rewritten.append(self.format(option))
+        return rewritten
 
     def _schema(self, given: dict[str, Any]) -> str:
         # Imported here so that regexes and grammars work without the validator's packages.

@@ -22,6 +22,7 @@ from bulkhead.guides.grammar.expressions import (
     Lexeme,
     Not,
     Quoted,
+    Ranges,
     Repeat,
     Rule,
     Seq,
@@ -39,6 +40,8 @@ from bulkhead.guides.grammar.wide_classes import guard_wide_classes
 SHORT_STRING = 64
 """The masks for strings of up to this `maxLength` are built at start-up. A longer one costs a mask a character."""
 MAX_STATES = 1024
+_FEW_RULES = 150
+"""Each new mask takes time in proportion to the whole grammar."""
 _FEW_WORDS = 256
 _FEW_RANGES = 100
 
@@ -46,31 +49,38 @@ _FEW_RANGES = 100
 def suits_xgrammar(grammar: Grammar) -> bool:
     """Whether xgrammar enforces all of `grammar` with quick masks."""
     parts = (part for expr in (grammar.root, *grammar.rules.values()) for part in walk(expr))
-    return all(_is_quick(part) for part in parts if isinstance(part, Lexeme | Quoted))
+    lexemes = (part for part in parts if isinstance(part, Lexeme | Quoted))
+    return len(grammar.rules) <= _FEW_RULES and all(map(_is_quick, lexemes))
 
 
 @lru_cache(1024)
 def _is_quick(lexeme: Lexeme | Quoted) -> bool:
     if isinstance(lexeme, Quoted) and lexeme.item == ANY_TEXT:
         return max(lexeme.low, lexeme.high or 0) <= SHORT_STRING
-    for part in walk(quoted(lexeme) if isinstance(lexeme, Quoted) else lexeme.item):
-        match part:
-            case And() | Not():
-                return False
-            case Words(items) | Alt(items) if len(items) > _FEW_WORDS:
-                return False
-            case Chars(ranges) if len(ranges) > _FEW_RANGES or (ranges[-1][1] > 0x7F and _has_letters(part)):
-                return False
-            case Repeat(item, low, high) if high != 1:
-                wide = any(map(_has_letters, walk(item)))
-                if max(low, high or 0) > SHORT_STRING or (wide and not isinstance(item, Chars)):
-                    return False
+    expr = quoted(lexeme) if isinstance(lexeme, Quoted) else lexeme.item
+    for item in expr.items if isinstance(expr, Seq) else (expr,):
+        # Letters are quick only as a bare ASCII class, with or without a star, since anything else becomes a rule.
+        bare = item.item if isinstance(item, Repeat) and item.low <= 1 and item.high is None else item
+        if isinstance(bare, Chars) and bare.ranges[-1][1] < 0x80:
+            continue
+        if any(map(_is_slow, walk(item))):
+            return False
     return True
 
 
-def _has_letters(expr: Expr) -> bool:
+def _is_slow(part: Expr) -> bool:
+    match part:
+        case Words(items) | Alt(items):
+            return len(items) > _FEW_WORDS
+        case Chars(ranges):
+            return len(ranges) > _FEW_RANGES or _has_letters(ranges)
+        case Repeat(_, low, high):
+            return max(low, high or 0) > SHORT_STRING
+    return isinstance(part, And | Not)
+
+
+def _has_letters(ranges: Ranges) -> bool:
     """Whether most tokens can begin with one of these characters."""
-    ranges = expr.ranges if isinstance(expr, Chars) else ()
     return sum(max(0, min(high, ord("z")) - max(low, ord("a")) + 1) for low, high in ranges) > 8
 
 
@@ -129,6 +139,8 @@ class EbnfWriter:
                 return " ".join(map(self._write, items))
             case Alt(items):
                 return "(" + " | ".join(map(self._write, items)) + ")"
+            case Repeat(Chars() as item, 1, None):
+                return f"{self._write(item)} {self._write(item)}*"
             case Repeat(item, low, high):
                 inner = self._write(item) if isinstance(item, Chars) else f"({self._write(item)})"
                 signs = {(0, None): "*", (1, None): "+", (0, 1): "?"}

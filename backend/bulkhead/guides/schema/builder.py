@@ -63,6 +63,7 @@ class Builder:
         """Whether undeclared properties are left out, unless the schema asks for them."""
         self.origins: dict[Expr, str] = {}
         self._write_values = write_values
+        self._lexemes: dict[Values, Expr] = {}
         self.bodies: dict[str, Expr] = {}
         self.named: dict[Hashable, Rule] = {}
         self._pending: list[tuple[str, Callable[[], Expr]]] = []
@@ -81,6 +82,12 @@ class Builder:
             self.bodies[name] = write()
 
     def value(self, values: Values) -> Expr:
+        """A lexeme if one is enough, which keeps the grammar small, or else a rule."""
+        shapes = self.evaluator.shapes(values)
+        if values not in self._lexemes and len(shapes) == 1 and isinstance(shapes[0], Constants | Numbers | Strings):
+            self._lexemes[values] = self._write_values(self, values)
+        if (lexeme := self._lexemes.get(values, NOTHING)) is not NOTHING:
+            return lexeme
         return self.rule(values, lambda: self._write_values(self, values))
 
     def leave_to_validator(self, keyword: str, path: str) -> None:

@@ -157,7 +157,7 @@ class Evaluator:
         parts = [self._and(branch, leads, shapes) for branch in branches]
         if sum(map(len, parts)) > 4 * MAX_SHAPES + len(shapes) + sum(len(self.shapes(branch)) for branch in branches):
             raise TooHardError
-        if keyword == "oneOf":
+        if keyword == "oneOf" and not self._are_tagged(parts):
             for index, part in enumerate(parts):
                 for rival in branches[:index] + branches[index + 1 :]:
                     try:
@@ -167,6 +167,30 @@ class Evaluator:
                         if self._work > MAX_WORK:
                             break
         return list(dict.fromkeys(shape for part in parts for shape in part))
+
+    def _are_tagged(self, parts: list[list[Shape]]) -> bool:
+        """Whether constants tell the branches apart, as in most unions. That spares comparing each pair."""
+        shapes = [shape for part in parts for shape in part]
+        first = shapes[0] if shapes else None
+        for key in first.present if isinstance(first, Objects) else [None]:
+            tags = [self._tags(shape, key) for shape in shapes]
+            found = [tag for group in tags for tag in group]
+            if all(tags) and len(set(found)) == len(found):
+                return True
+        return False
+
+    def _tags(self, shape: Shape, key: str | None) -> list[tuple[str, Any]]:
+        """All that `shape`, or its property `key`, can be; empty unless those are listed."""
+        shapes = [shape]
+        if key is not None:
+            if not (isinstance(shape, Objects) and key in shape.present):
+                return []
+            try:
+                shapes = self.shapes(shape.value(key))
+            except _CircularError:
+                return []
+        listed = [each for each in shapes if isinstance(each, Constants)]
+        return [(each.type, member) for each in listed for member in each.members] if listed == shapes else []
 
     def _conditional(self, condition: Values, then: Values, otherwise: Values, shapes: list[Shape]) -> list[Shape]:
         failing = self._and(otherwise, False, self._not(condition, shapes))

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bulkhead.guides.grammar.expressions import Expr, Grammar, alt
+from bulkhead.guides.grammar.expressions import Expr, Grammar, Rule, alt
 from bulkhead.guides.grammar.pruning import pruned, unfinishable
 from bulkhead.guides.schema.arrays import ArrayRules
 from bulkhead.guides.schema.builder import ONE_LINE, SPACED, Builder
@@ -22,7 +22,7 @@ def schema_grammar(schema: object, any_whitespace: bool, closed: bool) -> tuple[
         start = builder.value(root)
         builder.finish()
         dead = unfinishable(builder.bodies)
-        if builder.named[root].name not in dead:
+        if not (isinstance(start, Rule) and start.name in dead):
             return pruned(Grammar(start, builder.bodies, builder.origins), dead), list(evaluator.skipped)
     raise GuideError(f"no value satisfies the schema: {_contradiction(builder, root, dead)}")
 
