@@ -5,11 +5,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bulkhead.commands import serve
+from bulkhead.commands import check, gateway, serve
 from bulkhead.errors import ConfigError
 
 _COMMANDS = {
-    "serve": (serve, "start Triton with a model"),
+    "serve": (serve, "start Triton with a model, and the gateway in front of it"),
+    "gateway": (gateway, "start the gateway alone, in front of Triton workers"),
+    "check": (check, "show how a JSON Schema will be enforced"),
 }
 
 

@@ -1,44 +1,70 @@
-"""`bulkhead serve`: the local Triton server."""
+"""`bulkhead serve`: the local Triton server, kept alive, and the gateway in front of it."""
 
 import argparse
-import signal
-from pathlib import Path
 
+from bulkhead.commands import options
 from bulkhead.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a Hugging Face name or a folder (default: the one in model.json)")
-    parser.add_argument("--model-repository", type=Path, metavar="DIR", help="your own, in place of the built-in one")
-    parser.add_argument("--trust-request-chat-template", action="store_true", default=None)
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--http-port", type=int, default=8000)
-    parser.add_argument("--grpc-port", type=int, default=8001)
-    parser.add_argument("--metrics-port", type=int, default=8002)
+    model = options.add_model_arguments(parser)
+    model.add_argument("--device", help="auto, cpu or cuda")
+    model.add_argument("--dtype", help="auto, bfloat16, float16 or float32")
+    model.add_argument("--max-model-len", metavar="TOKENS", help="the context's length")
+    model.add_argument("--draft-model", metavar="NAME", help="a small model with the same vocabulary")
+    options.add_gateway_arguments(parser)
+    triton = parser.add_argument_group("Triton's own ports", "They take no API key, so with one they stay on loopback.")
+    triton.add_argument("--triton-host", metavar="HOST", help="(default: --host, or 127.0.0.1 with an API key)")
+    for kind, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
+        triton.add_argument(f"--{kind}-port", type=int, default=port, metavar="PORT", help="(default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
+    from bulkhead.launch import process
+
+    process.prepare(args.log_level)
+
+    from bulkhead.gateway.pool import Pool
+    from bulkhead.gateway.service import serving
     from bulkhead.launch import preflight
     from bulkhead.launch.installation import Installation
+    from bulkhead.launch.repository import find_engine
+    from bulkhead.launch.supervisor import Supervisor
     from bulkhead.launch.triton import REPOSITORY, Endpoints, Triton
     from bulkhead.settings import load_settings
 
-    repository = args.model_repository or REPOSITORY
-    overrides = {key: value for key in ("model", "trust_request_chat_template") if (value := getattr(args, key))}
-    settings = load_settings(repository / "llm" / "1" / "model.json", overrides)
-    endpoints = Endpoints(args.host, args.http_port, args.grpc_port, args.metrics_port)
+    repository, overrides = args.model_repository or REPOSITORY, options.overrides(args)
+    engine, model_json = find_engine(repository, args.worker_model)
+    settings = load_settings(model_json, overrides)
+    gateway = options.gateway_options(args, settings, engine)
+    triton_host = args.triton_host or ("127.0.0.1" if gateway.api_key else args.host)
+    endpoints = Endpoints(triton_host, args.http_port, args.grpc_port, args.metrics_port)
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": args.metrics_port}
-    preflight.check_ports(args.host, ports)
+    preflight.check_ports({"--port": (args.host, args.port)} | {flag: (triton_host, ports[flag]) for flag in ports})
     Installation()
     preflight.fetch_models(settings)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    triton = Triton(repository, endpoints, overrides)
-    try:
-        triton.wait_until_ready()
-        print(f"Ready: {settings.model} on http://{endpoints.local_host}:{endpoints.http}", flush=True)
-        raise ConfigError(f"Triton exited with status {triton.process.wait()}")
-    except KeyboardInterrupt:
-        return 0
-    finally:
-        triton.stop()
+    async def main() -> None:
+        print(f"Loading {settings.model}", flush=True)
+        supervisor = Supervisor(lambda: Triton(repository, endpoints, overrides))
+        pool = Pool([(endpoints.local_host, endpoints.grpc)], engine)
+        try:
+            renderer = await process.load_renderer(settings)
+            await supervisor.wait_until_ready()
+            await pool.open()
+            if trouble := pool.workers[0].trouble:
+                raise ConfigError(f"the model {engine!r} of {repository} does not answer as Bulkhead's does: {trouble}")
+            async with serving(gateway, renderer, pool):
+                http, grpc = (
+                    options.with_port(endpoints.local_host, port) for port in (args.http_port, args.grpc_port)
+                )
+                options.announce(gateway, f"Triton: HTTP {http}, gRPC {grpc}")
+                await supervisor.watch(pool.workers[0])
+        finally:
+            try:
+                await pool.close()
+            finally:
+                await supervisor.stop(drain=not process.in_a_hurry())
+
+    process.run(main)
+    return 0

@@ -4,11 +4,14 @@ import errno
 import json
 import os
 import socket
+import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from huggingface_hub.errors import DryRunError, GatedRepoError, HfHubHTTPError
+from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
 from bulkhead.errors import ConfigError
 from bulkhead.model.support import check_support
@@ -18,24 +21,29 @@ _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 _UNWANTED = ["original/*", "onnx/*", "metal/*", "runs/*", "consolidated*"]  # other runtimes' copies of the weights
 
 
-def check_ports(host: str, ports: Mapping[str, int]) -> None:
-    """`ports` is keyed by the flag that sets each."""
+def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
+    """`places` has a host and a port for each flag that sets a port."""
     flags: dict[int, str] = {}
-    for flag, port in ports.items():
+    for flag, (host, port) in places.items():
         if not 0 < port < 65536:
             raise ConfigError(f"{flag} must be between 1 and 65535, not {port}")
         if flags.setdefault(port, flag) != flag:
             raise ConfigError(f"{flags[port]} and {flag} are both {port}")
-        try:
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise ConfigError(f"port {port} is in use; choose another with {flag}") from None
-            raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        listen(host, port, flag).close()
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} is in use; choose another with {flag}") from None
+        raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
 def fetch_models(settings: Settings) -> None:
     """Download here, where the progress can be seen, and only what can be served."""
+    disable_progress_bars()
     _fetch(settings.model, settings.revision)
     if settings.draft_model:
         _fetch(settings.draft_model, None)
@@ -51,8 +59,7 @@ def _fetch(name: str, revision: str | None) -> None:
         )
         check_support(name, json.loads(Path(config).read_bytes()))
         if not local:
-            files = {"revision": revision, "allow_patterns": _WANTED, "ignore_patterns": _UNWANTED}
-            huggingface_hub.snapshot_download(name, **files)  # type: ignore[call-overload]
+            _download(name, revision)
     except GatedRepoError:
         raise ConfigError(f"{name!r} is gated: accept its terms on the Hugging Face Hub and set HF_TOKEN") from None
     except (HfHubHTTPError, OSError, ValueError) as error:
@@ -60,3 +67,19 @@ def _fetch(name: str, revision: str | None) -> None:
             raise ConfigError(f"the folder {name!r} has no usable config.json: {first_line(error)}") from None
         reason = f"{name!r} is not a folder, and not a model that the Hugging Face Hub lets us download"
         raise ConfigError(f"{reason} ({first_line(error)})") from None
+
+
+def _download(name: str, revision: str | None) -> None:
+    """Silent where everything is in the cache."""
+    snapshot = partial(
+        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+    )
+    try:
+        missing = [file for file in snapshot(dry_run=True) if file.will_download]
+    except DryRunError:
+        return  # the Hub cannot be reached, so the cache has to do
+    if missing:
+        print(f"Downloading {name} ({sum(file.file_size for file in missing) / 1e6:,.0f} MB)", file=sys.stderr)
+        enable_progress_bars()
+        snapshot()
+        disable_progress_bars()

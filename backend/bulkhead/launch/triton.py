@@ -53,6 +53,7 @@ class Triton:
         self._endpoints = endpoints
         self._folder = Path(tempfile.mkdtemp(prefix="bulkhead-"))
         self._family: set[psutil.Process] = set()
+        self._stubs: list[psutil.Process] = []
         self._early_lines: list[str] | None = []
         installation.link_backends(self._folder)
         address = f"[{endpoints.host}]" if ":" in endpoints.host else endpoints.host
@@ -103,6 +104,8 @@ class Triton:
                     return False
             except (OSError, HTTPException):
                 return False
+        with contextlib.suppress(psutil.Error):
+            self._stubs = psutil.Process(self.process.pid).children()
         lines, self._early_lines = self._early_lines or [], None
         sys.stderr.writelines(lines)
         return True
@@ -110,6 +113,15 @@ class Triton:
     def wait_until_ready(self) -> None:
         while not self.is_ready():
             time.sleep(0.1)
+
+    def fault(self) -> str | None:
+        """For use once it is ready: why it can no longer serve, if one of its processes has died."""
+        if self.process.poll() is not None:
+            return f"Triton exited with status {self.process.returncode}"
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if all(stub.status() != psutil.STATUS_ZOMBIE for stub in self._stubs):
+                return None
+        return "a model's process died"
 
     def stop(self, drain: bool = True) -> None:
         """Leaves no process and no shared memory behind. A second Ctrl-C cuts the drain short."""

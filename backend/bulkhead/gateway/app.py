@@ -1,0 +1,93 @@
+"""The routes."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+from bulkhead.gateway import chat, completions, messages
+from bulkhead.gateway.admission import Admission
+from bulkhead.gateway.context import Context
+from bulkhead.gateway.dispatch import Dispatcher
+from bulkhead.gateway.endpoint import Answer, Endpoint, Visit, encoded, is_anthropic
+from bulkhead.gateway.failures import Json, Refusal
+from bulkhead.gateway.lanes import Lanes
+from bulkhead.gateway.metrics import Metrics
+from bulkhead.gateway.pool import Pool
+from bulkhead.gateway.router import Router
+from bulkhead_render import Renderer
+from bulkhead_render.inputs import shown
+
+_POSTS = {
+    "/v1/chat/completions": chat.complete,
+    "/v1/chat/completions/render": chat.render,
+    "/v1/completions": completions.complete,
+    "/v1/messages": messages.create,
+    "/v1/messages/count_tokens": messages.count_tokens,
+}
+
+
+def create_app(names: Sequence[str], renderer: Renderer, pool: Pool, admission: Admission) -> FastAPI:
+    metrics = Metrics(pool)
+    context = Context(names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), Lanes())
+    started = int(time.time())
+
+    def card(name: str) -> Json:
+        """With the fields of both APIs, which share this path."""
+        context_length = min((worker.status["max_model_len"] for worker in pool.healthy), default=None)
+        openai = {"object": "model", "created": started, "owned_by": "bulkhead", "max_model_len": context_length}
+        since = datetime.fromtimestamp(started, UTC).isoformat()
+        return {"id": name, **openai, "type": "model", "display_name": name, "created_at": since}
+
+    async def models(visit: Visit) -> Answer:
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return encoded({"object": "list", "data": [card(name) for name in names], **page})
+
+    async def model(visit: Visit) -> Answer:
+        return encoded(card(context.model(visit.path_parameters)))
+
+    async def health(request: Request) -> Response:
+        workers = [
+            {
+                "address": worker.address,
+                "healthy": not worker.trouble,
+                "reason": worker.trouble,
+                "same_fingerprint": worker.status.get("fingerprint") == renderer.fingerprint,
+                "open_requests": worker.open_requests,
+            }
+            for worker in pool.workers
+        ]
+        if pool.healthy:
+            return JSONResponse({"status": "ok", "workers": workers})
+        return JSONResponse({"status": "unavailable", "workers": workers}, 503, {"Retry-After": "1"})
+
+    async def scrape(request: Request) -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    handlers = [(path, "POST", partial(handler, context)) for path, handler in _POSTS.items()]
+    routes = [
+        Route(path, Endpoint(path, handler, admission, metrics), methods=[method])
+        for path, method, handler in [
+            *handlers,
+            ("/v1/models", "GET", models),
+            ("/v1/models/{model:path}", "GET", model),
+        ]
+    ]
+    return FastAPI(
+        routes=[*routes, Route("/health", health), Route("/metrics", scrape)],
+        exception_handlers={HTTPException: _no_route},
+        openapi_url=None,
+    )
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    path = request.scope["path"]
+    refusal = Refusal(error.status_code, "no_such_route", f"{error.detail}: {request.method} {shown(path)}")
+    body = refusal.for_anthropic(None) if is_anthropic(path) else refusal.for_openai()
+    return JSONResponse(body, error.status_code, error.headers)

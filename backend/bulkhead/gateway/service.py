@@ -1,0 +1,68 @@
+"""The gateway's life: listening, then draining."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+
+import uvicorn
+
+from bulkhead.gateway.admission import Admission
+from bulkhead.gateway.app import create_app
+from bulkhead.gateway.pool import Pool
+from bulkhead.launch.preflight import listen
+from bulkhead_render import Renderer
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 30
+_LAST_WORDS_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    names: Sequence[str]
+    api_key: str | None
+    max_body_bytes: int
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command has more to stop than this server, and in order
+
+
+@contextlib.asynccontextmanager
+async def serving(options: Options, renderer: Renderer, pool: Pool) -> AsyncIterator[None]:
+    """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
+    listener = listen(options.host, options.port, "--port")
+    config = uvicorn.Config(
+        create_app(options.names, renderer, pool, Admission(options.api_key, options.max_body_bytes)),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that they are first to close
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listener]))
+    gc.freeze()  # or each full collection would walk every imported module
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        try:
+            if count := len(server.server_state.tasks):
+                log.warning("Finishing %d open requests; a second Ctrl-C ends them now", count)
+            await asyncio.wait([running], timeout=DRAIN_SECONDS)
+        finally:
+            await pool.close()
+            await asyncio.wait([running], timeout=_LAST_WORDS_SECONDS)
+            renderer.close()

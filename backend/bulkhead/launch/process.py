@@ -1,0 +1,68 @@
+"""The life of a `bulkhead` command that serves: its log, its signals and its event loop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import psutil
+import uvloop
+
+from bulkhead.settings import Settings
+from bulkhead_render import Renderer
+
+_ENVIRONMENT = {
+    # We fork only to exec. Both libraries would otherwise act, or complain, at each fork.
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+    "GRPC_VERBOSITY": "ERROR",
+}
+
+
+def prepare(log_level: str) -> None:
+    """Call it before gRPC is imported. Until `run`, a signal ends the process at once, even during a download."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("bulkhead").setLevel(log_level.upper())
+
+
+def run(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Each Ctrl-C, SIGTERM or hang-up cancels `main` once: the first starts its clean-up, the next cuts that short."""
+
+    async def with_signals() -> None:
+        task = asyncio.create_task(main())
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        finally:
+            for child in psutil.Process().children():  # the tokenizer's reader, or a template that is still running
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+
+    uvloop.run(with_signals())
+
+
+async def load_renderer(settings: Settings) -> Renderer:
+    def load() -> Renderer:
+        # The tokenizer is read in a child. It inherits this mask, so Ctrl-C does not make it print a traceback.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return settings.renderer()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return await asyncio.to_thread(load)
+
+
+def in_a_hurry() -> bool:
+    """Whether a second signal has come."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 1
