@@ -1,3 +1,6 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ from bulkhead.model.cuda import memory, runners
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
+from bulkhead.model.loading import load_draft_runner, load_runner
 from bulkhead.model.runner import Capacity, DeviceLostError
 from support.devices import NARROW, ON_GPU, VOCABULARY, WHERE, build, decode, sample_rows, small_model, small_settings
 from support.models import generate, tiny_config
@@ -161,6 +165,25 @@ def test_narrow_types_stay_close_to_float32(family, dtype):
 
 
 @needs_gpu
+def test_a_checkpoint_and_its_draft_model_load_on_the_instances_gpu(tmp_path):
+    model, last = small_model("qwen3"), torch.cuda.device_count() - 1
+    model.save_pretrained(tmp_path)
+    folder = str(tmp_path)
+    options = {"dtype": "float32", "kv_cache_tokens": None, "gpu_memory_utilization": 0.3}
+    settings = small_settings(model=folder, draft_model=folder, **options)
+    target = load_runner(settings, last)
+    draft = load_draft_runner(folder, settings, target.capacity, last)
+    assert target._device.where == torch.device("cuda", last)
+    assert draft.capacity.blocks == target.capacity.blocks
+    with ThreadPoolExecutor(1) as other_thread:
+        for runner in (target, draft):
+            tokens, _ = other_thread.submit(decode, runner, PROMPTS, 4).result()
+            assert tokens == [generate(model, prompt, 4) for prompt in PROMPTS]
+    with pytest.raises(ConfigError, match="PyTorch sees only"):
+        load_runner(settings, last + 1)
+
+
+@needs_gpu
 def test_a_step_waits_for_the_device_once():
     runner = build(small_model("llama"))
     assert isinstance(runner._runner, FusedRunner)
@@ -188,6 +211,7 @@ def test_uploads_that_wait_behind_a_busy_device_keep_their_values():
 
 @needs_gpu
 def test_real_memory_is_measured_and_running_out_is_survived():
+    gc.collect()  # earlier tests' caches
     runner = build(small_model("llama"), kv_cache_tokens=None, gpu_memory_utilization=0.15)
     total = torch.cuda.mem_get_info(WHERE)[1]
     assert 0.05 * total < torch.cuda.memory_reserved(WHERE) <= 0.15 * total
