@@ -49,6 +49,7 @@ CASES = {
     "lookahead": ({**STRING, "pattern": r"^(?=.*\d)(?!x)\w+$"}, ["a1"], ["ab", "x1"]),
     "escapes count once": ({**STRING, "maxLength": 4}, ['"\\\n\x01', "é🦉é🦉"], ["\n\n\n\n\n"]),
     "huge maxLength": ({**STRING, "minLength": 1, "maxLength": 120000}, ["a" * 300], [""]),
+    "no limit": ({"maxLength": 2**53, "maxItems": 2**53, "minimum": 5e-324}, ["a", [1], 0.5], [0]),
     "nullable": ({"type": ["string", "null"], "maxLength": 2}, [None, "ab"], ["abc", 1]),
     "allOf": (
         {"$defs": {"A": record(a={**INTEGER, "minimum": 40})}, "allOf": [{"$ref": "#/$defs/A"}, record(b=STRING)]},
@@ -136,6 +137,19 @@ def test_layout(closed):
     assert verdict(fixed, '{"a": [], "b": 1, "\\u0062": ""}') == "blocked"
 
 
+def test_optional_keys_may_move_only_where_undeclared_ones_are_allowed():
+    schema = {"properties": dict.fromkeys("abcd", INTEGER) | {"e": False}, "required": ["b", "d"]}
+    closed, lifted = (build(schema_guide(schema, disable_additional_properties=flag)) for flag in (True, False))
+
+    def verdicts(keys):
+        text = "{" + ", ".join(f'"{key}": 1' for key in keys) + "}"
+        return verdict(closed, text), verdict(lifted, text)
+
+    assert verdicts("abcd") == verdicts("bd") == ("allowed", "allowed")
+    assert verdicts("cbda") == verdicts("bdxa") == ("blocked", "allowed")
+    assert {verdicts(keys) for keys in ("db", "abda", "b", "xbd", "bde", "")} == {("blocked", "blocked")}
+
+
 def test_digits_cannot_round_onto_an_exclusive_bound():
     compiled = build(schema_guide({"type": "number", "exclusiveMaximum": 1}))
     assert [verdict(compiled, "0." + "9" * count) for count in (16, 17)] == ["allowed", "blocked"]
@@ -184,6 +198,8 @@ def nested(depth):
         (record(a={"pattern": "^(ab$"}), ['"pattern"', "#/properties/a", "^(ab$"]),
         (record(a={"maxLength": -1}), ['"maxLength"', "-1"]),
         (record(a=None), ["#/properties/a", "null"]),
+        (record(a={"minItems": 2**40}), ['"minItems"', "limit"]),
+        (record(a={"$id": "http://["}), ['"$id"', "#/properties/a"]),
         ({"required": True}, ['"required"', "true"]),
         (record(a={"$ref": "#/$defs/gone"}), ['"$ref"', "#/$defs/gone"]),
         ({"$ref": "https://example.invalid/schema.json"}, ["remote", "example.invalid"]),

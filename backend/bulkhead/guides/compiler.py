@@ -95,9 +95,13 @@ class Compiler:
             return choice_grammar(guide.source), []
         if not self._has_validator:
             raise GuideError("a schema cannot be served without the package jsonschema")
+        from bulkhead.guides.schema.builder import Layout
         from bulkhead.guides.schema.grammar import schema_grammar
 
-        return schema_grammar(read_schema_source(guide), guide.any_whitespace, guide.disable_additional_properties)
+        # Where any key may be written, a model that is refused a declared key out of order would misspell it instead.
+        closed = guide.disable_additional_properties
+        layout = Layout(guide.any_whitespace, closed, shuffled=not closed and self._llguidance is not None)
+        return schema_grammar(read_schema_source(guide), layout)
 
     def _warm_up(self) -> None:
         """Fill xgrammar's rule cache with the masks inside strings, each of which is a walk over the vocabulary."""

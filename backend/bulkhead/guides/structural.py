@@ -96,6 +96,7 @@ class _Rewriter:
 
     def _schema(self, given: dict[str, Any]) -> str:
         # Imported here so that regexes and grammars work without the validator's packages.
+        from bulkhead.guides.schema.builder import Layout
         from bulkhead.guides.schema.grammar import schema_grammar
 
         style = given.get("style", "json") if given["type"] == "json_schema" else "qwen_xml"
@@ -104,7 +105,9 @@ class _Rewriter:
             raise GuideError(f"a json_schema with {option} is not served, because its answer cannot be validated")
         schema = given.get("json_schema")
         schema = load_json(schema, "the schema", GuideError) if isinstance(schema, str) else schema
-        grammar, skipped = schema_grammar(schema, self._guide.any_whitespace, self._guide.disable_additional_properties)
+        grammar, skipped = schema_grammar(
+            schema, Layout(self._guide.any_whitespace, self._guide.disable_additional_properties)
+        )
         writer = EbnfWriter(grammar, capture=str(len(self.parts)))
         self.parts.append(Part(self._label, json.dumps(schema)))
         self.checked_at_end += [f"{keyword} after {self._label!r}" for keyword in skipped + writer.relaxed]

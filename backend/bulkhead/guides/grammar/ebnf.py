@@ -26,6 +26,7 @@ from bulkhead.guides.grammar.expressions import (
     Repeat,
     Rule,
     Seq,
+    Shuffle,
     Text,
     Words,
     alt,
@@ -48,9 +49,10 @@ _FEW_RANGES = 100
 
 def suits_xgrammar(grammar: Grammar) -> bool:
     """Whether xgrammar enforces all of `grammar` with quick masks."""
-    parts = (part for expr in (grammar.root, *grammar.rules.values()) for part in walk(expr))
-    lexemes = (part for part in parts if isinstance(part, Lexeme | Quoted))
-    return len(grammar.rules) <= _FEW_RULES and all(map(_is_quick, lexemes))
+    parts = [part for expr in (grammar.root, *grammar.rules.values()) for part in walk(expr)]
+    if len(grammar.rules) > _FEW_RULES or any(isinstance(part, Shuffle) for part in parts):
+        return False
+    return all(_is_quick(part) for part in parts if isinstance(part, Lexeme | Quoted))
 
 
 @lru_cache(1024)

@@ -95,6 +95,22 @@ class Quoted(Expr):
     high: int | None = None
 
 
+@dataclass(eq=False)
+class Shuffle(Expr):
+    """One or more separated items: `required` in order, each of `optional` at most once, anywhere among them.
+
+    Any number of `other` may come once nothing is required. Only llguidance can follow this, by a bit for each item.
+    """
+
+    required: tuple[Expr, ...]
+    optional: tuple[Expr, ...]
+    other: Expr
+    separator: Expr
+
+
+MAX_SHUFFLED = 64
+
+
 @dataclass
 class Grammar:
     root: Expr
@@ -174,6 +190,12 @@ def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
     return item if low == high == 1 else Repeat(item, low, high)
 
 
+def shuffle(required: Iterable[Expr], optional: Iterable[Expr], other: Expr, separator: Expr) -> Expr:
+    result = Shuffle(tuple(required), tuple(item for item in optional if item is not NOTHING), other, separator)
+    possible = NOTHING not in result.required and (result.required or result.optional or other is not NOTHING)
+    return result if possible else NOTHING
+
+
 def every(*items: Expr) -> Expr:
     flat = (inner for item in items for inner in (item.items if isinstance(item, And) else (item,)))
     distinct = tuple(item for item in dict.fromkeys(flat) if item != ANY_TEXT)
@@ -196,3 +218,5 @@ def walk(expr: Expr) -> Iterator[Expr]:
             pending += expr.items
         elif isinstance(expr, Repeat | Not):
             pending.append(expr.item)
+        elif isinstance(expr, Shuffle):
+            pending += [*expr.required, *expr.optional, expr.other, expr.separator]

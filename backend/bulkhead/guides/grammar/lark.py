@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable
+from itertools import count
 
 from bulkhead.guides.grammar.expressions import (
     ANY_TEXT,
+    NOTHING,
     Alt,
     And,
     Chars,
@@ -16,6 +18,7 @@ from bulkhead.guides.grammar.expressions import (
     Repeat,
     Rule,
     Seq,
+    Shuffle,
     Text,
     Words,
 )
@@ -29,6 +32,7 @@ _MAX_NESTING = 8
 
 def write_lark(grammar: Grammar) -> str:
     terminals: dict[Expr, str] = {}
+    shuffles = count()
     # With forcing, a mask would hold only the one token that llguidance's own tokenization of forced text begins with.
     lines = ['%llguidance {"no_forcing": true}']
 
@@ -44,6 +48,8 @@ def write_lark(grammar: Grammar) -> str:
                 return terminal(expr, lambda: item)
             case Quoted() as string:
                 return terminal(expr, lambda: quoted(string))
+            case Shuffle() as items:
+                return shuffled(items)
             case _ if depth > _MAX_NESTING:
                 return terminal(expr, lambda: expr)
             case Words(texts):
@@ -61,6 +67,23 @@ def write_lark(grammar: Grammar) -> str:
             name = terminals[expr] = f"T{len(terminals)}"
             lines.append(f"{name}: {write(body())}")
         return terminals[expr]
+
+    def shuffled(items: Shuffle) -> str:
+        """A pair of rules whose parameter has a bit set for each item so far."""
+        name, needed = f"s{next(shuffles)}", len(items.required)
+        members = [*items.required, *items.optional]
+        options = []
+        for bit, member in enumerate(members):
+            turn = f"and(bit_clear({bit}), bit_set({bit - 1}))" if 0 < bit < needed else f"bit_clear({bit})"
+            options.append(f"{write(member)} {name}_rest::set_bit({bit}) %if {turn}")
+        complete = f" %if is_ones([0:{needed}])" if needed else ""
+        more = f"{write(items.separator)} {name}::_"
+        if items.other is NOTHING:
+            more += f" %if not(is_ones([0:{len(members)}]))"
+        else:
+            options.append(f"{write(items.other)} {name}_rest::_{complete}")
+        lines.extend([f"{name}::_ : {' | '.join(options)}", f'{name}_rest::_ : {more} | ""{complete}'])
+        return f"{name}::0x0"
 
     for name, expr in {"start": grammar.root, **grammar.rules}.items():
         lines.append(f"{name}: {write(expr)}")

@@ -1,6 +1,20 @@
 """Removes the rules that can never be finished, so that no mask leads into a dead end."""
 
-from bulkhead.guides.grammar.expressions import NOTHING, Alt, Expr, Grammar, Repeat, Rule, Seq, alt, repeat, seq, walk
+from bulkhead.guides.grammar.expressions import (
+    NOTHING,
+    Alt,
+    Expr,
+    Grammar,
+    Repeat,
+    Rule,
+    Seq,
+    Shuffle,
+    alt,
+    repeat,
+    seq,
+    shuffle,
+    walk,
+)
 
 
 def unfinishable(rules: dict[str, Expr]) -> set[str]:
@@ -27,6 +41,8 @@ def _can_finish(expr: Expr, dead: set[str]) -> bool:
             return any(_can_finish(item, dead) for item in items)
         case Repeat(item, low, _):
             return not low or _can_finish(item, dead)
+        case Shuffle(required, optional, other, _):
+            return _can_finish(Seq(required) if required else Alt((*optional, other)), dead)
     return True
 
 
@@ -47,6 +63,8 @@ def pruned(grammar: Grammar, dead: set[str]) -> Grammar:
                 return alt(*map(prune, items))
             case Repeat(item, low, high):
                 return repeat(prune(item), low, high)
+            case Shuffle(required, optional, other, separator):
+                return shuffle(map(prune, required), map(prune, optional), prune(other), separator)
         return expr
 
     def keep(expr: Expr) -> Expr:

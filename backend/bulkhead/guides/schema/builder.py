@@ -36,6 +36,15 @@ MAX_NUMBER_STATES = 1500
 
 
 @dataclass(frozen=True)
+class Layout:
+    any_whitespace: bool
+    closed: bool
+    """Undeclared properties are left out, unless the schema asks for them."""
+    shuffled: bool = False
+    """Optional properties may come in any order, which needs llguidance."""
+
+
+@dataclass(frozen=True)
 class Punctuation:
     comma: Expr
     colon: Expr
@@ -56,11 +65,10 @@ SPACED = Punctuation(
 class Builder:
     """A rule is named at once and written later, so that recursion and depth need no stack."""
 
-    def __init__(self, evaluator: Evaluator, marks: Punctuation, closed: bool, write_values: "ValuesWriter") -> None:
+    def __init__(self, evaluator: Evaluator, layout: Layout, write_values: "ValuesWriter") -> None:
         self.evaluator = evaluator
-        self.marks = marks
-        self.closed = closed
-        """Whether undeclared properties are left out, unless the schema asks for them."""
+        self.layout = layout
+        self.marks = SPACED if layout.any_whitespace else ONE_LINE
         self.origins: dict[Expr, str] = {}
         self._write_values = write_values
         self._lexemes: dict[Values, Expr] = {}

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from bulkhead.guides.grammar.regex import python_pattern, translate
+from bulkhead.guides.grammar.regex import MAX_COUNT, python_pattern, translate
 from bulkhead.guides.schema.dialects import dialect_of
 from bulkhead_render.errors import GuideError
 
@@ -43,6 +44,13 @@ def _is_number(value: object) -> bool:
 
 def _is_names(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_uri(value: object) -> bool:
+    try:
+        return isinstance(value, str) and bool(urlsplit(value))
+    except ValueError:
+        return False
 
 
 def _is_types(value: object) -> bool:
@@ -96,8 +104,8 @@ class _Reader:
 
     def _resource(self, schema: dict[str, Any], path: str) -> Any:
         keyword = self._dialect.id_keyword
-        if not isinstance(schema.get(keyword, ""), str):
-            raise GuideError(f'invalid schema: "{keyword}" at {path} must be a string, not {shown(schema[keyword])}')
+        if not _is_uri(schema.get(keyword, "")):
+            raise GuideError(f'invalid schema: "{keyword}" at {path} must be a URI, not {shown(schema[keyword])}')
         return self._dialect.specification.create_resource(schema)
 
     def _subschema(self, schema: Any, path: str, resolver: Any, depth: int, entered: bool = False) -> Subschema:
@@ -145,6 +153,10 @@ class _Reader:
                 value = nested(value, keyword)
             elif keyword in _COUNTS:
                 value = int(value)
+                if value > MAX_COUNT and keyword.startswith("max"):
+                    continue  # such as 2**53 for "no limit": no answer is that long, and the engines count in 32 bits
+                if value > MAX_COUNT:
+                    raise GuideError(f'the schema\'s "{keyword}" at {path} is {value}; the limit is {MAX_COUNT}')
             subschema.keywords[keyword] = value
 
     def _target(self, keyword: str, reference: str, path: str, resolver: Any) -> Subschema:

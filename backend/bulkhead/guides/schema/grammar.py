@@ -1,11 +1,12 @@
 """From a JSON Schema to the grammar of the answers that satisfy it."""
 
+from dataclasses import replace
 from functools import partial
 
 from bulkhead.guides.grammar.expressions import Expr, Grammar, Rule, alt
 from bulkhead.guides.grammar.pruning import pruned, unfinishable
 from bulkhead.guides.schema.arrays import ArrayRules
-from bulkhead.guides.schema.builder import ONE_LINE, SPACED, Builder
+from bulkhead.guides.schema.builder import Builder, Layout
 from bulkhead.guides.schema.document import Subschema, read_schema, shown
 from bulkhead.guides.schema.evaluator import Evaluator
 from bulkhead.guides.schema.objects import ObjectRules
@@ -13,12 +14,12 @@ from bulkhead.guides.schema.shapes import Arrays, Constants, Numbers, Objects, S
 from bulkhead_render.errors import GuideError
 
 
-def schema_grammar(schema: object, any_whitespace: bool, closed: bool) -> tuple[Grammar, list[str]]:
-    """The grammar, and the keywords that it does not fully enforce. If `closed`, it has no undeclared properties."""
+def schema_grammar(schema: object, layout: Layout) -> tuple[Grammar, list[str]]:
+    """The grammar, and the keywords that it does not fully enforce."""
     root, evaluator = values_of(read_schema(schema)), Evaluator()
     # A schema that only undeclared properties can satisfy, as by `minProperties`, asks for them.
-    for leave_out in dict.fromkeys([closed, False]):
-        builder = Builder(evaluator, SPACED if any_whitespace else ONE_LINE, leave_out, _write_values)
+    for attempt in dict.fromkeys([layout, replace(layout, closed=False)]):
+        builder = Builder(evaluator, attempt, _write_values)
         start = builder.value(root)
         builder.finish()
         dead = unfinishable(builder.bodies)

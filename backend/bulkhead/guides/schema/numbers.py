@@ -66,7 +66,11 @@ def _range(low: Bound | None, high: Bound | None, whole: bool) -> Expr:
     if not (low or high or whole):
         return _ANY_NUMBER
     given = [bound.value for bound in (low, high) if bound]
-    places = 0 if whole else max([MAX_DIGITS, *(_places(value) + 1 for value in given if abs(value) < 1)])
+    places = (
+        0
+        if whole
+        else max([MAX_DIGITS, *(min(_places(value) + 1, 2 * MAX_DIGITS) for value in given if abs(value) < 1)])
+    )
     nearest = max(low.value if low else 0, -high.value if high else 0, 0)
     limit = 10 ** (max(MAX_DIGITS, len(str(int(nearest))) + 1) + places) - 1
     # From here on a number is a count of units in the last place.

@@ -6,7 +6,20 @@ Other keys may come wherever nothing more is required. Any earlier, a model coul
 from typing import NamedTuple
 
 from bulkhead.guides.grammar import automata
-from bulkhead.guides.grammar.expressions import EMPTY, NOTHING, Expr, Quoted, Text, alt, every, negate, seq, words
+from bulkhead.guides.grammar.expressions import (
+    EMPTY,
+    MAX_SHUFFLED,
+    NOTHING,
+    Expr,
+    Quoted,
+    Text,
+    alt,
+    every,
+    negate,
+    seq,
+    shuffle,
+    words,
+)
 from bulkhead.guides.grammar.quoting import content, dumps
 from bulkhead.guides.grammar.regex import translate
 from bulkhead.guides.schema.builder import Builder
@@ -27,7 +40,7 @@ class _Place(NamedTuple):
 class ObjectRules:
     def __init__(self, builder: Builder, shape: Objects, path: str) -> None:
         self._builder, self._shape, self._path = builder, shape, path
-        self._open = not builder.closed or shape.invites_others or shape.declared is None
+        self._open = not builder.layout.closed or shape.invites_others or shape.declared is None
         self._names = self._allowed_names()
         wanted = [*(shape.declared or ()), *shape.listed]
         if self._open or shape.patterns:
@@ -52,7 +65,16 @@ class ObjectRules:
     def write(self) -> Expr:
         if not self._present <= set(self._keys):
             return NOTHING
-        return seq(self._builder.marks.braces[0], self._at(_Place(0, 0, not self._shape.witness)))
+        marks, optional = self._builder.marks, [key for key in self._keys if key not in self._present]
+        counts = self._low or self._high is not None or self._shape.witness
+        if self._builder.layout.shuffled and optional and 1 < len(self._keys) <= MAX_SHUFFLED and not counts:
+            required = [key for key in self._keys if key in self._present]
+            members = shuffle(map(self._member, required), map(self._member, optional), self._other, marks.comma)
+            return seq(marks.braces[0], members if required else alt(members, EMPTY), marks.braces[1])
+        return seq(marks.braces[0], self._at(_Place(0, 0, not self._shape.witness)))
+
+    def _member(self, key: str) -> Expr:
+        return seq(Text(dumps(key)), self._builder.marks.colon, self._builder.value(self._shape.value(key)))
 
     def _at(self, place: _Place) -> Expr:
         """The rest of the object."""
@@ -83,8 +105,7 @@ class ObjectRules:
         builder, key = self._builder, self._keys[index]
 
         def member() -> Expr:
-            rest = self._at(_Place(index + 1, self._more(count), witnessed))
-            return seq(Text(dumps(key)), builder.marks.colon, builder.value(self._shape.value(key)), rest)
+            return seq(self._member(key), self._at(_Place(index + 1, self._more(count), witnessed)))
 
         if key in self._present:
             return member()
