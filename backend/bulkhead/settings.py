@@ -1,6 +1,7 @@
 """The operator's settings: `model.json`, and what overrides it. docs/configuration.md explains each."""
 
 import difflib
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +10,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from bulkhead.errors import ConfigError, RenderError
+from bulkhead.vllm_settings import from_vllm
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import load_json, shown
+
+log = logging.getLogger(__name__)
 
 OVERRIDES_VARIABLE = "BULKHEAD_SETTINGS"
 """The environment variable whose JSON object overrides `model.json`. Flags reach Triton's stub through it."""
@@ -91,10 +95,13 @@ class Settings(BaseModel):
             raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error
 
 
-def load_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
-    """Read a `model.json`. The environment overrides it, and `overrides` both."""
-    values = _with_paths_resolved(_json_object(_read(path), str(path)), path.parent)
-    outside = _json_object(os.environ.get(OVERRIDES_VARIABLE) or "{}", OVERRIDES_VARIABLE) | dict(overrides or {})
+def load_settings(
+    path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
+) -> Settings:
+    """Read a `model.json`. The environment overrides it, and `overrides` both. `warn` logs the ignored keys."""
+    values = _with_paths_resolved(_our_keys(_read(path), str(path), warn), path.parent)
+    variable = os.environ.get(OVERRIDES_VARIABLE, "").strip() if environment else ""
+    outside = _our_keys(variable or "{}", OVERRIDES_VARIABLE, warn) | dict(overrides or {})
     try:
         return Settings(**values | _with_paths_resolved(outside, Path.cwd()))
     except ValidationError as error:
@@ -116,13 +123,19 @@ def _read(path: Path) -> str:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _json_object(text: str, name: str) -> dict[str, Any]:
+def _our_keys(text: str, name: str, warn: bool) -> dict[str, Any]:
     try:
         values = load_json(text, name)
     except RenderError as error:
         raise ConfigError(error.reason) from None
     if not isinstance(values, dict):
         raise ConfigError(f"{name} must hold a JSON object")
+    try:
+        values, ignored = from_vllm(values)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+    if ignored and warn:
+        log.warning("%s: ignoring vLLM's %s", name, ", ".join(ignored))
     return values
 
 

@@ -8,7 +8,7 @@ from bulkhead.engine.params import MAX_LOGPROBS, SamplingParams, within
 from bulkhead.errors import GuideError, RequestError
 from bulkhead.server.tensors import Inputs
 from bulkhead_render import Guide, Prompt, Renderer, parse_guide, parse_request
-from bulkhead_render.inputs import as_bool, as_int, as_object, shown
+from bulkhead_render.inputs import as_bool, as_int, as_object, load_json, shown
 
 _TEXT_MAX_TOKENS = 16  # vLLM's default
 _GUIDE_KEYS = ("structured_outputs", "guided_decoding")
@@ -34,7 +34,14 @@ _ONLY_DEFAULTS = {
     "lora_name": None,
 }
 """vLLM's settings that we lack. Any other value is refused by name."""
-_HARMLESS = ("spaces_between_special_tokens", "output_kind", "flat_logprobs", "skip_clone", "skip_reading_prefix_cache")
+_HARMLESS = (
+    "spaces_between_special_tokens",
+    "output_kind",
+    "output_text_buffer_length",
+    "flat_logprobs",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class Job:
     chat: Prompt | None = None
     adopted: bool = False
     """Whether a chat's ids were taken as they came."""
+    hides_logprobs: bool = False
+    """They are computed only for their sum."""
 
 
 def decode(inputs: Inputs, renderer: Renderer) -> Job:
@@ -56,12 +65,14 @@ def decode(inputs: Inputs, renderer: Renderer) -> Job:
             raise RequestError(f"{name} was given, but {what} are not supported")
     body = inputs.text("chat_request")
     job = _decode_text(inputs, renderer) if body is None else _decode_chat(body, inputs, renderer)
-    if guide := _guide_from_tensors(inputs):
+    if guide := guide_from_tensors(inputs):
         if job.guide:
             raise GuideError("guided_decoding_guide_type cannot be combined with another guide or with tools")
         if job.chat:
             raise GuideError("a chat_request takes its guide in response_format or structured_outputs")
         job = replace(job, guide=guide)
+    if inputs.flag("return_cumulative_logprob") and job.params.logprobs is None and not job.chat:
+        job = replace(job, params=replace(job.params, logprobs=0), hides_logprobs=True)
     return job
 
 
@@ -109,7 +120,11 @@ def _decode_text(inputs: Inputs, renderer: Renderer) -> Job:
     if len(guides) > 1:
         raise GuideError("give either structured_outputs or guided_decoding, not both")
     guided = guides or inputs.text("guided_decoding_guide_type")
-    params = SamplingParams.parse(values)
+    # A request parameter cannot be a list or an object, so these two may come as JSON text.
+    texts = {key: values[key] for key in ("stop_token_ids", "logit_bias") if isinstance(values.get(key), str)}
+    params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}})
+    if params.seed == -1:  # vLLM's other spelling of none
+        params = replace(params, seed=None)
     if "max_tokens" not in values and not guided:
         params = replace(params, max_tokens=max(_TEXT_MAX_TOKENS, params.min_tokens))
 
@@ -131,7 +146,7 @@ def _refuse_unsupported(values: Mapping[str, Any]) -> None:
             raise RequestError(f"{key} is not supported, and it is {shown(value)}")
 
 
-def _guide_from_tensors(inputs: Inputs) -> Guide | None:
+def guide_from_tensors(inputs: Inputs) -> Guide | None:
     """Spelt as for TensorRT-LLM, where an empty string is none."""
     kind, source = (inputs.text("guided_decoding_guide_type") or "").strip(), inputs.text("guided_decoding_guide")
     if not kind and not source:

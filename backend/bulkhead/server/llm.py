@@ -3,26 +3,23 @@
 import ctypes
 import gc
 import json
-import logging
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
-from bulkhead.engine.request import Request, Update
 from bulkhead.engine.start import start_engine
-from bulkhead.errors import BusyError, InternalError, RenderError, ServerError
-from bulkhead.server.decoding import decode
-from bulkhead.server.outbox import Exchange, Outbox
+from bulkhead.errors import BusyError, RequestError
+from bulkhead.server import decoding, tensorrt
+from bulkhead.server.bundle import Bundle
+from bulkhead.server.link import Door
+from bulkhead.server.metrics import Metrics
+from bulkhead.server.outbox import Built, Exchange, Outbox
 from bulkhead.server.reply import Reply
 from bulkhead.server.startup import loading, model_settings
-from bulkhead.server.tensors import Inputs, strings
-
-log = logging.getLogger(__name__)
+from bulkhead.server.tensors import Inputs, Sender, strings
 
 _DRAIN_SECONDS = 20
 _LARGE_BYTES = 64 << 10
@@ -31,7 +28,7 @@ _LARGE_BYTES = 64 << 10
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with loading():
-            settings = model_settings(args)
+            settings = model_settings(args, warn=True)
             if settings.device == "auto" and args["model_instance_kind"] == "CPU":
                 settings = settings.model_copy(update={"device": "cpu"})
             self._settings = settings
@@ -41,48 +38,61 @@ class TritonPythonModel:
         self._instance = uuid.uuid4().hex
         self._adopted = 0
         self._outbox = Outbox()
+        labels = {"model": args["model_name"], "version": args["model_version"]}
+        self._metrics = Metrics(labels, self._engine, self._outbox)
         # Requests that may be slow to decode have threads of their own, so the others never queue behind them.
         self._lanes = {slow: ThreadPoolExecutor(4 if slow else 2, "intake") for slow in (False, True)}
         self._lane_room = {False: threading.Semaphore(4096), True: threading.Semaphore(128)}
+        self._door = Door(self._instance, self._outbox, self._accept)
         gc.collect()
         gc.freeze()  # or every full collection would stop the engine to walk torch and transformers
         ctypes.CDLL(None).malloc_trim(0)
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
-            exchange = self._outbox.open(request.get_response_sender())
-            with _guard(exchange):
-                inputs = Inputs.of(request)
-                exchange.id, exchange.wanted = inputs.id, inputs.wanted
-                if inputs.flag("probe"):
-                    self._report_status(exchange)
-                    continue
-                slow = _may_be_slow(inputs)
-                if not self._lane_room[slow].acquire(blocking=False):
-                    raise BusyError("too many requests are waiting to be read; try again later")
-                self._lanes[slow].submit(self._submit, inputs, exchange, slow)
+            exchange = self._outbox.open(Sender(request), request.request_id())
+            with exchange.guard():
+                self._accept(Inputs.of(request), exchange)
 
     def is_ready(self) -> bool:
         """Triton calls this from 26.03 on."""
         return not self._engine.stopped
 
     def finalize(self) -> None:
+        """Triton waits for its own requests before it calls this, but not for those of the front models."""
+        self._door.close()
         for lane in self._lanes.values():
             lane.shutdown()
         self._engine.close(_DRAIN_SECONDS)
         self._outbox.close()
+        self._metrics.close()
         self._renderer.close()
 
+    def _accept(self, inputs: Inputs, exchange: Exchange) -> None:
+        if inputs.flag("probe"):
+            self._report_status(exchange)
+        elif inputs.is_stop_order:
+            self._outbox.stop_namesakes(exchange)
+        elif self._lane_room[slow := _may_be_slow(inputs)].acquire(blocking=False):
+            self._lanes[slow].submit(self._submit, inputs, exchange, slow)
+        else:
+            raise BusyError("too many requests are waiting to be read; try again later")
+
     def _submit(self, inputs: Inputs, exchange: Exchange, slow: bool) -> None:
-        with _guard(exchange):
+        with exchange.guard():
             self._engine.check_room(1)
-            job = decode(inputs, self._renderer)
-            exchange.stream = job.stream
-            exchange.tensors = Reply(job, inputs, self._model_name, self._engine.lexicon).tensors
-            request = Request(job.token_ids, job.params, exchange.emit, job.guide, job.chat.markers if job.chat else ())
-            self._engine.submit(request)
-            exchange.cancel = partial(self._engine.cancel, request)
-            self._adopted += job.adopted
+            if inputs.dialect == "tensorrt_llm":
+                jobs = tensorrt.decode(inputs, self._renderer, self._engine.lexicon)
+                exchange.responses = tensorrt.Reply(jobs, inputs).responses
+            else:
+                jobs = [decoding.decode(inputs, self._renderer)]
+                reply = Reply(jobs[0], inputs, self._model_name, self._engine.lexicon)
+                exchange.responses = lambda updates: [reply.tensors(updates)]
+            exchange.stream = jobs[0].stream
+            if exchange.stream and not inputs.decoupled:
+                raise RequestError("stream is true, but this model is not decoupled: it gives one response")
+            self._adopted += jobs[0].adopted
+            Bundle(jobs, exchange, self._engine, self._metrics).submit()
         self._lane_room[slow].release()
 
     def _report_status(self, exchange: Exchange) -> None:
@@ -99,21 +109,9 @@ class TritonPythonModel:
             "adopted_prompts": self._adopted,
             **asdict(self._engine.stats()),
         }
-        exchange.tensors = lambda updates: {"status": strings(json.dumps(status))}
-        exchange.emit(Update(final=True))
-
-
-@contextmanager
-def _guard(exchange: Exchange) -> Iterator[None]:
-    try:
-        yield
-    except (RenderError, ServerError) as error:
-        exchange.fail(error)
-    except Exception as error:
-        log.exception("A request could not be read")
-        exchange.fail(InternalError(f"the request could not be read ({type(error).__name__})"))
+        exchange.emit(Built(final=True, responses=[{"status": strings(json.dumps(status))}]))
 
 
 def _may_be_slow(inputs: Inputs) -> bool:
-    texts = [tensor[0] for tensor in inputs.tensors.values() if tensor.dtype == object and tensor.size]
+    texts = [b"".join(tensor) for tensor in inputs.tensors.values() if tensor.dtype == object]
     return any(len(text) > _LARGE_BYTES or b'"chat_template"' in text for text in texts)

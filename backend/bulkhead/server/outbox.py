@@ -1,19 +1,18 @@
-"""The one thread that talks to response senders. `send` and `is_cancelled` block, so the engine's never calls them."""
+"""The one thread that sends responses. `send` and `is_cancelled` block, so the engine's never calls them."""
 
 import contextlib
 import logging
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any
-
-import triton_python_backend_utils as pb_utils
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from bulkhead.engine.request import Update
-from bulkhead.errors import Failure, InternalError
-from bulkhead.server.tensors import Tensors, error_response, response
+from bulkhead.errors import Failure, InternalError, RenderError, RequestError, ServerError
+from bulkhead.server.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +21,35 @@ _POLL_SECONDS_EACH = 0.006
 """Steps grow with the batch, and so does the time between looks for cancellations, within those bounds."""
 
 
+class Channel(Protocol):
+    """The way back to whoever made a request."""
+
+    def send(self, responses: Sequence[Tensors], final: bool) -> None: ...
+
+    def fail(self, error: Failure | None) -> None:
+        """None is a cancellation."""
+
+    def is_cancelled(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Built(Update):
+    """An update that brings its responses with it."""
+
+    responses: Sequence[Tensors] = ()
+
+
 class Exchange:
     """One request, from `execute` to its final response. Any thread may give it updates."""
 
-    def __init__(self, sender: Any, wake: Callable[["Exchange"], None]) -> None:
-        self.sender = sender
-        self.id = ""
-        self.wanted: frozenset[str] = frozenset()
+    def __init__(self, request_id: str, wake: Callable[["Exchange"], None]) -> None:
+        self.id = request_id
+        self.arrived = time.monotonic()
         self.stream = False
-        self.tensors: Callable[[list[Update]], Tensors] = lambda updates: {}
+        self.responses: Callable[[Sequence[Update]], Sequence[Tensors]] = _as_built
         self.cancel: Callable[[], None] | None = None
-        """Set once the engine has the request."""
+        """Set once there is work to cancel."""
+        self.abandoned = False
         self.updates: deque[Update] = deque()
         self._wake = wake
 
@@ -44,10 +61,31 @@ class Exchange:
     def fail(self, error: Failure) -> None:
         self.emit(Update(final=True, error=error))
 
+    def abandon(self) -> None:
+        """If `cancel` is not set yet, the outbox calls it later."""
+        self.abandoned = True
+        if cancel := self.cancel:
+            self.cancel = None
+            cancel()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Whatever is raised inside ends this request alone."""
+        try:
+            yield
+        except (RenderError, ServerError) as error:
+            self.fail(error)
+        except Exception as error:
+            log.exception("A request could not be read")
+            self.fail(InternalError(f"the request could not be read ({type(error).__name__})"))
+
 
 class Outbox:
     def __init__(self) -> None:
-        self._open: set[Exchange] = set()
+        self.failures: Counter[str] = Counter()
+        """By the prefix of their tier."""
+        self.cancellations = 0
+        self._open: dict[Exchange, Channel] = {}
         self._woken: queue.SimpleQueue[Exchange | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
         self._thread.start()
@@ -55,10 +93,19 @@ class Outbox:
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, sender: Any) -> Exchange:
-        exchange = Exchange(sender, self._woken.put)
-        self._open.add(exchange)
+    def open(self, channel: Channel, request_id: str = "") -> Exchange:
+        exchange = Exchange(request_id, self._woken.put)
+        self._open[exchange] = channel
         return exchange
+
+    def stop_namesakes(self, order: Exchange) -> None:
+        """Cancel the open requests that have `order`'s id, and answer `order` with one empty response."""
+        if not order.id:
+            raise RequestError("stop needs the id of the request to stop")
+        for exchange in list(self._open):
+            if exchange.id == order.id and exchange is not order:
+                exchange.abandon()
+        order.emit(Built(final=True, responses=[{}]))
 
     def close(self) -> None:
         """After everything that was emitted so far has been sent."""
@@ -77,44 +124,50 @@ class Outbox:
                 poll_at = time.monotonic() + min(max(_POLL_SECONDS_EACH * len(self._open), soonest), latest)
 
     def _deliver(self, exchange: Exchange | None) -> bool:
-        """Updates that piled up go out as one response."""
+        """Updates that piled up go out together."""
         if exchange is None:
             return False
         updates: list[Update] = []
         while exchange.updates and not (updates and updates[-1].final):
             updates.append(exchange.updates.popleft())
-        if updates and exchange in self._open:
-            try:
-                self._send(exchange, updates)
-            except Exception as error:
-                log.exception("A response could not be sent")
-                if exchange.cancel:
-                    exchange.cancel()
-                with contextlib.suppress(Exception):
-                    failure = InternalError(f"the response could not be sent ({type(error).__name__})")
-                    self._finish(exchange, error_response(failure, exchange.id))
+        if not updates or not (channel := self._open.get(exchange)):
+            return True
+        last = updates[-1]
+        try:
+            if last.error or last.cancelled:
+                self._fail(exchange, channel, last.error)
+                return True
+            if last.final:
+                self._forget(exchange)
+            channel.send(exchange.responses(updates), last.final)
+        except Exception as error:
+            log.exception("A response could not be sent")
+            exchange.abandon()
+            with contextlib.suppress(Exception):
+                self._fail(exchange, channel, InternalError(f"the response could not be sent ({type(error).__name__})"))
         return True
 
-    def _send(self, exchange: Exchange, updates: list[Update]) -> None:
-        last = updates[-1]
-        if last.error or last.cancelled:
-            self._finish(exchange, error_response(last.error, exchange.id))
-        elif last.final:
-            self._finish(exchange, response(exchange.tensors(updates), exchange.wanted))
+    def _fail(self, exchange: Exchange, channel: Channel, error: Failure | None) -> None:
+        self._forget(exchange)
+        if error:
+            self.failures[error.prefix] += 1
         else:
-            exchange.sender.send(response(exchange.tensors(updates), exchange.wanted))
+            self.cancellations += 1
+        channel.fail(error)
 
-    def _finish(self, exchange: Exchange, final: Any) -> None:
-        """FINAL frees what `is_cancelled` reads, and a sender that is kept would keep the model loaded."""
-        self._open.discard(exchange)
-        sender, exchange.sender, exchange.cancel = exchange.sender, None, None
-        sender.send(final, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    def _forget(self, exchange: Exchange) -> None:
+        self._open.pop(exchange, None)
+        exchange.cancel = None
 
     def _poll_cancellations(self) -> None:
+        """Only of open requests: the final response frees what Triton's `is_cancelled` reads."""
         for exchange in list(self._open):
             try:
-                if (cancel := exchange.cancel) and exchange.sender.is_cancelled():
-                    exchange.cancel = None
-                    cancel()
+                if exchange.cancel and (exchange.abandoned or self._open[exchange].is_cancelled()):
+                    exchange.abandon()
             except Exception:
                 log.exception("A request's cancellation could not be read")
+
+
+def _as_built(updates: Sequence[Update]) -> list[Tensors]:
+    return [tensors for update in updates if isinstance(update, Built) for tensors in update.responses]

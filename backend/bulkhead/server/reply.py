@@ -36,7 +36,7 @@ class Reply:
             self._completion = Completion(job.chat, job.params.n, job.stream, model, lexicon)
 
     def tensors(self, updates: Sequence[Update]) -> Tensors:
-        outputs = _merged(updates, self.job.params.n)
+        outputs = merged(updates, self.job.params.n)
         for output in outputs:
             self._reasons[output.index] = output.finish_reason or self._reasons[output.index]
             self._cumulative[output.index] += sum(each.logprob for each in output.logprobs)
@@ -58,7 +58,7 @@ class Reply:
 
     def _logprobs(self, output: Output) -> str:
         """For each token, a map from token id to its details; the chosen token comes first."""
-        if self.job.params.logprobs is None:
+        if self.job.params.logprobs is None or self.job.hides_logprobs:
             return "null"
         positions = []
         for token, own in zip(output.token_ids, output.logprobs, strict=True):
@@ -76,15 +76,15 @@ class Reply:
         return self._lexicon.pieces[token].decode(errors="replace")
 
 
-def _merged(updates: Sequence[Update], samples: int) -> list[Output]:
-    merged = [Output(index) for index in range(samples)]
-    texts: list[list[str]] = [[] for _ in merged]
+def merged(updates: Sequence[Update], samples: int) -> list[Output]:
+    wholes = [Output(index) for index in range(samples)]
+    texts: list[list[str]] = [[] for _ in wholes]
     for output in (output for update in updates for output in update.outputs):
-        whole = merged[output.index]
+        whole = wholes[output.index]
         texts[output.index].append(output.text)
         whole.token_ids += output.token_ids
         whole.logprobs += output.logprobs
         whole.finish_reason, whole.stop_reason = output.finish_reason, output.stop_reason
-    for whole, parts in zip(merged, texts, strict=True):
+    for whole, parts in zip(wholes, texts, strict=True):
         whole.text = "".join(parts)
-    return merged
+    return wholes

@@ -5,18 +5,27 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
-from bulkhead.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from bulkhead.settings import Settings
 
 
-def model_settings(args: Mapping[str, str]) -> Settings:
-    """From `model.json` in the version's folder, or wherever the config's `settings` parameter points from there."""
+def config_parameters(args: Mapping[str, str]) -> dict[str, str]:
     parameters = json.loads(args["model_config"]).get("parameters", {})
-    name = parameters.get("settings", {}).get("string_value", "model.json")
-    return load_settings(Path(args["model_repository"], args["model_version"], name).resolve())
+    return {key: value["string_value"] for key, value in parameters.items()}
+
+
+def model_settings(args: Mapping[str, str], warn: bool = False) -> "Settings":
+    """From `model.json` in the version's folder, or wherever the config's `settings` parameter points from there."""
+    from bulkhead.settings import load_settings  # brings pydantic, which a front model does without
+
+    name = config_parameters(args).get("settings", "model.json")
+    return load_settings(Path(args["model_repository"], args["model_version"], name).resolve(), warn=warn)
 
 
 @contextmanager

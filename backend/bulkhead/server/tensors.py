@@ -1,7 +1,7 @@
 """Reading a Triton request and building its responses."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,22 +22,56 @@ class Inputs:
     tensors: Mapping[str, np.ndarray]
     parameters: Mapping[str, Any]
     wanted: frozenset[str]
+    dialect: str = "vllm"
+    """Or "tensorrt_llm". Like `decoupled`, it comes from the config of the model that was called."""
+    decoupled: bool = True
 
     @classmethod
     def of(cls, request: Any) -> "Inputs":
         tensors = {tensor.name(): np.array(tensor.as_numpy()).ravel() for tensor in request.inputs()}
         parameters = json.loads(request.parameters())
-        ours = {key: value for key, value in parameters.items() if not key.startswith("triton_")}
+        # /generate sets the request's id from `id`, and passes it on as a parameter too.
+        ours = {key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")}
         return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()))
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.tensors[name][0]) if name in self.tensors else default
 
     def text(self, name: str) -> str | None:
+        return next(iter(self.texts(name)), None)
+
+    def texts(self, name: str) -> list[str]:
         try:
-            return self.tensors[name][0].decode() if name in self.tensors else None
+            return [item.decode() for item in self.tensors.get(name, ())]
         except UnicodeDecodeError as error:
             raise RequestError(f"{name} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+
+    @property
+    def is_stop_order(self) -> bool:
+        """TensorRT-LLM's tensor or, where `stop` may also be a stop string, the boolean parameter with no prompt."""
+        prompted = self.tensors.keys() & {"text_input", "chat_request", "input_ids"}
+        return self.flag("stop") or (self.parameters.get("stop") is True and not prompted)
+
+
+class Sender:
+    """The channel of a request that came through Triton. While it is kept, the model cannot be unloaded."""
+
+    def __init__(self, request: Any) -> None:
+        self._sender = request.get_response_sender()
+        self._id = request.request_id()
+        self._wanted = frozenset(request.requested_output_names())
+
+    def send(self, responses: Sequence[Tensors], final: bool) -> None:
+        """FINAL goes with the last data, since a gRPC client is not told of a response that has only the flag."""
+        for count, tensors in enumerate(responses, 1):
+            flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final and count == len(responses) else 0
+            self._sender.send(response(tensors, self._wanted), flags=flags)
+
+    def fail(self, error: Failure | None) -> None:
+        self._sender.send(error_response(error, self._id), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    def is_cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
 
 
 def strings(*texts: str) -> np.ndarray:

@@ -1,0 +1,77 @@
+"""A model in front of `llm`, for another name, dialect or transaction policy. It only relays, and loads no model.
+
+Its config's parameters are `dialect` ("vllm" or "tensorrt_llm"), `model` (the one behind it, by default "llm") and
+`exclude_input_in_output` (that input's default).
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from bulkhead.errors import ConfigError, RequestError, StoppedError
+from bulkhead.server.link import Link
+from bulkhead.server.outbox import Outbox
+from bulkhead.server.startup import config_parameters, loading
+from bulkhead.server.tensors import Inputs, Sender
+from bulkhead_render.inputs import as_bool, shown
+
+_DIALECTS = ("vllm", "tensorrt_llm")
+_EXCLUDE = "exclude_input_in_output"
+
+
+class TritonPythonModel:
+    def initialize(self, args: Mapping[str, str]) -> None:
+        parameters = config_parameters(args)
+        self._model = parameters.get("model", "llm")
+        self._dialect = parameters.get("dialect", "vllm")
+        self._decoupled = pb_utils.using_decoupled_model_transaction_policy(json.loads(args["model_config"]))
+        with loading():
+            where = f"{args['model_name']}/config.pbtxt"
+            if self._dialect not in _DIALECTS:
+                raise ConfigError(f"{where}: dialect must be {' or '.join(_DIALECTS)}, not {shown(self._dialect)}")
+            try:
+                self._excludes_input = as_bool(parameters.get(_EXCLUDE, False), _EXCLUDE)
+            except RequestError as error:
+                raise ConfigError(f"{where}: {error.reason}") from None
+        self._links: dict[str, Link] = {}
+        self._outbox = Outbox()
+
+    def execute(self, requests: Sequence[Any]) -> None:
+        """Returns at once also where the model is not decoupled, so that no request waits for another."""
+        for request in requests:
+            exchange = self._outbox.open(Sender(request), request.request_id())
+            with exchange.guard():
+                inputs = replace(Inputs.of(request), dialect=self._dialect, decoupled=self._decoupled)
+                if inputs.is_stop_order:
+                    self._outbox.stop_namesakes(exchange)
+                    continue
+                if self._excludes_input:
+                    rows = len(inputs.tensors.get("text_input", ())) or 1
+                    inputs = replace(inputs, tensors={_EXCLUDE: np.ones(rows, dtype=bool), **inputs.tensors})
+                self._link().forward(inputs, exchange)
+
+    def finalize(self) -> None:
+        self._outbox.close()
+
+    def _link(self) -> Link:
+        """A probe for each request leaves it to Triton to choose the version and the instance."""
+        probe = pb_utils.InferenceRequest(
+            model_name=self._model,
+            inputs=[pb_utils.Tensor("probe", np.array([True]))],
+            requested_output_names=["status"],
+        )
+        answer, *_ = probe.exec(decoupled=True)
+        if answer.has_error():
+            raise StoppedError(answer.error().message().removeprefix(StoppedError.prefix))
+        instance = json.loads(pb_utils.get_output_tensor_by_name(answer, "status").as_numpy()[0])["instance"]
+        if instance not in self._links:
+            self._links = {name: link for name, link in self._links.items() if link.alive}
+            try:
+                self._links[instance] = Link(instance)
+            except OSError as error:
+                raise StoppedError(f"the model {self._model!r} cannot be reached ({error.strerror})") from None
+        return self._links[instance]

@@ -1,0 +1,96 @@
+"""Reading a `model.json` that was written for Triton's vLLM backend. Many of our keys have vLLM's names already."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bulkhead_render.inputs import shown
+
+# They tune vLLM's own machinery, and no answer depends on them. The LoRA sizes count only with `enable_lora`.
+_HARMLESS = frozenset(
+    """
+    async_scheduling block_size compilation_config cuda_graph_sizes disable_async_output_proc disable_cascade_attn
+    disable_custom_all_reduce disable_log_requests disable_log_stats distributed_executor_backend download_dir
+    enable_chunked_prefill enable_log_requests engine_use_ray fully_sharded_loras gpu_device_ids
+    guided_decoding_backend guided_decoding_disable_fallback ignore_patterns kv_cache_memory_bytes limit_mm_per_prompt
+    long_prefill_token_threshold lora_dtype lora_extra_vocab_size max_context_len_to_capture max_cpu_loras max_log_len
+    max_logprobs max_long_partial_prefills max_lora_rank max_loras max_num_partial_prefills max_paddings
+    max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb ngram_prompt_lookup_max
+    ngram_prompt_lookup_min num_lookahead_slots num_scheduler_steps preemption_mode prefix_caching_hash_algo
+    scheduler_delay_factor seed speculative_draft_tensor_parallel_size swap_space tokenizer_pool_size trust_remote_code
+    use_tqdm_on_load use_v2_block_manager worker_use_ray
+    """.split()  # noqa: SIM905
+)
+_OFF = (False, 0, "", "false", "0", {})
+_ONLY = {
+    "enable_lora": (_OFF, "LoRA adapters are not supported; merge the adapter into the weights"),
+    "enable_prompt_adapter": (_OFF, "prompt adapters are not supported"),
+    "enable_prompt_embeds": (_OFF, "prompts as embeddings are not supported"),
+    "quantization": (_OFF, "quantized weights are not supported"),
+    "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
+    "pipeline_parallel_size": ((1, "1"), "pipeline parallelism is not supported; a model must fit one device"),
+    "data_parallel_size": ((1, "1"), "use an instance_group in config.pbtxt, or several workers"),
+    "enable_expert_parallel": (_OFF, "expert parallelism is not supported; a model must fit one device"),
+    "cpu_offload_gb": (_OFF, "offloading is not supported; a model must fit one device"),
+    "load_format": (("auto", "safetensors"), "only safetensors files are loaded"),
+    "config_format": (("auto", "hf"), "only Hugging Face's config.json is read"),
+    "tokenizer_mode": (("auto", "hf"), "only Hugging Face's fast tokenizers are used"),
+    "skip_tokenizer_init": (_OFF, "the tokenizer is always loaded"),
+    "model_impl": (("auto", "vllm", "transformers"), "model code comes from transformers"),
+    "task": (("auto", "generate"), "only text generation is served"),
+    "runner": (("auto", "generate"), "only text generation is served"),
+    "convert": (("auto", "none"), "only text generation is served"),
+    "scheduling_policy": (("fcfs",), "requests are served in the order of their arrival"),
+    "generation_config": (("auto", "vllm"), "sampling settings come from the request"),
+    "override_generation_config": (_OFF, "sampling settings come from the request"),
+    "logits_processors": ((*_OFF, []), "logits processors are not supported"),
+    "disable_sliding_window": (_OFF, "change the model's config.json instead"),
+    "hf_overrides": (_OFF, "change the model's config.json instead"),
+    "rope_scaling": (_OFF, "change the model's config.json instead"),
+    "rope_theta": (_OFF, "change the model's config.json instead"),
+    "hf_token": (_OFF, "set HF_TOKEN in the environment instead"),
+    "kv_transfer_config": (_OFF, "KV transfer between servers is not supported"),
+}
+"""The values that ask for what we do anyway, and what to say of any other."""
+_SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
+_SPECULATION_HARMLESS = ("prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size")
+_BLOCK_TOKENS = 16  # vLLM's default
+
+
+def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Our settings, and the keys that were ignored. Null is the default. What we lack raises ValueError."""
+    values = {key: value for key, value in given.items() if value is not None}
+    ignored = [key for key in values if key in _HARMLESS]
+    for key, (allowed, reason) in _ONLY.items():
+        if key in values and (value := values.pop(key)) not in allowed:
+            raise ValueError(f"{key} is {'set' if key == 'hf_token' else shown(value)}: {reason}")
+    for key, other in _SAME_AS.items():
+        if key in values and (value := values.pop(key)) != values.get(other):
+            raise ValueError(f"{key} is {shown(value)}: it must equal {other}, whose own tokenizer is always used")
+    if values.get("max_model_len") in (-1, "auto"):
+        del values["max_model_len"]
+
+    mapped = _speculation(values, ignored)
+    if (blocks := values.pop("num_gpu_blocks_override", None)) is not None:
+        size = values.get("block_size", _BLOCK_TOKENS)
+        if not (str(blocks).isdecimal() and str(size).isdecimal()):
+            raise ValueError(f"num_gpu_blocks_override and block_size must be integers, not {shown([blocks, size])}")
+        mapped["kv_cache_tokens"] = int(blocks) * int(size)
+    return mapped | {key: value for key, value in values.items() if key not in ignored}, ignored
+
+
+def _speculation(values: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
+    """Takes `speculative_config`, and the two keys that came before it, out of `values`."""
+    config = values.pop("speculative_config", {})
+    if not isinstance(config, dict):
+        raise ValueError(f"speculative_config must be an object, not {shown(config)}")
+    config = {key: value for key, value in config.items() if value is not None}
+    model = config.pop("model", values.pop("speculative_model", None))
+    count = config.pop("num_speculative_tokens", values.pop("num_speculative_tokens", None))
+    if (method := config.pop("method", "ngram")) not in ("ngram", "draft_model"):
+        raise ValueError(f"speculative_config.method is {shown(method)}: only ngram and draft_model are supported")
+    for key in config:
+        if key not in _SPECULATION_HARMLESS:
+            raise ValueError(f"speculative_config has the key {shown(key)}, which is not supported")
+        ignored.append(f"speculative_config.{key}")
+    mapped = {"draft_model": None if model in ("ngram", "[ngram]") else model, "max_draft_tokens": count}
+    return {key: value for key, value in mapped.items() if value is not None}
