@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bulkhead.commands import check, gateway, serve
+from bulkhead.commands import check, gateway, init, serve
 from bulkhead.errors import ConfigError
 
 _COMMANDS = {
     "serve": (serve, "start Triton with a model, and the gateway in front of it"),
     "gateway": (gateway, "start the gateway alone, in front of Triton workers"),
     "check": (check, "show how a JSON Schema will be enforced"),
+    "init": (init, "write a model repository for any Triton"),
 }
 
 

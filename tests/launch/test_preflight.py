@@ -1,0 +1,88 @@
+import ctypes
+import socket
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from bulkhead.errors import ConfigError
+from bulkhead.launch import preflight
+from bulkhead.launch.installation import Installation
+from bulkhead.launch.repository import find_engine
+from bulkhead.settings import Settings
+from support.commands import BULKHEAD
+from support.server import SMOL, free_ports
+
+
+def refusal(*flags, command="serve"):
+    names = ("port", "http-port", "grpc-port", "metrics-port")[: 4 if command == "serve" else 1]
+    ports = [f"--{name}={port}" for name, port in zip(names, free_ports(4), strict=False)]
+    result = subprocess.run([*BULKHEAD, command, *ports, *flags], capture_output=True, text=True, timeout=120)
+    (line,) = (result.stdout + result.stderr).splitlines()
+    assert result.returncode == 1
+    return line
+
+
+def add_model(repository, name, version=1, text="{}"):
+    (folder := repository / name / str(version)).mkdir(parents=True)
+    (folder / "model.json").write_text(text)
+    return folder / "model.json"
+
+
+def test_an_unknown_model_gets_one_line():
+    assert "'./no/such/model' is not a folder" in refusal("--model=./no/such/model")
+
+
+def test_a_busy_port_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert refusal(f"--grpc-port={port}") == f"bulkhead: port {port} is in use; choose another with --grpc-port"
+
+
+def test_a_mistyped_key_gets_one_line(tmp_path):
+    file = add_model(tmp_path, "llm", text='{"model": "x", "max_model_length": 9}')
+    expected = f"bulkhead: {file}: unknown key 'max_model_length'; did you mean 'max_model_len'?"
+    assert refusal(f"--model-repository={tmp_path}") == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "--model"),
+        ([f"--model={SMOL}", "--set=dtype"], "KEY=VALUE"),
+        ([f"--model={SMOL}", "--api-key="], "the API key is empty"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(flags, cause):
+    assert cause in refusal("--worker=127.0.0.1:1", *flags, command="gateway")
+
+
+def test_a_missing_libpython_is_named(monkeypatch, tmp_path):
+    def missing(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(sysconfig, "get_config_var", lambda name: None)
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    monkeypatch.setattr(ctypes, "CDLL", missing)
+    with pytest.raises(ConfigError, match=r"^Triton needs libpython3\.\d+\.so\.1\.0, which this Python lacks"):
+        Installation()
+
+
+def test_a_cached_model_is_fetched_in_silence(capfd):
+    preflight.fetch_models(Settings(model=SMOL))
+    capfd.readouterr()
+    preflight.fetch_models(Settings(model=SMOL))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_engine_is_found_under_any_name(tmp_path):
+    with pytest.raises(ConfigError, match="has no MODEL/1/model"):
+        find_engine(tmp_path, None)
+    add_model(tmp_path, "vllm_model", 9)
+    newest = add_model(tmp_path, "vllm_model", 10)
+    assert find_engine(tmp_path, None) == ("vllm_model", newest)
+    other = add_model(tmp_path, "other")
+    with pytest.raises(ConfigError, match="--worker-model"):
+        find_engine(tmp_path, None)
+    assert find_engine(tmp_path, "other") == ("other", other)
