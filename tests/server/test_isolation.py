@@ -104,7 +104,7 @@ ENDLESS = chat(max_tokens=8000, ignore_eos=True, temperature=1)
 
 def test_cancelling_a_grpc_stream_ends_the_generation(server):
     before = server.status()["generated_tokens"]
-    with server.stream() as (client, answers):
+    with server.stream(cancel=True) as (client, answers):
         client.async_stream_infer("llm", inputs_of({"chat_request": ENDLESS, "stream": True}))
         client.async_stream_infer("llm", inputs_of({"chat_request": ENDLESS}))
         assert answers.get(timeout=60)[0]

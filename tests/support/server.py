@@ -66,15 +66,17 @@ class Server:
         return not any(status[key] for key in ("blocks_used", "matchers", "senders", "waiting", "running"))
 
     @contextmanager
-    def stream(self):
+    def stream(self, cancel=False):
         """A gRPC client with an open stream, and the queue of its (result, error) pairs."""
         answers = queue.SimpleQueue()
         with grpc.InferenceServerClient(self.grpc_address) as client:
             client.start_stream(lambda result, error: answers.put((result, error)))
             try:
                 yield client, answers
-            finally:
+            except BaseException:
                 client.stop_stream(cancel_requests=True)
+                raise
+            client.stop_stream(cancel_requests=cancel)  # Triton 2.51 may leak a request that is cancelled as it ends
 
     def infer(self, tensors, model="llm", **options):
         """Every response to one gRPC request, each a dict of lists. An error is raised."""
@@ -84,13 +86,14 @@ class Server:
             while True:
                 result, error = answers.get(timeout=120)
                 if error:
-                    raise error
+                    break
                 raw = result.get_response()
                 if raw.outputs:
                     arrays = {output.name: result.as_numpy(output.name).ravel().tolist() for output in raw.outputs}
                     responses.append({name: [_text(x) for x in values] for name, values in arrays.items()})
                 if raw.parameters["triton_final_response"].bool_param:
                     return responses
+        raise error
 
 
 def _text(value):
