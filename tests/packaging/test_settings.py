@@ -1,0 +1,101 @@
+"""`model.json` as people write it, also for Triton's vLLM backend."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from bulkhead.errors import ConfigError
+from bulkhead.settings import OVERRIDES_VARIABLE, Settings, load_settings
+
+MODEL = {"model": "facebook/opt-125m"}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.delenv(OVERRIDES_VARIABLE, raising=False)
+
+    def load(content, **overrides):
+        path = tmp_path / "model.json"
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(MODEL | content).encode())
+        return load_settings(path, overrides, warn=True)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (
+            {"gpu_memory_utilization": "0.5", "enforce_eager": "true"},
+            {"gpu_memory_utilization": 0.5, "enforce_eager": True},
+        ),
+        ({"dtype": "half", "served_model_name": "opt"}, {"dtype": "float16", "served_model_name": ("opt",)}),
+        ({"max_model_len": -1, "enable_prefix_caching": None, "quantization": None}, {}),
+        ({"enable_lora": "false", "kv_cache_dtype": "auto", "tokenizer": MODEL["model"]}, {}),
+        ({"num_gpu_blocks_override": 10, "block_size": 32}, {"kv_cache_tokens": 320}),
+        ({"speculative_model": "[ngram]", "num_speculative_tokens": 5}, {"max_draft_tokens": 5}),
+        ({"speculative_config": {"method": "ngram", "prompt_lookup_max": 4}}, {}),
+        (
+            {"speculative_config": {"model": "a/b", "num_speculative_tokens": 3}},
+            {"draft_model": "a/b", "max_draft_tokens": 3},
+        ),
+    ],
+)
+def test_keys_with_a_counterpart_are_mapped(load, given, meant):
+    assert load(given) == Settings(**MODEL, **meant)
+
+
+def test_harmless_keys_are_ignored_with_one_warning(load, caplog):
+    assert load({"disable_log_requests": "true", "swap_space": 4}) == Settings(**MODEL)
+    (record,) = caplog.records
+    assert record.getMessage().endswith("model.json: ignoring vLLM's disable_log_requests, swap_space")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"enable_lora": True, "max_lora_rank": 16}, "enable_lora is True: LoRA"),
+        ({"quantization": "awq"}, "quantization is 'awq'"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2: tensor parallelism"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is 'fp8'"),
+        ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
+        ({"tokenizer": "another/one"}, "tokenizer is 'another/one'"),
+        ({"hf_token": "hf_secret"}, "hf_token is set: set HF_TOKEN"),
+        ({"speculative_config": {"method": "eagle"}}, "speculative_config.method is 'eagle'"),
+        ({"speculative_config": {"quantization": "fp8"}}, "speculative_config has the key 'quantization'"),
+        ({"num_gpu_blocks_override": "many"}, "num_gpu_blocks_override and block_size must be integers"),
+        ({"max_model_length": 9}, "unknown key 'max_model_length'; did you mean 'max_model_len'"),
+        ({"model": None}, "'model' is missing"),
+        (b'{"model": "a/b",}', "is not valid JSON.*line 1"),
+        ('{"model": "a/b"}'.encode("utf-16"), "is not UTF-8 text"),
+        (b"[]", "must hold a JSON object"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(load, given, message):
+    with pytest.raises(ConfigError, match=f"model.json:? {message}"):
+        load(given)
+
+
+def test_files_saved_on_windows_load_as_clean_ones(load, tmp_path):
+    (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf{{ messages }}\r\nAnswer:")
+    settings = load(b'\xef\xbb\xbf{\r\n\t"model": "a/b",\r\n\t"chat_template": "chat.jinja"\r\n}\r\n\r\n')
+    assert settings == Settings(model="a/b", chat_template="{{ messages }}\nAnswer:")
+
+
+def test_the_environment_overrides_the_file_and_flags_both(load, monkeypatch):
+    monkeypatch.setenv(OVERRIDES_VARIABLE, '{"max_num_seqs": 2, "num_speculative_tokens": 2, "max_model_len": 20}')
+    settings = load({"max_num_seqs": 1, "max_draft_tokens": 1, "num_threads": 1}, max_model_len=30)
+    assert (settings.num_threads, settings.max_num_seqs, settings.max_draft_tokens, settings.max_model_len) == (
+        1,
+        2,
+        2,
+        30,
+    )
+
+
+def test_every_key_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    assert Settings.model_fields.keys() <= set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE))
