@@ -15,7 +15,7 @@ from bulkhead.gateway import chat, completions, messages
 from bulkhead.gateway.admission import Admission
 from bulkhead.gateway.context import Context
 from bulkhead.gateway.dispatch import Dispatcher
-from bulkhead.gateway.endpoint import Answer, Endpoint, Visit, encoded, is_anthropic
+from bulkhead.gateway.endpoint import Answer, Endpoint, Handler, Visit, encoded, is_anthropic
 from bulkhead.gateway.failures import Json, Refusal
 from bulkhead.gateway.lanes import Lanes
 from bulkhead.gateway.metrics import Metrics
@@ -70,15 +70,11 @@ def create_app(names: Sequence[str], renderer: Renderer, pool: Pool, admission: 
     async def scrape(request: Request) -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    handlers = [(path, "POST", partial(handler, context)) for path, handler in _POSTS.items()]
-    routes = [
-        Route(path, Endpoint(path, handler, admission, metrics), methods=[method])
-        for path, method, handler in [
-            *handlers,
-            ("/v1/models", "GET", models),
-            ("/v1/models/{model:path}", "GET", model),
-        ]
-    ]
+    def api(method: str, path: str, handler: Handler) -> Route:
+        return Route(path, Endpoint(path, handler, admission, metrics), methods=[method])
+
+    routes = [api("POST", path, partial(handler, context)) for path, handler in _POSTS.items()]
+    routes += [api("GET", "/v1/models", models), api("GET", "/v1/models/{model:path}", model)]
     return FastAPI(
         routes=[*routes, Route("/health", health), Route("/metrics", scrape)],
         exception_handlers={HTTPException: _no_route},

@@ -70,7 +70,7 @@ class Pool:
             self._unresolved.add(target)
             return
         self._unresolved.discard(target)
-        places = [place for *_, place in found]
+        places = [(str(place[0]), int(place[1])) for *_, place in found]
         # A host with both kinds of address is one worker.
-        ipv4 = [f"{place[0]}:{place[1]}" for place in places if ":" not in str(place[0])]
-        self._addresses[target] = ipv4 or [f"[{place[0]}]:{place[1]}" for place in places]
+        ipv4 = [f"{host}:{port}" for host, port in places if ":" not in host]
+        self._addresses[target] = ipv4 or [f"[{host}]:{port}" for host, port in places]

@@ -6,8 +6,8 @@ import os
 import socket
 import sys
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import DryRunError, GatedRepoError, HfHubHTTPError
@@ -71,15 +71,15 @@ def _fetch(name: str, revision: str | None) -> None:
 
 def _download(name: str, revision: str | None) -> None:
     """Silent where everything is in the cache."""
-    snapshot = partial(
-        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
-    )
+    files: dict[str, Any] = {"revision": revision, "allow_patterns": _WANTED, "ignore_patterns": _UNWANTED}
     try:
-        missing = [file for file in snapshot(dry_run=True) if file.will_download]
+        missing = [
+            file for file in huggingface_hub.snapshot_download(name, dry_run=True, **files) if file.will_download
+        ]
     except DryRunError:
         return  # the Hub cannot be reached, so the cache has to do
     if missing:
         print(f"Downloading {name} ({sum(file.file_size for file in missing) / 1e6:,.0f} MB)", file=sys.stderr)
         enable_progress_bars()
-        snapshot()
+        huggingface_hub.snapshot_download(name, **files)
         disable_progress_bars()
