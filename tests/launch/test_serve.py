@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -77,10 +79,14 @@ def test_service_returns_after_the_stub_is_killed(serve):
 
 def test_sigterm_drains_and_leaves_nothing(serve):
     family, folder = serve.family(), folder_of(triton_of(serve))
+    url = f"http://{re.search('Triton: HTTP ([^,]+)', serve.log)[1]}/v2/models/vllm_model/generate_stream"
+    request = {"chat_request": json.dumps(chat(max_tokens=250, ignore_eos=True, stream=True))}
+    direct = urllib.request.urlopen(url, json.dumps(request).encode())
     stream = serve.open(CHAT, chat(max_tokens=80, ignore_eos=True, stream=True))
     serve.process.terminate()
     *_, last, done = data_of(stream)
     assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    assert json.loads(data_of(direct)[-1]["chat_response"])["usage"]["completion_tokens"] == 250
     assert serve.process.wait(60) == 0
     assert_nothing_left(family, folder)
     assert "Traceback" not in serve.log

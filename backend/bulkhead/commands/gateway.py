@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         engine, model_json = args.worker_model or "llm", find_engine(REPOSITORY, None)[1]
     else:
         raise ConfigError("name the workers' model with --model, or give their --model-repository")
-    settings = load_settings(model_json, overrides)
+    settings = load_settings(model_json, overrides, warn=True)
     gateway = options.gateway_options(args, settings, engine)
     preflight.check_ports({"--port": (args.host, args.port)})
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import os
 import signal
@@ -59,7 +60,10 @@ async def load_renderer(settings: Settings) -> Renderer:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    return await asyncio.to_thread(load)
+    renderer = await asyncio.to_thread(load)
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)  # reading a tokenizer leaves tens of megabytes of freed memory
+    return renderer
 
 
 def in_a_hurry() -> bool:

@@ -25,6 +25,8 @@ from bulkhead.settings import OVERRIDES_VARIABLE
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 DRAIN_SECONDS = 30
+_IDLE_SECONDS = 3
+_IDLE_CPU_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 # Triton's complaints about a missing GPU, and a leak report that the kernel compiler prints whenever a stub exits.
 _NOISE = re.compile(
@@ -124,13 +126,12 @@ class Triton:
         return "a model's process died"
 
     def stop(self, drain: bool = True) -> None:
-        """Leaves no process and no shared memory behind. A second Ctrl-C cuts the drain short."""
+        """Leaves no process and no shared memory behind."""
         self._note_family()
         try:
             if drain and self._early_lines is None:
                 self.process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self.process.wait(DRAIN_SECONDS + 5)
+                self._wait_while_working()
         finally:
             self._note_family()
             self.process.kill()
@@ -141,6 +142,28 @@ class Triton:
             for region in Path("/dev/shm").glob(f"*{self._folder.name}*"):
                 region.unlink(missing_ok=True)
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _wait_while_working(self) -> None:
+        """Triton 2.51 can leak a cancelled request, and then waits out its whole exit timeout with nothing to do.
+
+        It answers no probe by now, but a model with open requests uses the processor, also when it runs on a GPU.
+        """
+        deadline = time.monotonic() + DRAIN_SECONDS + 5
+        while time.monotonic() < deadline:
+            before = self._cpu_seconds()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_IDLE_SECONDS)
+                return
+            if abs(self._cpu_seconds() - before) < _IDLE_CPU_SECONDS:  # it falls when a process ends
+                return
+
+    def _cpu_seconds(self) -> float:
+        self._note_family()
+        seconds = 0.0
+        for member in self._family:
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(member.cpu_times()[:2])
+        return seconds
 
     def _note_family(self) -> None:
         """Once Triton is dead, its orphans can no longer be found through it."""
