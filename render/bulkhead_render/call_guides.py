@@ -1,6 +1,7 @@
 """Tool calls as formats of xgrammar's structural tags, in plain dicts."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from bulkhead_render.call_formats import LLAMA3, LLAMA3_TAGGED, CallFormat
@@ -96,7 +97,11 @@ def calls_guide(request: ChatRequest, spelling: CallFormat) -> Guide:
     if request.tool_choice.forced:
         return tag_guide(_calls(request, spelling), request)
     if request.guide is not None:
-        return tag_guide(either(_calls(request, spelling), content_format(request.guide)), request)
+        calls = _calls(request, spelling)
+        guide = tag_guide(either(calls, content_format(request.guide)), request)
+        if request.guide.kind in ("json_schema", "json_object"):  # JSON cannot start like a call: see `unambiguous`
+            return guide
+        return replace(guide, reserved=(spelling.open + spelling.head, tag_guide(calls, request).source))
     return tag_guide(_text_and_calls(request, spelling), request)
 
 

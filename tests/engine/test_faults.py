@@ -11,7 +11,7 @@ from bulkhead.model.loading import load_runner
 from bulkhead.model.runner import DeviceLostError
 from bulkhead.settings import Settings
 from bulkhead_render import Guide
-from support.engines import Call, assert_nothing_left, eventually, make_engine
+from support.engines import Call, assert_nothing_left, eventually, make_engine, smol_renderer
 from support.models import tiny_model
 
 PROMPT = list(range(300, 340))
@@ -100,6 +100,15 @@ def test_a_fault_in_a_helper_fails_only_its_request(engine, expected, fault, cau
     assert guilty.error.startswith("Guided decoding error: ") and cause in guilty.error
     assert not any(output.finish_reason for update in guilty.updates for output in update.outputs)
     assert [call.text for call in before + after] == expected * 2
+
+
+def test_free_text_that_a_stop_word_ends_is_validated_too(engine):
+    def call(title):
+        free = Guide("regex", f'[a-z]*("title": "{title}")?', free_text=True)
+        return Call(engine, PROMPT, free, stop="a", logit_bias={smol_renderer().encode("a")[0]: 100})
+
+    assert (call("innocent").reason, call("innocent").outputs()[-1].stop_reason) == ("stop", "a")
+    assert "injected" in call("validate raise").error
 
 
 @pytest.mark.parametrize("fault", ["prepare slow", "compile slow"])

@@ -5,6 +5,7 @@ import pytest
 
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead_render import GuideError
 from render.material import CITY, CLOCK, NAMED, WEATHER, byte_tokenizer, chat, family, read, tool
 from render.test_answers import SPELLINGS, spelt
 
@@ -58,6 +59,15 @@ def test_a_choice_beside_tools(admits):
     prompt = family("mistral_medium_3_5").render(chat(tools=[WEATHER], guided_choice=choices))
     assert all(admits(prompt, answer) for answer in [*choices, spelt("mistral_medium_3_5", [OSLO])])
     assert not admits(prompt, "say")
+
+
+@pytest.mark.parametrize("guide", [{"guided_regex": "(?s).*"}, {"guided_grammar": "root ::= [ -~]*"}])
+def test_content_that_would_be_read_as_a_bad_call_is_an_error(admits, guide):
+    prompt = family("smollm2").render(chat(tools=[WEATHER], **guide))
+    assert admits(prompt, "No tool.") and admits(prompt, spelt("smollm2", [OSLO]))
+    for calls in ([WRONG], [OSLO, WRONG]):
+        with pytest.raises(GuideError, match="starts like a tool call"):
+            admits(prompt, spelt("smollm2", calls))
 
 
 def test_each_tool_keeps_its_own_definitions(admits):

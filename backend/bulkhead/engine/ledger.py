@@ -48,8 +48,10 @@ class Ledger:
         if chosen:
             self._news[sample.request] = None
         running = max(1, len(self.scheduler.running))
-        if sample.cursor and not (reason == "stop" and sample.output.stop_reason is not None):
+        if sample.cursor:
             # Even after its last token: only the helper's validation can make a guided answer finish with "stop".
+            if reason == "stop":  # by EOS, or by a stop word in free text; either stands where the guide could end
+                chosen = [*chosen[:-1], min(sample.eos_ids)]
             budget = self.speculation.budget(sample, running)
             self._asks.append(Ask(sample.cursor, chosen, budget, hint))
             sample.mask_row = None

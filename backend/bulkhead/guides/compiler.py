@@ -6,6 +6,7 @@ llguidance where xgrammar could not enforce it or would be slow. EBNF and struct
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -73,7 +74,7 @@ class Compiler:
     def compile(self, plan: Plan) -> CompiledGuide:
         """Raises GuideError."""
         engine = self._llguidance if plan.engine == "llguidance" and self._llguidance else self._xgrammar
-        return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), self.tokens)
+        return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), self)
 
     def _plan(self, guide: Guide) -> Plan:
         if guide.kind == "grammar":
@@ -119,10 +120,10 @@ class Compiler:
 
 
 class _Compiled:
-    def __init__(self, plan: Plan, grammar: "XgrammarGrammar | LlguidanceGrammar", tokens: Tokens) -> None:
-        self._plan, self._grammar, self._tokens = plan, grammar, tokens
+    def __init__(self, plan: Plan, grammar: "XgrammarGrammar | LlguidanceGrammar", compiler: Compiler) -> None:
+        self._plan, self._grammar, self._compiler, self._tokens = plan, grammar, compiler, compiler.tokens
         reasoning = plan.guide.reasoning
-        self._block = ReasoningBlock(plan.guide, reasoning, tokens, grammar.matcher) if reasoning else None
+        self._block = ReasoningBlock(plan.guide, reasoning, self._tokens, grammar.matcher) if reasoning else None
 
     def matcher(self) -> Matcher:
         return ReasoningMatcher(self._block) if self._block else self._grammar.matcher()
@@ -136,9 +137,20 @@ class _Compiled:
             if captures is None:
                 raise GuideError(f"the answer does not match the {_subject(guide)}")
             check_parts(self._plan, captures)
+        if guide.reserved:
+            self._check_reserved(answer, *guide.reserved)
 
     def size(self) -> int:
         return self._grammar.size() + 4 * len(self._plan.guide.source) + len(self._plan.grammar)
+
+    def _check_reserved(self, answer: Sequence[int], opening: str, tag: str) -> None:
+        if not self._tokens.tokenizer.decode(list(answer), skip_special_tokens=False).startswith(opening):
+            return
+        calls = replace(self._plan.guide, source=tag, reasoning=None, reserved=None)
+        try:
+            self._compiler.compile(self._compiler.prepare(calls)).validate(answer)
+        except GuideError as error:
+            raise GuideError(f"the answer starts like a tool call, but is not a valid one: {error.reason}") from None
 
     @cached_property
     def _check(self) -> Callable[[bytes], None]:
