@@ -150,7 +150,9 @@ def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]
         ):
             values[key] = os.path.abspath(found)
     if isinstance(template := values.get("chat_template"), str) and "{" not in template:
-        values["chat_template"] = _read(folder / os.path.expanduser(template))
+        values["chat_template"] = _read(file := folder / os.path.expanduser(template))
+        if not values["chat_template"].strip():
+            raise ConfigError(f"the chat template {file} is empty")
     return values
 
 

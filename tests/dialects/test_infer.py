@@ -1,6 +1,7 @@
 """`llm_infer`, the model that is not decoupled."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -67,3 +68,9 @@ def test_a_short_request_overtakes_many_long_ones_which_can_be_cancelled(server,
         for call in calls[:4]:
             call.cancel()
         eventually(server.is_idle)
+
+
+def test_a_front_model_outlives_a_flood_of_quick_requests(server):
+    with ThreadPoolExecutor(16) as threads:
+        answers = threads.map(lambda _: server.generate({"text_input": "Hi", "top_p": 9}, "llm_infer"), range(700))
+        assert all(status == 400 and "top_p must be" in body["error"] for status, body in answers)

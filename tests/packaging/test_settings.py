@@ -99,3 +99,9 @@ def test_the_environment_overrides_the_file_and_flags_both(load, monkeypatch):
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     assert Settings.model_fields.keys() <= set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE))
+
+
+def test_an_empty_template_file_is_refused(load, tmp_path):
+    (tmp_path / "chat.jinja").write_text("\n")
+    with pytest.raises(ConfigError, match=r"chat\.jinja is empty"):
+        load({"chat_template": "chat.jinja"})

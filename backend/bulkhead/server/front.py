@@ -5,6 +5,7 @@ Its config's parameters are `dialect` ("vllm" or "tensorrt_llm"), `model` (the o
 """
 
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,9 @@ class TritonPythonModel:
             except RequestError as error:
                 raise ConfigError(f"{where}: {error.reason}") from None
         self._links: dict[str, Link] = {}
+        # Triton 2.51 lets go of a BLS response a moment after the call, on a thread without the GIL. Were that the
+        # last reference, freeing the response's arrays there would crash the stub.
+        self._answers: deque[Any] = deque(maxlen=512)
         self._outbox = Outbox()
 
     def execute(self, requests: Sequence[Any]) -> None:
@@ -56,6 +60,7 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._outbox.close()
+        self._answers.clear()
 
     def _link(self) -> Link:
         """A probe for each request leaves it to Triton to choose the version and the instance."""
@@ -65,6 +70,7 @@ class TritonPythonModel:
             requested_output_names=["status"],
         )
         answer, *_ = probe.exec(decoupled=True)
+        self._answers.append(answer)
         if answer.has_error():
             raise StoppedError(answer.error().message().removeprefix(StoppedError.prefix))
         instance = json.loads(pb_utils.get_output_tensor_by_name(answer, "status").as_numpy()[0])["instance"]
