@@ -20,8 +20,8 @@ _HARMLESS = frozenset(
     use_tqdm_on_load use_v2_block_manager worker_use_ray
     """.split()  # noqa: SIM905
 )
-_OFF = (False, 0, "", "false", "0", {})
-_ONLY = {
+_OFF: tuple[object, ...] = (False, 0, "", "false", "0", {})
+_ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "enable_lora": (_OFF, "LoRA adapters are not supported; merge the adapter into the weights"),
     "enable_prompt_adapter": (_OFF, "prompt adapters are not supported"),
     "enable_prompt_embeds": (_OFF, "prompts as embeddings are not supported"),
