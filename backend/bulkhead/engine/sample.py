@@ -39,6 +39,7 @@ class Sample(Sequence):
         self.done = False
         self.output = Output(index)
         """Not yet emitted."""
+        self._stop_token: int | None = None
         self._text = Detokenizer(lexicon, params, params.stop, request.markers)
 
     @property
@@ -59,17 +60,17 @@ class Sample(Sequence):
         if token in self.eos_ids:
             return "stop"
         if may_end and token in self.params.stop_token_ids:
-            self.output.stop_reason = token
+            self._stop_token = token
             return "stop"
         self.output.text += self._text.add(token, may_end and self.generated > self.params.min_tokens)
         if self._text.stopped_by:
-            self.output.stop_reason = self._text.stopped_by
             return "stop"
         return None if self.room else "length"
 
     def finish(self, reason: FinishReason) -> None:
         self.output.text += self._text.flush()
         self.output.finish_reason = reason
+        self.output.stop_reason = self._text.stopped_by or self._stop_token
 
     def take_output(self) -> Output:
         output, self.output = self.output, Output(self.index)

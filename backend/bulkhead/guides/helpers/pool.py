@@ -33,7 +33,7 @@ class _Seat:
     asking: bool = False
     closed: bool = False
     losses: int = 0
-    """How often an isolated helper was lost over its current ask."""
+    """How often an isolated helper was lost while it worked on this answer."""
     placing: asyncio.Task[None] | None = None
 
 
@@ -147,14 +147,14 @@ class GuidePool:
             # Being at work when a shared helper was lost proves nothing: the suspect is tried again, alone.
             seat.losses += suspect and seat.isolated
             entry.slow |= suspect
-            if seat.losses > 1 or (seat.losses and str(reply) == "took too long"):
+            if suspect and seat.isolated and (seat.losses > 1 or str(reply) == "took too long"):
                 where = f"after {len(ask.cursor.tokens)} tokens"
                 self._conclude(ask, seat, GuideError(f"following or validating the guide {reply} {where}"))
             else:
                 self._dispatch(ask, seat)
 
     def _conclude(self, ask: Ask, seat: _Seat, answer: Masks | Failure) -> None:
-        seat.asking, seat.placing, seat.losses = False, None, 0
+        seat.asking, seat.placing = False, None
         self._answer(ask.cursor, answer)
 
     def _answer(self, cursor: Cursor, answer: Masks | Failure) -> None:

@@ -80,6 +80,10 @@ __attribute__((noinline)) void multiply_tile(const Activation<Weight>* left, int
       UNROLL for (size_t line = 0; line < 2 * PANEL * sizeof(Weight); line += 64) {
         __builtin_prefetch(ahead + line, 0, 2);
       }
+      if constexpr (Rows > 4) {  // a chunk's rows are all wanted at once, faster than the hardware would fetch them
+        const auto* next = left + height * CHUNK + at * TILE_ROWS;
+        UNROLL for (size_t line = 0; line < 2 * TILE_ROWS; line += 64 / sizeof *next) __builtin_prefetch(next + line);
+      }
       accumulate_pair(sums, left + at, panel);
     }
   }
