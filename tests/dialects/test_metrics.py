@@ -55,7 +55,7 @@ def test_counters_and_histograms_follow_the_requests(server, eventually):
 
 
 def test_gauges_rise_and_fall(server, eventually):
-    with server.stream() as (client, _):
+    with server.stream(cancel=True) as (client, _):
         endless = {"text_input": "Hi", "sampling_parameters": {"max_tokens": 8000, "ignore_eos": True}}
         client.async_stream_infer("llm", inputs_of(endless))
         eventually(lambda: scrape(server)["bulkhead:kv_cache_used_blocks"] > 0)

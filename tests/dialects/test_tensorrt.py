@@ -172,7 +172,7 @@ def test_a_request_is_stopped_by_its_id_on_the_model_it_was_sent_to(server, even
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_cancelling_a_grpc_stream_frees_the_engine(server, eventually, stream):
-    with server.stream() as (client, _):
+    with server.stream(cancel=True) as (client, _):
         endless = batch(text_input=COUNTING, max_tokens=8000, end_id=-1, stream=stream)
         client.async_stream_infer("ensemble", inputs_of(endless))
         eventually(lambda: server.status()["running"])

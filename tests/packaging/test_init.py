@@ -93,7 +93,7 @@ def test_a_migrated_repository_serves_old_clients_and_drains(tmp_path):
 
 
 def test_a_front_model_reports_the_death_of_the_engines_process():
-    with running() as server, server.stream() as (client, answers):
+    with running() as server, server.stream(cancel=True) as (client, answers):
         endless = {"text_input": COUNTING, "sampling_parameters": {"max_tokens": 8000, "ignore_eos": True}}
         client.async_stream_infer("llm_infer", inputs_of(endless))
         wait_until_running(server)
