@@ -4,13 +4,14 @@ import threading
 import time
 from functools import cache
 
-from bulkhead.engine.loop import Engine
+from bulkhead.engine.loop import Engine, start_guides
 from bulkhead.engine.params import SamplingParams
 from bulkhead.engine.request import Request
+from bulkhead.guides.helpers.messages import Setup
 from bulkhead.model.loading import load_runner
 from bulkhead.settings import Settings
 from bulkhead_render import Renderer
-from support.models import SMOL
+from support.models import SMOL, VOCABULARY
 
 
 @cache
@@ -18,12 +19,12 @@ def smol_renderer():
     return Renderer.from_pretrained(SMOL)
 
 
-def make_engine(model=SMOL, runner=None, draft_runner=None, **options):
+def make_engine(model=SMOL, runner=None, draft_runner=None, compiler=Setup.compiler, **options):
     """With SmolLM2's tokenizer, whatever the model."""
-    extra = {"compiler": options.pop("compiler")} if "compiler" in options else {}
     settings, renderer = Settings(model=str(model), **{"device": "cpu", **options}), smol_renderer()
+    guides = start_guides(settings, renderer.tokenizer, VOCABULARY, renderer.eos_token_ids, compiler)
     runner = runner or load_runner(settings)
-    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, **extra)
+    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides)
 
 
 def chat_ids(text):

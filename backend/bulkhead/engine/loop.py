@@ -48,6 +48,22 @@ class Stats:
     accepted_tokens: int
 
 
+def start_guides(
+    settings: Settings, tokenizer: Tokenizer, vocabulary: int, eos_ids: tuple[int, ...], compiler: str = Setup.compiler
+) -> GuidePool:
+    """It needs no weights, so it can start while they load."""
+    setup = Setup(
+        Vocabulary(tokenizer.to_str(), vocabulary, tuple(token for token in eos_ids if token < vocabulary)),
+        # One for each open sequence, and some to spare: a cancelled answer keeps its slot until its helper replies.
+        slots=settings.max_queued_seqs + 2 * (settings.max_num_seqs or 256),
+        masks_per_slot=settings.max_draft_tokens + 1,
+        cache_bytes=settings.guide_cache_mb << 20,
+        memory_bytes=(settings.guide_memory_mb + settings.guide_cache_mb) << 20,
+        compiler=compiler,
+    )
+    return GuidePool(setup)
+
+
 class Engine:
     def __init__(
         self,
@@ -56,7 +72,7 @@ class Engine:
         tokenizer: Tokenizer,
         eos_ids: tuple[int, ...],
         draft_runner: Runner | None = None,
-        compiler: str = Setup.compiler,
+        guides: GuidePool | None = None,
     ) -> None:
         capacity = self.capacity = runner.capacity
         self.lexicon = Lexicon(tokenizer, capacity.vocabulary, eos_ids)
@@ -67,26 +83,16 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._unopened: set[Request] = set()
 
-        setup = Setup(
-            Vocabulary(tokenizer.to_str(), capacity.vocabulary, tuple(sorted(self.lexicon.eos_ids))),
-            slots=self._limit + capacity.sequences,  # a cancelled answer keeps its slot until its helper replies
-            masks_per_slot=settings.max_draft_tokens + 1,
-            cache_bytes=settings.guide_cache_mb << 20,
-            memory_bytes=(settings.guide_memory_mb + settings.guide_cache_mb) << 20,
-            compiler=compiler,
-        )
-        quick_helpers = min(4, 1 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
-        self.guides = GuidePool(
-            setup, quick_helpers, lambda answers: self._inbox.put(partial(self._ledger.take, answers))
-        )
+        self.guides = guides or start_guides(settings, tokenizer, capacity.vocabulary, eos_ids)
         speculation = Speculation(settings, capacity, draft_runner)
         scheduler: Scheduler[Sample] = Scheduler(
             capacity.blocks, capacity.sequences, settings.enable_prefix_caching, speculation.lookahead
         )
         self._ledger: Ledger = Ledger(scheduler, speculation, self.guides, overlap=capacity.asynchronous)
         self._executor = Executor(runner, self._ledger, partial(self._await_masks, in_step=True))
+        quick_helpers = min(4, 1 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
         try:
-            self.guides.started.result()
+            self.guides.connect(lambda answers: self._inbox.put(partial(self._ledger.take, answers)), quick_helpers)
         except OSError as error:
             self.guides.close()
             raise ConfigError(str(error)) from error

@@ -1,15 +1,20 @@
 """From settings to a running engine."""
 
-from bulkhead.engine.loop import Engine
+from bulkhead.engine.loop import Engine, start_guides
+from bulkhead.model import loading
+from bulkhead.model.checkpoint import Shape, load_config
 from bulkhead.settings import Settings
 from bulkhead_render import Renderer
 
 
 def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> Engine:
-    from bulkhead.model import loading  # brings torch, which nothing else in the engine needs
-
-    runner = loading.load_runner(settings, device_id)
-    draft_runner = None
-    if settings.draft_model:
-        draft_runner = loading.load_draft_runner(settings.draft_model, settings, runner.capacity, device_id)
-    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner)
+    vocabulary = Shape.of(load_config(settings.model, settings.revision)).vocabulary
+    guides = start_guides(settings, renderer.tokenizer, vocabulary, renderer.eos_token_ids)
+    try:
+        runner, draft_runner = loading.load_runner(settings, device_id), None
+        if settings.draft_model:
+            draft_runner = loading.load_draft_runner(settings.draft_model, settings, runner.capacity, device_id)
+    except BaseException:
+        guides.close()
+        raise
+    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides)

@@ -3,17 +3,16 @@
 import ctypes
 import gc
 import json
-import threading
 import uuid
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
 from bulkhead.engine.start import start_engine
-from bulkhead.errors import BusyError, RequestError
+from bulkhead.errors import RequestError
 from bulkhead.server import decoding, tensorrt
 from bulkhead.server.bundle import Bundle
+from bulkhead.server.intake import Intake
 from bulkhead.server.link import Door
 from bulkhead.server.metrics import Metrics
 from bulkhead.server.outbox import Built, Exchange, Outbox
@@ -22,7 +21,6 @@ from bulkhead.server.startup import loading, model_settings
 from bulkhead.server.tensors import Inputs, Sender, strings
 
 _DRAIN_SECONDS = 20
-_LARGE_BYTES = 64 << 10
 
 
 class TritonPythonModel:
@@ -40,9 +38,7 @@ class TritonPythonModel:
         self._outbox = Outbox()
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = Metrics(labels, self._engine, self._outbox)
-        # Requests that may be slow to decode have threads of their own, so the others never queue behind them.
-        self._lanes = {slow: ThreadPoolExecutor(4 if slow else 2, "intake") for slow in (False, True)}
-        self._lane_room = {False: threading.Semaphore(4096), True: threading.Semaphore(128)}
+        self._intake = Intake(self._submit)
         self._door = Door(self._instance, self._outbox, self._accept)
         gc.collect()
         gc.freeze()  # or every full collection would stop the engine to walk torch and transformers
@@ -61,8 +57,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         """Triton waits for its own requests before it calls this, but not for those of the front models."""
         self._door.close()
-        for lane in self._lanes.values():
-            lane.shutdown()
+        self._intake.close()
         self._engine.close(_DRAIN_SECONDS)
         self._outbox.close()
         self._metrics.close()
@@ -73,27 +68,23 @@ class TritonPythonModel:
             self._report_status(exchange)
         elif inputs.is_stop_order:
             self._outbox.stop_namesakes(exchange)
-        elif self._lane_room[slow := _may_be_slow(inputs)].acquire(blocking=False):
-            self._lanes[slow].submit(self._submit, inputs, exchange, slow)
         else:
-            raise BusyError("too many requests are waiting to be read; try again later")
+            self._intake.submit(inputs, exchange)
 
-    def _submit(self, inputs: Inputs, exchange: Exchange, slow: bool) -> None:
-        with exchange.guard():
-            self._engine.check_room(1)
-            if inputs.dialect == "tensorrt_llm":
-                jobs = tensorrt.decode(inputs, self._renderer, self._engine.lexicon)
-                exchange.responses = tensorrt.Reply(jobs, inputs).responses
-            else:
-                jobs = [decoding.decode(inputs, self._renderer)]
-                reply = Reply(jobs[0], inputs, self._model_name, self._engine.lexicon)
-                exchange.responses = lambda updates: [reply.tensors(updates)]
-            exchange.stream = jobs[0].stream
-            if exchange.stream and not inputs.decoupled:
-                raise RequestError("stream is true, but this model is not decoupled: it gives one response")
-            self._adopted += jobs[0].adopted
-            Bundle(jobs, exchange, self._engine, self._metrics).submit()
-        self._lane_room[slow].release()
+    def _submit(self, inputs: Inputs, exchange: Exchange) -> None:
+        self._engine.check_room(1)
+        if inputs.dialect == "tensorrt_llm":
+            jobs = tensorrt.decode(inputs, self._renderer, self._engine.lexicon)
+            exchange.responses = tensorrt.Reply(jobs, inputs).responses
+        else:
+            jobs = [decoding.decode(inputs, self._renderer)]
+            reply = Reply(jobs[0], inputs, self._model_name, self._engine.lexicon)
+            exchange.responses = lambda updates: [reply.tensors(updates)]
+        exchange.stream = jobs[0].stream
+        if exchange.stream and not inputs.decoupled:
+            raise RequestError("stream is true, but this model is not decoupled: it gives one response")
+        self._adopted += jobs[0].adopted
+        Bundle(jobs, exchange, self._engine, self._metrics).submit()
 
     def _report_status(self, exchange: Exchange) -> None:
         """Triton's own health stays good after a stub dies. An answer to this proves that stub and engine live."""
@@ -110,8 +101,3 @@ class TritonPythonModel:
             **asdict(self._engine.stats()),
         }
         exchange.emit(Built(final=True, responses=[{"status": strings(json.dumps(status))}]))
-
-
-def _may_be_slow(inputs: Inputs) -> bool:
-    texts = [b"".join(tensor) for tensor in inputs.tensors.values() if tensor.dtype == object]
-    return any(len(text) > _LARGE_BYTES or b'"chat_template"' in text for text in texts)

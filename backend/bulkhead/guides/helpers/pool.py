@@ -38,16 +38,16 @@ class _Seat:
 
 
 class GuidePool:
-    def __init__(self, setup: Setup, quick_helpers: int, deliver: Callable[[Answers], None]) -> None:
+    def __init__(self, setup: Setup) -> None:
+        """Starts the helpers in the background. Call `connect` before `send`."""
         self._setup = setup
-        self._deliver = deliver
         self._descriptor = os.memfd_create("masks")
         self._shared = Shared(setup, self._descriptor)
         self.masks = self._shared.masks
         self._zygote = Zygote(setup, self._descriptor)
         self._isolation = Isolation(self._zygote)
         self.planner = Planner(self._zygote, self._isolation, setup.cache_bytes // 4)
-        self._quick: list[Helper | None] = [None] * quick_helpers
+        self._quick: list[Helper | None] = [None]
         self._forking = asyncio.Lock()
         self._seats: dict[Cursor, _Seat] = {}
         self._free_slots = list(reversed(range(setup.slots)))
@@ -55,11 +55,17 @@ class GuidePool:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="guides", daemon=True)
         self._thread.start()
-        self.started = asyncio.run_coroutine_threadsafe(self._warm_up(), self._loop)
+        self._started = asyncio.run_coroutine_threadsafe(self._warm_up(), self._loop)
 
     @property
     def matchers(self) -> int:
         return len(self._seats)
+
+    def connect(self, deliver: Callable[[Answers], None], quick_helpers: int) -> None:
+        """Waits for the first helpers, and raises OSError if there can be none."""
+        self._started.result()
+        self._deliver = deliver
+        self._quick += [None] * (quick_helpers - 1)
 
     def send(self, asks: Sequence[Ask], closed: Sequence[Cursor]) -> None:
         self._loop.call_soon_threadsafe(self._receive, asks, closed)
