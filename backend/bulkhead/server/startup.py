@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,7 +33,8 @@ def model_settings(args: Mapping[str, str], warn: bool = False) -> "Settings":
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Sets up logging, and gives Triton a ConfigError as its one line."""
+    """Sets up logging, ties the stub's life to Triton's, and gives Triton a ConfigError as its one line."""
+    threading.Thread(target=_exit_with_triton, args=[os.getppid()], name="orphan-watch", daemon=True).start()
     logger = logging.getLogger("bulkhead")
     if not logger.handlers:
         # To stderr, which the stub shares with Triton: pb_utils.Logger would make the engine's thread wait.
@@ -42,3 +46,10 @@ def loading() -> Iterator[None]:
     except ConfigError as error:
         logger.error("%s%s", LOAD_ERROR_PREFIX, error)
         raise pb_utils.TritonModelException(f"{LOAD_ERROR_PREFIX}{error}") from None
+
+
+def _exit_with_triton(triton_pid: int) -> None:
+    """A stub whose server was killed in mid-request would otherwise go on generating."""
+    while os.getppid() == triton_pid:
+        time.sleep(1)
+    os._exit(1)
