@@ -29,7 +29,8 @@ class Sabotaged:
     """A real runner whose steps go through `fault` first."""
 
     def __init__(self, runner):
-        self._runner, self.capacity, self.sample = runner, runner.capacity, runner.sample
+        self._runner, self.capacity = runner, runner.capacity
+        self.sample, self.copy_block = runner.sample, runner.copy_block
         self.fault = lambda batch: None
 
     def forward(self, batch):

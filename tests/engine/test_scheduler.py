@@ -33,6 +33,8 @@ class World:
         """The model always says 1, so a draft of ones is right."""
         plan = self.scheduler.schedule(self.budget)
         assert sum(len(span.tokens) for span in plan.values()) <= self.budget
+        for source, target in self.scheduler.copies:
+            self.slots |= {(target, offset): self.slots[source, offset] for offset in range(BLOCK_SIZE)}
         for sequence, span in plan.items():
             assert sequence.ready and span.tokens
             known = sequence.tokens[: span.start] + list(span.tokens)
@@ -124,6 +126,14 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     world.drain()
     assert world.computed == 64 + 8 * 5
     assert [sequence.cached for sequence in sequences] == [0] + [64] * 7
+
+
+def test_a_prefix_is_reused_to_the_token_but_the_last_is_always_computed():
+    world = World(64, 8, budget=512)
+    for prompt, cached in (([7] * 40, 0), ([7] * 32, 31), ([7] * 27 + [8] * 9, 27), ([7] * 3, 2), ([9] * 20, 0)):
+        sequence = world.add(prompt, 1)
+        world.drain()
+        assert sequence.cached == cached
 
 
 def test_a_long_prompt_does_not_freeze_a_stream():

@@ -26,6 +26,9 @@ def check_against(reference, model, prompts, kernels):
         calls = [Call(engine, prompt, max_tokens=NEW_TOKENS, ignore_eos=True) for prompt in prompts]
         assert [call.tokens() for call in calls] == expected
         assert engine.stats().preemptions and engine.stats().cached_tokens
+        # Asked again, the last prompt is cached to within a token, and so in part copied.
+        again = Call(engine, prompts[-1], max_tokens=NEW_TOKENS, ignore_eos=True)
+        assert again.tokens() == expected[-1] and again.wait().cached_tokens == len(prompts[-1]) - 1
         assert_nothing_left(engine)
     finally:
         engine.close()

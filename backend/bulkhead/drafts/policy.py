@@ -11,6 +11,7 @@ _FIRST_RATES = {
     "ngram": {f"ngram-{length}": length / (length + 2) for length in LENGTHS},
     "model": {"model": 0.6},
 }
+_BOOKKEEPING_ROWS = 0.15
 _MEMORY = 50  # guesses
 
 
@@ -26,10 +27,11 @@ class DraftPolicy:
     def budget(self, group: Hashable, running: int, room: int) -> Budget:
         """`room` is how many tokens the answer may still have.
 
-        A step costs about `free_rows + rows`. A wrong guess wastes a row, and a right one saves its sequence's share
-        of the fixed part, so a guess pays when its chance is above running / (running + free_rows).
+        A wrong guess wastes a row. A right one saves its sequence a step's bookkeeping, and its share of the step's
+        fixed cost: reading the weights, which is worth `free_rows` when alone and hides behind a larger batch's work.
         """
-        threshold = running / (running + self._free_rows)
+        fixed = self._free_rows**2 / (self._free_rows + running)
+        threshold = 1 / (1 + _BOOKKEEPING_ROWS + fixed / running)
         return Budget(min(self.max_length, room - 1), threshold, self._rates[group])
 
     def score(self, group: Hashable, draft: Draft, chosen: Sequence[int]) -> None:

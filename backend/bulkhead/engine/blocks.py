@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from bulkhead.model.batch import BLOCK_SIZE
 
@@ -16,6 +17,15 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
     return hashes
 
 
+class Content(NamedTuple):
+    """What a full block stands for."""
+
+    digest: bytes
+    parent: bytes
+    """The hash of the block before it; empty for the first."""
+    tokens: Sequence[int]
+
+
 class BlockPool:
     """A released block stays findable by its hash until its memory is needed, oldest first."""
 
@@ -25,7 +35,8 @@ class BlockPool:
         self._blank = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._by_start: dict[tuple[bytes, int], int] = {}  # the newest after each prefix and first token
+        self._contents: dict[int, Content] = {}
 
     @property
     def free(self) -> int:
@@ -39,6 +50,13 @@ class BlockPool:
                 break
             found.append(self._by_hash[digest])
         return found
+
+    def find_similar(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, int]:
+        """A block after `parent` that starts like `tokens`, and for how many of them, which may be none."""
+        if not tokens or (block := self._by_start.get((parent, tokens[0]))) is None:
+            return 0, 0
+        same = [ours == theirs for ours, theirs in zip(tokens, self._contents[block].tokens, strict=False)]
+        return block, [*same, False].index(False)
 
     def take(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold `cached` and `count` new blocks; or nothing, if there is no room."""
@@ -58,20 +76,22 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if block in self._hash_of:
+            if block in self._contents:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, digest: bytes) -> None:
-        if digest not in self._by_hash:
-            self._by_hash[digest] = block
-            self._hash_of[block] = digest
+    def publish(self, block: int, content: Content) -> None:
+        if content.digest not in self._by_hash:
+            self._by_hash[content.digest] = self._by_start[content.parent, content.tokens[0]] = block
+            self._contents[block] = content
 
     def forget(self, block: int) -> None:
         """Let no later sequence find this block."""
-        if digest := self._hash_of.pop(block, None):
-            del self._by_hash[digest]
+        if content := self._contents.pop(block, None):
+            del self._by_hash[content.digest]
+            if self._by_start.get(start := (content.parent, content.tokens[0])) == block:
+                del self._by_start[start]
 
     def _new_block(self) -> int:
         if self._blank:

@@ -28,6 +28,9 @@ class Executor:
         plan = self._scheduler.schedule(self._budget)
         if not plan:
             return False
+        for source, target in self._scheduler.copies:  # once: a retry could find the source overwritten
+            self._runner.copy_block(source, target)
+            self._ledger.speculation.copy_block(source, target)
         for sample in self._run(plan):
             self._run_alone(sample, plan)
         return True

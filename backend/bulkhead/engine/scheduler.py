@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from bulkhead.engine.blocks import BlockPool, extend_hashes
+from bulkhead.engine.blocks import BlockPool, Content, extend_hashes
 from bulkhead.model.batch import BLOCK_SIZE, Span
 
 
@@ -40,6 +40,8 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
+        self.copies: list[tuple[int, int]] = []
+        """Blocks to copy, from and to and in this order, before the last plan runs."""
         self._max_running = max_running
         self._prefix_caching = prefix_caching
         self._lookahead = lookahead
@@ -67,10 +69,11 @@ class Scheduler(Generic[S]):
         if self._prefix_caching:
             hashes = extend_hashes(sequence.hashes, sequence.tokens)
             for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], hashes[index])
+                self.pool.publish(sequence.blocks[index], Content(hashes[index], *_block_at(sequence, index)))
         sequence.computed = computed
 
     def schedule(self, budget: int) -> Plan[S]:
+        self.copies = []
         has_room = self._make_room()
         plan: Plan[S] = {}
         decoding = [sequence for sequence in self.running if sequence.ready and sequence.pending == 1][:budget]
@@ -112,12 +115,17 @@ class Scheduler(Generic[S]):
             missing = self._next_hash(sequence, len(cached) * BLOCK_SIZE)
             if missing and missing in underway:
                 continue  # this step computes its next block: wait, and share it
+            # A shared prefix seldom ends with a block. The rest of it is copied from a block that starts alike.
+            similar, alike = self.pool.find_similar(*_block_at(sequence, len(cached)))
+            alike = min(alike, len(sequence.tokens) - 1 - len(cached) * BLOCK_SIZE)
             blocks = self.pool.take(_blocks_for(len(sequence.tokens)) - len(cached), cached)
             if blocks is None:
                 return  # shorter prompts must not overtake it for ever
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_SIZE
+            sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_SIZE + alike
+            if alike and similar != blocks[len(cached)]:
+                self.copies.append((similar, blocks[len(cached)]))
             if sequence.cached is None:
                 sequence.cached = sequence.computed
             plan[sequence] = self._span(sequence, budget)
@@ -148,6 +156,11 @@ class Scheduler(Generic[S]):
             if index < min(len(sequence.hashes), (len(sequence.tokens) - 1) // BLOCK_SIZE)
             else None
         )
+
+
+def _block_at(sequence: Sequence, index: int) -> tuple[bytes, list[int]]:
+    """The hash of the block before, and this block's tokens."""
+    return sequence.hashes[index - 1] if index else b"", sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
 
 
 def _blocks_for(tokens: int) -> int:

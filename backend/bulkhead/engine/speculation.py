@@ -44,6 +44,10 @@ class Speculation:
             self._policy.score(_group(sample), sample.guesses, chosen)
         self.adopt(sample, Draft())
 
+    def copy_block(self, source: int, target: int) -> None:
+        if self._draft_runner:
+            self._draft_runner.copy_block(source, target)
+
     def hints(self, ran: Mapping[Sample, Span], running: int) -> dict[Sample, list[int]]:
         """The draft model's guesses. It first catches up on what the target computed, since both share the blocks."""
         if not self._draft_runner:

@@ -24,6 +24,8 @@ class Variant:
 
 
 class PagedCache(Protocol):
+    def copy_block(self, source: int, target: int) -> None: ...
+
     def begin(self, batch: Batch) -> None:
         """Prepare for the `attend` calls of one forward pass."""
 
@@ -41,6 +43,11 @@ class TorchCache:
     ) -> None:
         self._keys = torch.empty(layers, blocks * BLOCK_SIZE, kv_heads, head_size, dtype=dtype, device=device)
         self._values = torch.empty_like(self._keys)
+
+    def copy_block(self, source: int, target: int) -> None:
+        for store in (self._keys, self._values):
+            blocks = store.unflatten(1, (-1, BLOCK_SIZE))
+            blocks[:, target] = blocks[:, source]
 
     def begin(self, batch: Batch) -> None:
         device = self._keys.device

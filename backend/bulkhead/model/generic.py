@@ -26,6 +26,10 @@ class GenericRunner:
         self._sample = sample
 
     @torch.inference_mode()
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache.copy_block(source, target)
+
+    @torch.inference_mode()
     def forward(self, batch: Batch) -> None:
         tokens, positions, sampled = (
             torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)

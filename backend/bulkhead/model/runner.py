@@ -26,9 +26,12 @@ class Capacity:
 
 
 class Runner(Protocol):
-    """A model and its KV cache. Both calls may raise MemoryError or DeviceLostError, and may be repeated."""
+    """A model and its KV cache. `forward` and `sample` may raise MemoryError or DeviceLostError, and may be repeated."""
 
     capacity: Capacity
+
+    def copy_block(self, source: int, target: int) -> None:
+        """In every layer. It allocates nothing, so it fails only with the device."""
 
     def forward(self, batch: Batch) -> None:
         """Write the batch's keys and values to the cache, and get ready to sample `batch.sampled`."""

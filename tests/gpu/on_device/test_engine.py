@@ -24,6 +24,10 @@ def test_guided_and_drafted_requests_share_steps():
         assert plain.tokens() == generate(reference, [5, 6, 7], 6)
         assert re.fullmatch("id=[0-9][x-z]", guided.text) and guided.reason == "stop"
         assert engine.stats().accepted_tokens > 0
+        assert Call(engine, list(range(10, 27)), max_tokens=1).tokens()
+        alike = [*range(10, 19), 5]  # its first nine tokens are copied from a block of the prompt before
+        assert Call(engine, alike, max_tokens=2, ignore_eos=True).tokens() == generate(reference, alike, 2)
+        assert engine.stats().cached_tokens == 9
         assert_nothing_left(engine)
     finally:
         engine.close()

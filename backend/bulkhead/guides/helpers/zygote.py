@@ -23,12 +23,14 @@ def main(control: socket.socket, shared_descriptor: int) -> None:
     _die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, but open requests still drain
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.modules["triton"] = None  # type: ignore[assignment]  # xgrammar would load this GPU compiler: 100 MB, unused
     setup: Setup = pickle.load(sys.stdin.buffer)
     compiler = pkgutil.resolve_name(setup.compiler)(setup.vocabulary)
     worker = Worker(compiler, setup, Shared(setup, shared_descriptor))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # xgrammar's bindings would spend seconds on a backtrace first
     gc.freeze()  # or each helper's collector would copy every page
+    ctypes.CDLL(None).malloc_trim(0)
     control.send(b"ready")
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:

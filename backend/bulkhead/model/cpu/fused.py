@@ -25,7 +25,8 @@ class FusedRunner:
         self._library = library
         self._is_bf16 = model.dtype == torch.bfloat16
         self._arena = operations.Arena()
-        self._held: list[object] = [cache]  # what the native structures point to
+        self._cache = cache
+        self._held: list[object] = []  # what the native structures point to
 
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
         packed_embedding = self._pack(llama.Projection(embedding, None))
@@ -44,15 +45,18 @@ class FusedRunner:
         self._stream = torch.empty(capacity.batch_tokens, model.config.hidden_size, dtype=torch.float32)
         self._logits = torch.empty(capacity.batch_tokens, self._model.head.columns, dtype=torch.float32)
 
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache.copy_block(source, target)
+
     def forward(self, batch: Batch) -> None:
         if len(batch.tokens) > len(self._stream):
             raise ValueError(f"a batch of {len(batch.tokens)} tokens is over the limit of {len(self._stream)}")
-        self._sampled = batch.sampled
-        self._library.call("forward", self._is_bf16, self._model, native.Batch.of(batch), self._stream)
+        sampled = (batch.sampled, len(batch.sampled))
+        self._library.call("forward", self._is_bf16, self._model, native.Batch.of(batch), *sampled, self._stream)
 
     def sample(self, rows: SampleRows) -> Sampled:
-        logits, described = self._logits[: len(self._sampled)], native.SampleRows.of(rows)
-        self._library.call("logits", self._is_bf16, self._model, self._stream, self._sampled, described, logits)
+        logits, described = self._logits[: len(rows.temperature)], native.SampleRows.of(rows)
+        self._library.call("logits", self._is_bf16, self._model, self._stream, described, logits)
         return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
 
     def _describe(self, layer: llama.Layer, index: int, cache: operations.NativeCache) -> native.LlamaLayer:

@@ -75,6 +75,9 @@ class NativeCache:
         sizes = (self._shape.heads, self._shape.kv_heads, self._shape.head_size, variant.window or 0)
         return native.Attention(*pointers, *sizes, variant.scale, variant.soft_cap or 0)
 
+    def copy_block(self, source: int, target: int) -> None:
+        self._store[:, :, target] = self._store[:, :, source]
+
     def begin(self, batch: Batch) -> None:
         self._batch = batch
 

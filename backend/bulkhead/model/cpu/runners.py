@@ -25,7 +25,7 @@ from bulkhead.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_CACHE_TOKENS = 32768
+_CACHE_TOKENS = 16384
 
 
 def best_dtype(settings: Settings, config: Any) -> torch.dtype:

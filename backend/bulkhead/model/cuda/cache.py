@@ -16,8 +16,12 @@ class KernelCache:
 
     def __init__(self, device: Device, shape: Shape, capacity: Capacity, dtype: torch.dtype) -> None:
         size = (shape.layers, 2, capacity.blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size)
-        self.layers = torch.empty(size, dtype=dtype, device=device.where).unbind()
+        store = torch.empty(size, dtype=dtype, device=device.where)
+        self.layers, self._blocks = store.unbind(), store.unflatten(2, (-1, BLOCK_SIZE)).movedim(2, 0)
         self.steps = StepBuffer(device, shape, capacity)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
 
     def begin(self, batch: Batch) -> None:
         self._step = self.steps.write(batch)

@@ -38,6 +38,10 @@ class FusedRunner:
             self._graphs[bucket] = record(partial(self._run_layers, self._cache.steps.write(batch, bucket)))
 
     @torch.inference_mode()
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache.copy_block(source, target)
+
+    @torch.inference_mode()
     def forward(self, batch: Batch) -> None:
         bucket = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
         step = self._cache.steps.write(batch, bucket)

@@ -16,6 +16,10 @@ class GuardedRunner:
         self._device = device
         self._runner = runner
 
+    def copy_block(self, source: int, target: int) -> None:
+        with self._device.in_use():
+            self._runner.copy_block(source, target)
+
     def forward(self, batch: Batch) -> None:
         capacity = self.capacity
         if len(batch.tokens) > capacity.batch_tokens or len(batch.block_tables) > capacity.sequences:

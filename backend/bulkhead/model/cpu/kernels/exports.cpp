@@ -55,15 +55,15 @@ EXPORT int attention(int is_bf16, const Attention* layer, const Batch* batch, co
   });
 }
 
-EXPORT int forward(int is_bf16, const Llama* model, const Batch* batch, float* stream) {
-  return guarded(is_bf16, [&](auto weight) { llama_forward<decltype(weight)>(*pool, *model, *batch, stream); });
+EXPORT int forward(int is_bf16, const Llama* model, const Batch* batch, const int32_t* sampled, int count, float* stream) {
+  return guarded(is_bf16,
+                 [&](auto weight) { llama_forward<decltype(weight)>(*pool, *model, *batch, sampled, count, stream); });
 }
 
-EXPORT int logits(int is_bf16, const Llama* model, const float* stream, const int32_t* indices, const SampleRows* rows,
-                  float* out) {
+EXPORT int logits(int is_bf16, const Llama* model, const float* stream, const SampleRows* rows, float* out) {
   return guarded(is_bf16, [&](auto weight) {
-    llama_logits<decltype(weight)>(*pool, *model, stream, indices, rows->count, rows->masks, rows->mask_rows,
-                                   rows->mask_words, out);
+    llama_logits<decltype(weight)>(*pool, *model, stream, rows->count, rows->masks, rows->mask_rows, rows->mask_words,
+                                   out);
   });
 }
 

@@ -1,6 +1,8 @@
 // A whole forward pass of a Llama-shaped decoder, so that a step costs Python one call.
 #pragma once
 
+#include <numeric>
+
 #include "attention.h"
 #include "matmul.h"
 
@@ -58,31 +60,33 @@ void each_token(Pool& pool, int tokens, Body body) {
   });
 }
 
-// Leaves the residual stream, [batch.size][hidden], in `stream`.
+// `stream` has room for [batch.size][hidden]. The final residuals of the `sampled` tokens end up in its first rows.
 template <class Weight>
-void llama_forward(Pool& pool, const Llama& model, const Batch& batch, float* stream) {
+void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int32_t* sampled, int count,
+                   float* stream) {
   static Scratch scratch[4];
-  const LlamaLayer& shape = model.layers[0];
-  const size_t hidden = model.embedding.depth, qkv_width = shape.qkv.columns;
-  const Tiles<Weight> normed(scratch[0], batch.size, hidden), attended(scratch[1], batch.size, shape.output.depth);
-  const Tiles<Weight> gated(scratch[2], batch.size, shape.down.depth);
-  float* qkv = scratch[3].get<float>(batch.size * qkv_width);
+  const size_t hidden = model.embedding.depth, qkv_width = model.layers->qkv.columns;
+  float* qkv = scratch[0].get<float>(batch.size * qkv_width);
+  int rows = batch.size;
+  std::vector<int> row_of(rows);  // by token; -1 once it is dropped
+  std::iota(row_of.begin(), row_of.end(), 0);
 
-  auto normalise_stream = [&](const float* weight) {
-    each_token(pool, batch.size, [&](int token) {
-      auto* row = normed.row(token);
-      normalise(stream + token * hidden, weight, hidden, model.epsilon,
-                [&](int at, Floats value) { store(row + normed.offset(at), value); });
+  auto normalised = [&](const float* weight) {
+    const Tiles<Weight> tiles(scratch[1], rows, hidden);
+    each_token(pool, rows, [&](int row) {
+      auto* to = tiles.row(row);
+      normalise(stream + row * hidden, weight, hidden, model.epsilon,
+                [&](int at, Floats value) { store(to + tiles.offset(at), value); });
     });
+    return tiles;
   };
 
-  each_token(pool, batch.size,
+  each_token(pool, rows,
              [&](int token) { embed<Weight>(model.embedding, batch.tokens[token], stream + token * hidden); });
-  for (const LlamaLayer* layer = model.layers; layer < model.layers + model.layer_count; layer++) {
+  for (const LlamaLayer *layer = model.layers, *last = layer + model.layer_count - 1; layer <= last; layer++) {
     const Attention& attention = layer->attention;
-    normalise_stream(layer->attention_norm);
-    multiply(pool, normed, layer->qkv, write_to(qkv, qkv_width));
-    each_token(pool, batch.size, [&](int token) {
+    multiply(pool, normalised(layer->attention_norm), layer->qkv, write_to(qkv, qkv_width));
+    each_token(pool, rows, [&](int token) {
       const int size = attention.head_size;
       float *queries = qkv + token * qkv_width, *keys = queries + attention.heads * size;
       const float* rotation = model.rotations + size_t(batch.positions[token]) * size;
@@ -92,23 +96,32 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, float* st
       }
       write_cache<Weight>(attention, batch.slots[token], keys, keys + attention.kv_heads * size);
     });
+    if (layer == last) {  // the cache is complete, so only the tokens that need logits go on
+      if ((rows = count) == 0) return;
+      std::fill(row_of.begin(), row_of.end(), -1);
+      for (int row = 0; row < rows; row++) {
+        row_of[sampled[row]] = row;
+        std::memmove(stream + row * hidden, stream + sampled[row] * hidden, hidden * sizeof(float));
+      }
+    }
+
+    const Tiles<Weight> attended(scratch[2], rows, layer->output.depth), gated(scratch[3], rows, layer->down.depth);
     attend<Weight>(pool, attention, batch, qkv, qkv_width, [&](int token, int column, Floats value) {
-      store(attended.row(token) + attended.offset(column), value);
+      if (row_of[token] >= 0) store(attended.row(row_of[token]) + attended.offset(column), value);
     });
     multiply(pool, attended, layer->output, add_to(stream, hidden));
-    normalise_stream(layer->mlp_norm);
-    multiply(pool, normed, layer->gate_up, [&](int token, int column, Floats gate, Floats up) {
-      store(gated.row(token) + gated.offset(column / 2), gate / (1.f + exponential(-gate)) * up);
+    multiply(pool, normalised(layer->mlp_norm), layer->gate_up, [&](int row, int column, Floats gate, Floats up) {
+      store(gated.row(row) + gated.offset(column / 2), gate / (1.f + exponential(-gate)) * up);
     });
     multiply(pool, gated, layer->down, add_to(stream, hidden));
   }
 }
 
-// Logits, [count][head.columns], for the given rows of the stream. Where a row's mask allows only a few tokens, as it
+// Logits, [count][head.columns], for the first rows of the stream. Where a row's mask allows only a few tokens, as it
 // does for the keys and punctuation of JSON, only their panels are computed and the rest is left unwritten.
 template <class Weight>
-void llama_logits(Pool& pool, const Llama& model, const float* stream, const int32_t* rows, int count,
-                  const uint32_t* masks, const int32_t* mask_rows, int mask_words, float* logits) {
+void llama_logits(Pool& pool, const Llama& model, const float* stream, int count, const uint32_t* masks,
+                  const int32_t* mask_rows, int mask_words, float* logits) {
   const size_t hidden = model.head.depth, width = model.head.columns;
   const int panels = width / PANEL;
   auto allows = [&](int index, int panel) {
@@ -116,7 +129,7 @@ void llama_logits(Pool& pool, const Llama& model, const float* stream, const int
     return (word >> panel * PANEL % 32 & ~0u >> (32 - PANEL)) != 0;
   };
   auto set_row = [&](const Tiles<Weight>& tiles, int row, int index) {
-    normalise(stream + rows[index] * hidden, model.final_norm, hidden, model.epsilon,
+    normalise(stream + index * hidden, model.final_norm, hidden, model.epsilon,
               [&](int at, Floats value) { store(tiles.row(row) + tiles.offset(at), value); });
   };
 
