@@ -32,4 +32,4 @@ class Guide:
     free_text: bool = False
     """The answer is free text that may hold guided parts (`tool_choice: "auto"`), so `stop` applies outside those."""
     reserved: tuple[str, str] | None = None
-    """A text and a structural tag: an answer that starts with the text is read as calls, so it must fit that tag too."""
+    """A text and a structural tag: an answer that starts with the text is read as calls, so it must fit the tag."""

@@ -26,7 +26,7 @@ class Capacity:
 
 
 class Runner(Protocol):
-    """A model and its KV cache. `forward` and `sample` may raise MemoryError or DeviceLostError, and may be repeated."""
+    """A model and its KV cache. `forward` and `sample` may raise MemoryError or DeviceLostError, and be retried."""
 
     capacity: Capacity
 
