@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import random
-import socket
 import subprocess
 import sys
 import time
@@ -19,17 +18,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from servers import HOST, MODEL, free_ports
+
 from bulkhead.launch.triton import REPOSITORY, Endpoints, Triton
 
 Json = dict[str, Any]
 
-HOST = "127.0.0.1"
 WORDS = "river stone market window letter garden engine winter bridge candle forest silver morning island".split()  # noqa: SIM905
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
 def post(port: int, path: str, body: Json) -> Json:
@@ -91,7 +86,7 @@ def converse(name: str, send: Callable[[Json], Json], args: argparse.Namespace) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     for name, default in (("conversations", 12), ("turns", 4), ("clients", 4), ("seed", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()

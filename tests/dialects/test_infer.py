@@ -10,6 +10,7 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
 from bulkhead.launch.triton import REPOSITORY
+from support import eventually
 from support.server import inputs_of
 
 COUNTING = "one, two, three, four,"
@@ -52,7 +53,7 @@ def test_an_error_keeps_its_grpc_code(server, tensors, message):
         assert raised.value.status() == "StatusCode.INVALID_ARGUMENT"
 
 
-def test_a_short_request_overtakes_many_long_ones_which_can_be_cancelled(server, eventually):
+def test_a_short_request_overtakes_many_long_ones_which_can_be_cancelled(server):
     """More of them than the 32 threads that Triton has for calls between models."""
     long = inputs_of({"text_input": COUNTING, "sampling_parameters": {"max_tokens": 8000, "ignore_eos": True}})
     short = {"text_input": COUNTING, "sampling_parameters": {"max_tokens": 2, "temperature": 0}}

@@ -6,6 +6,7 @@ import uuid
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from support import eventually
 from support.server import inputs_of
 
 
@@ -18,7 +19,7 @@ def scrape(server):
     return {f"{sample.name} {sample.labels.get('tier', '')}".strip(): sample.value for sample in ours}
 
 
-def test_counters_and_histograms_follow_the_requests(server, eventually):
+def test_counters_and_histograms_follow_the_requests(server):
     def settled():
         """A failure is the last thing to happen, so once it shows, so does all that came before."""
         key = "bulkhead:failed_requests_total template"
@@ -54,7 +55,7 @@ def test_counters_and_histograms_follow_the_requests(server, eventually):
     assert failures == {"request": 1, "guide": 1, "step": 0}
 
 
-def test_gauges_rise_and_fall(server, eventually):
+def test_gauges_rise_and_fall(server):
     with server.stream(cancel=True) as (client, _):
         endless = {"text_input": "Hi", "sampling_parameters": {"max_tokens": 8000, "ignore_eos": True}}
         client.async_stream_infer("llm", inputs_of(endless))

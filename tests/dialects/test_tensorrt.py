@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from support import eventually
 from support.server import inputs_of
 
 COUNTING = "one, two, three, four,"
@@ -80,7 +81,7 @@ def test_rows_and_sequences_are_told_apart_by_their_indices(server, stream):
 @pytest.mark.parametrize(
     ("prompt", "guide", "cause"), [("", "a", "the prompt is empty"), ("a", "(", "Guided decoding")]
 )
-def test_a_row_that_fails_ends_its_whole_batch(server, eventually, prompt, guide, cause):
+def test_a_row_that_fails_ends_its_whole_batch(server, prompt, guide, cause):
     tensors = batch(2, max_tokens=4000, end_id=-1)
     tensors["text_input"] = np.array([[COUNTING], [prompt]], dtype=object)
     tensors["guided_decoding_guide_type"] = np.array([[""], ["regex"]], dtype=object)
@@ -158,7 +159,7 @@ def test_a_refusal_keeps_its_code_and_cause(server, fields, message):
     assert status == 400 and body["error"].startswith(message) and body["error"].count("request id 'r1'") == 1
 
 
-def test_a_request_is_stopped_by_its_id_on_the_model_it_was_sent_to(server, eventually):
+def test_a_request_is_stopped_by_its_id_on_the_model_it_was_sent_to(server):
     with server.stream() as (client, answers):
         endless = batch(text_input=COUNTING, max_tokens=4000, end_id=-1)
         client.async_stream_infer("ensemble", inputs_of(endless), request_id="7")
@@ -171,7 +172,7 @@ def test_a_request_is_stopped_by_its_id_on_the_model_it_was_sent_to(server, even
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_cancelling_a_grpc_stream_frees_the_engine(server, eventually, stream):
+def test_cancelling_a_grpc_stream_frees_the_engine(server, stream):
     with server.stream(cancel=True) as (client, _):
         endless = batch(text_input=COUNTING, max_tokens=8000, end_id=-1, stream=stream)
         client.async_stream_infer("ensemble", inputs_of(endless))
@@ -179,7 +180,7 @@ def test_cancelling_a_grpc_stream_frees_the_engine(server, eventually, stream):
     eventually(server.is_idle, seconds=10)
 
 
-def test_closing_an_http_stream_frees_the_engine(server, eventually):
+def test_closing_an_http_stream_frees_the_engine(server):
     connection = HTTPConnection("127.0.0.1", server.endpoints.http)
     body = {"text_input": COUNTING, "max_tokens": 8000, "end_id": -1, "stream": True}
     connection.request("POST", "/v2/models/ensemble/generate_stream", json.dumps(body))

@@ -8,6 +8,7 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
+from support import eventually
 from support.server import inputs_of
 
 PROMPT = "What is the Triton Inference Server?"
@@ -150,7 +151,7 @@ def test_text_that_is_not_utf8_is_refused(server):
 
 
 @pytest.mark.parametrize("model", ["llm", "chat"])
-def test_a_request_is_stopped_by_its_id_also_inside_an_ensemble(server, eventually, model):
+def test_a_request_is_stopped_by_its_id_also_inside_an_ensemble(server, model):
     request = {"chat_request": {"messages": [{"role": "user", "content": PROMPT}], **ENDLESS}}
     with server.stream() as (client, answers):
         for request_id in ("doomed", "spared"):

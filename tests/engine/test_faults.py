@@ -11,7 +11,8 @@ from bulkhead.model.loading import load_runner
 from bulkhead.model.runner import DeviceLostError
 from bulkhead.settings import Settings
 from bulkhead_render import Guide
-from support.engines import Call, assert_nothing_left, eventually, make_engine, smol_renderer
+from support import eventually
+from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
 from support.models import tiny_model
 
 PROMPT = list(range(300, 340))

@@ -13,8 +13,8 @@ from bulkhead.drafts.policy import DraftPolicy
 from bulkhead.model.loading import load_draft_runner, load_runner
 from bulkhead.settings import Settings
 from bulkhead_render import Guide, Reasoning
+from support import SMOL
 from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
-from support.models import SMOL
 
 FIELDS = {"traveller_name": {"type": "string", "maxLength": 30}, "destination": {"enum": ["Valparaiso", "Reykjavik"]}}
 TRIP = Guide("json_schema", json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}))

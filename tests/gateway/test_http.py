@@ -7,7 +7,8 @@ import pytest
 
 from bulkhead.errors import BusyError, GuideError
 from bulkhead.gateway.failures import Refusal, worker_failure
-from support.commands import chat, eventually
+from support import eventually
+from support.commands import chat
 
 CHAT = "/v1/chat/completions"
 

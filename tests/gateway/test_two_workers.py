@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support.commands import chat, data_of, eventually, started
+from support import eventually
+from support.commands import chat, data_of, started
 from support.server import running
 
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }} says: {{ m.content }}\n{% endfor %}assistant says:"

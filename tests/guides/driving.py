@@ -9,8 +9,9 @@ import numpy as np
 from bulkhead.guides.tokens import has, unpack
 from bulkhead.guides.verdicts import Judge, load_vocabulary
 from bulkhead_render.guide import Guide
+from support import SMOL
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = SMOL
 
 
 @cache

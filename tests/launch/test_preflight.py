@@ -11,8 +11,9 @@ from bulkhead.launch import preflight
 from bulkhead.launch.installation import Installation
 from bulkhead.launch.repository import find_engine
 from bulkhead.settings import Settings
+from support import SMOL
 from support.commands import BULKHEAD
-from support.server import SMOL, free_ports
+from support.server import free_ports
 
 
 def refusal(*flags, command="serve"):

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from bulkhead.launch.triton import REPOSITORY
-from support.commands import alive, chat, data_of, eventually, started
+from support import eventually
+from support.commands import alive, chat, data_of, started
 
 CHAT = "/v1/chat/completions"
 

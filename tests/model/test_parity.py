@@ -11,8 +11,9 @@ from bulkhead.errors import ConfigError
 from bulkhead.model.cpu.fused import FusedRunner
 from bulkhead.model.loading import load_runner
 from bulkhead.settings import Settings
+from support import SMOL
 from support.engines import Call, assert_nothing_left, chat_ids, make_engine
-from support.models import FAMILIES, SMOL, generate, tiny_config, tiny_model
+from support.models import FAMILIES, generate, tiny_config, tiny_model
 
 NEW_TOKENS = 20
 SQUEEZED = {"max_num_batched_tokens": 13, "kv_cache_tokens": 112}

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from bulkhead.cli import main
-from support.server import SMOL, inputs_of, running
+from support import SMOL
+from support.server import inputs_of, running
 
 COUNTING = "one, two, three, four,"
 

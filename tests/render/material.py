@@ -11,8 +11,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from bulkhead_render import CallArguments, CallStart, Content, Renderer, RenderOptions, Thought
 from bulkhead_render.checkpoint import Checkpoint
+from support import SMOL
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = SMOL
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 SPECIAL = ("</s>", "<s>", "<|im_start|>", "<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]")
 ADDED = ("<tool_call>", "</tool_call>", "<tool_response>", "<think>", "</think>")

@@ -1,6 +1,6 @@
 import pytest
 
-from support.engines import eventually
+from support import eventually
 
 
 @pytest.fixture(autouse=True)

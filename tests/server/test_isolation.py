@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from support import eventually
 from support.chats import PET, assert_valid, chat, guided
-from support.engines import eventually
 from support.server import inputs_of
 
 GUIDE, TEMPLATE, REQUEST = "Guided decoding error: ", "Chat template error: ", "Invalid request: "

@@ -6,24 +6,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.server import SMOL, free_ports
+from support import SMOL, eventually
+from support.server import free_ports
 
 BULKHEAD = [sys.executable, "-m", "bulkhead"]
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.05)
-    return result
 
 
 def alive(process):

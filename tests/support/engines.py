@@ -1,7 +1,6 @@
 """Driving an engine in the test's own process."""
 
 import threading
-import time
 from functools import cache
 
 from bulkhead.engine.loop import Engine, start_guides
@@ -11,7 +10,8 @@ from bulkhead.guides.helpers.messages import Setup
 from bulkhead.model.loading import load_runner
 from bulkhead.settings import Settings
 from bulkhead_render import Renderer
-from support.models import SMOL, VOCABULARY
+from support import SMOL, eventually
+from support.models import VOCABULARY
 
 
 @cache
@@ -69,14 +69,6 @@ class Call:
     @property
     def error(self):
         return str(self.wait().error)
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
 
 
 def assert_nothing_left(engine):

@@ -3,7 +3,6 @@
 import torch
 import transformers
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 49152  # SmolLM2's, so that tiny models can use its tokenizer
 
 _COMMON = {

@@ -12,8 +12,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
 from bulkhead.launch.triton import REPOSITORY, Endpoints, Triton
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from support import SMOL
 
 
 def free_ports(count):
