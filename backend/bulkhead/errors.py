@@ -15,6 +15,7 @@ __all__ = [
     "ServerError",
     "StoppedError",
     "TemplateError",
+    "first_line",
 ]
 
 LOAD_ERROR_PREFIX = "Bulkhead cannot start: "
@@ -57,3 +58,7 @@ class StoppedError(ServerError):
 
 
 Failure = RenderError | ServerError
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from bulkhead.errors import ConfigError, RenderError
+from bulkhead.errors import ConfigError, RenderError, first_line
 from bulkhead.vllm_settings import from_vllm
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import load_json, shown
@@ -99,9 +99,10 @@ def load_settings(
     path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
 ) -> Settings:
     """Read a `model.json`. The environment overrides it, and `overrides` both. `warn` logs the ignored keys."""
-    values = _with_paths_resolved(_our_keys(_read(path), str(path), warn), path.parent)
-    variable = os.environ.get(OVERRIDES_VARIABLE, "").strip() if environment else ""
-    outside = _our_keys(variable or "{}", OVERRIDES_VARIABLE, warn) | dict(overrides or {})
+    values = _with_paths_resolved(_our_keys(_json_object(_read(path), str(path)), str(path), warn), path.parent)
+    given = with_environment(overrides or {}) if environment else dict(overrides or {})
+    outside = _our_keys(given, "settings", warn)
+    values = {key: value for key, value in values.items() if given.get(key, value) is not None}  # null is the default
     try:
         return Settings(**values | _with_paths_resolved(outside, Path.cwd()))
     except ValidationError as error:
@@ -110,8 +111,8 @@ def load_settings(
         raise ConfigError(f"{'settings' if key in outside else path}: {_explain(key, problem)}") from None
 
 
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return _json_object(os.environ.get(OVERRIDES_VARIABLE, "").strip() or "{}", OVERRIDES_VARIABLE) | dict(overrides)
 
 
 def _read(path: Path) -> str:
@@ -123,15 +124,19 @@ def _read(path: Path) -> str:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _our_keys(text: str, name: str, warn: bool) -> dict[str, Any]:
+def _json_object(text: str, name: str) -> dict[str, Any]:
     try:
         values = load_json(text, name)
     except RenderError as error:
         raise ConfigError(error.reason) from None
     if not isinstance(values, dict):
         raise ConfigError(f"{name} must hold a JSON object")
+    return values
+
+
+def _our_keys(given: Mapping[str, Any], name: str, warn: bool) -> dict[str, Any]:
     try:
-        values, ignored = from_vllm(values)
+        values, ignored = from_vllm(given)
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None
     if ignored and warn:

@@ -5,19 +5,19 @@ from typing import Any
 
 from bulkhead_render.inputs import shown
 
-# They tune vLLM's own machinery, and no answer depends on them. The LoRA sizes count only with `enable_lora`.
+# They tune vLLM's own machinery, or choose what we take from the model. The LoRA sizes count only with `enable_lora`.
 _HARMLESS = frozenset(
     """
     async_scheduling block_size compilation_config cuda_graph_sizes disable_async_output_proc disable_cascade_attn
     disable_custom_all_reduce disable_log_requests disable_log_stats distributed_executor_backend download_dir
     enable_chunked_prefill enable_log_requests engine_use_ray fully_sharded_loras gpu_device_ids
-    guided_decoding_backend guided_decoding_disable_fallback ignore_patterns kv_cache_memory_bytes limit_mm_per_prompt
+    guided_decoding_backend guided_decoding_disable_fallback ignore_patterns limit_mm_per_prompt
     long_prefill_token_threshold lora_dtype lora_extra_vocab_size max_context_len_to_capture max_cpu_loras max_log_len
     max_logprobs max_long_partial_prefills max_lora_rank max_loras max_num_partial_prefills max_paddings
     max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb ngram_prompt_lookup_max
     ngram_prompt_lookup_min num_lookahead_slots num_scheduler_steps preemption_mode prefix_caching_hash_algo
-    scheduler_delay_factor seed speculative_draft_tensor_parallel_size swap_space tokenizer_pool_size trust_remote_code
-    use_tqdm_on_load use_v2_block_manager worker_use_ray
+    reasoning_parser scheduler_delay_factor seed speculative_draft_tensor_parallel_size structured_outputs_config
+    swap_space tokenizer_pool_size tool_call_parser trust_remote_code use_tqdm_on_load use_v2_block_manager worker_use_ray
     """.split()  # noqa: SIM905
 )
 _OFF: tuple[object, ...] = (False, 0, "", "false", "0", {})
@@ -48,6 +48,8 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "rope_scaling": (_OFF, "change the model's config.json instead"),
     "rope_theta": (_OFF, "change the model's config.json instead"),
     "hf_token": (_OFF, "set HF_TOKEN in the environment instead"),
+    "kv_cache_memory_bytes": (_OFF, "size the cache with kv_cache_tokens or gpu_memory_utilization"),
+    "guided_decoding_disable_any_whitespace": ((True, "true"), "free whitespace is an option of each request"),
     "kv_transfer_config": (_OFF, "KV transfer between servers is not supported"),
 }
 """The values that ask for what we do anyway, and what to say of any other."""
@@ -61,7 +63,7 @@ def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     values = {key: value for key, value in given.items() if value is not None}
     ignored = [key for key in values if key in _HARMLESS]
     for key, (allowed, reason) in _ONLY.items():
-        if key in values and (value := values.pop(key)) not in allowed:
+        if key in values and (value := values.pop(key)) not in allowed and str(value).lower() not in allowed:
             raise ValueError(f"{key} is {'set' if key == 'hf_token' else shown(value)}: {reason}")
     for key, other in _SAME_AS.items():
         if key in values and (value := values.pop(key)) != values.get(other):

@@ -41,6 +41,7 @@ spec:
           envFrom:
             - configMapRef: {name: bulkhead}
             - secretRef: {name: hugging-face, optional: true}
+            - secretRef: {name: bulkhead-api-key, optional: true} # with the key BULKHEAD_API_KEY
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void} # the base image asks for every GPU
           ports:

@@ -64,7 +64,7 @@ PROFILES = {
             ("mistral", "mixtral", "ministral", "ministral3"),
             efforts=tuple((effort, "high") for effort in ("minimal", "low", "medium", "xhigh", "max")),
         ),
-        Profile("gemma", ("gemma", "gemma2", "gemma3_text"), end_tokens=("<end_of_turn>",)),
+        Profile("gemma", ("gemma", "gemma2", "gemma3", "gemma3_text"), end_tokens=("<end_of_turn>",)),
         Profile("phi", ("phi3",), end_tokens=("<|end|>", "<|im_end|>")),
         Profile("gpt_oss", ("gpt_oss",)),
         Profile("kimi_k3", ("kimi_k3",), reasoning=THINK, can_force_calls=False, text_arguments=True),

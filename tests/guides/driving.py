@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from bulkhead.guides.tokens import has, unpack
+from bulkhead.guides.matcher import has
+from bulkhead.guides.tokens import unpack
 from bulkhead.guides.verdicts import Judge, load_vocabulary
 from bulkhead_render.guide import Guide
 from support import SMOL

@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from bulkhead import GuideError
 from bulkhead.guides.compiler import Compiler
-from bulkhead.guides.tokens import has, unpack
+from bulkhead.guides.matcher import has
+from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.guide import Guide, Reasoning
 from guides.driving import MODEL, build, follows, judge, mask_of, schema_guide, verdict, walk

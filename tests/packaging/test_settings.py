@@ -105,3 +105,8 @@ def test_an_empty_template_file_is_refused(load, tmp_path):
     (tmp_path / "chat.jinja").write_text("\n")
     with pytest.raises(ConfigError, match=r"chat\.jinja is empty"):
         load({"chat_template": "chat.jinja"})
+
+
+def test_null_in_an_override_restores_the_default_and_vllms_keys_work_there(load, monkeypatch):
+    monkeypatch.setenv("BULKHEAD_SETTINGS", '\ufeff{"max_draft_tokens": null, "swap_space": 4, "enable_lora": "False"}')
+    assert load(MODEL | {"max_draft_tokens": 3}).max_draft_tokens == 16

@@ -32,12 +32,12 @@ def run(args: argparse.Namespace) -> int:
     from bulkhead.launch import preflight
     from bulkhead.launch.repository import find_engine
     from bulkhead.launch.triton import REPOSITORY
-    from bulkhead.settings import load_settings
+    from bulkhead.settings import load_settings, with_environment
 
     overrides = options.overrides(args)
     if args.model_repository:
         engine, model_json = find_engine(args.model_repository, args.worker_model)
-    elif "model" in overrides:
+    elif with_environment(overrides).get("model"):
         engine, model_json = args.worker_model or "llm", find_engine(REPOSITORY, None)[1]
     else:
         raise ConfigError("name the workers' model with --model, or give their --model-repository")

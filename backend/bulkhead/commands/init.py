@@ -55,7 +55,12 @@ def run(args: argparse.Namespace) -> int:
                 _set_decoupled(args.folder / name, args.tensorrt_decoupled)
             elif name != original:
                 _set_decoupled(args.folder / name, True)
-        text = json.dumps(settings.model_dump(exclude_unset=True), indent=2, ensure_ascii=False)
+        # Clients of Triton's OpenAI frontend name the Triton model, so the gateway answers to those names too.
+        fronts = [name for name, original in models.items() if name != original]
+        aliases = list(dict.fromkeys([*(settings.served_model_name or [settings.model]), *fronts]))
+        text = json.dumps(
+            settings.model_dump(exclude_unset=True) | {"served_model_name": aliases}, indent=2, ensure_ascii=False
+        )
         (args.folder / "llm" / "1" / "model.json").write_text(text + "\n", encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None

@@ -9,8 +9,8 @@ from bulkhead.engine.scheduler import Scheduler
 from bulkhead.engine.speculation import Speculation
 from bulkhead.errors import Failure
 from bulkhead.guides.helpers.cursor import Ask, Cursor, Masks
-from bulkhead.guides.helpers.messages import allows
 from bulkhead.guides.helpers.pool import Answers, GuidePool
+from bulkhead.guides.matcher import has
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Ledger:
         """Whether the guide, if any, is satisfied after `depth` draft tokens."""
         if sample.mask_row is None:
             return True
-        return any(allows(self.masks[sample.mask_row + depth], token) for token in sample.eos_ids)
+        return any(has(self.masks[sample.mask_row + depth], token) for token in sample.eos_ids)
 
     def fail(self, request: Request, error: Failure) -> None:
         self._abandon(request, Update(final=True, error=error))

@@ -31,6 +31,20 @@ _NUMBERS = {
     "repetition_penalty": (0.01, 100),
 }
 _FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
+UNSUPPORTED = {
+    "best_of": 1,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "early_stopping": False,
+    "detokenize": True,
+    "prompt_logprobs": None,
+    "truncate_prompt_tokens": None,
+    "allowed_token_ids": None,
+    "logits_processors": None,
+    "extra_args": None,
+    "lora_name": None,
+}
+"""vLLM's settings that we lack. Any other value is refused by name."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,7 @@ class SamplingParams:
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "SamplingParams":
         """Read the keys that name a field. Null means the default; other keys are the caller's business."""
+        _refuse_unsupported(values)
         given = {key: values[key] for key in cls.__dataclass_fields__ if values.get(key) is not None}
         params = cls(**{key: _parse(key, value) for key, value in given.items()})
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
@@ -71,6 +86,16 @@ def within(value: Any, name: str, low: float, high: float) -> Any:
     if not low <= value <= high:
         raise RequestError(f"{name} must be between {low} and {high}, not {shown(value)}")
     return value
+
+
+def _refuse_unsupported(values: Mapping[str, Any]) -> None:
+    for key, default in UNSUPPORTED.items():
+        value = values.get(key)
+        spelt = str(value).lower().removesuffix(".0")
+        if value not in (None, "", [], {}) and spelt != str(default).lower():
+            if key == "best_of" and spelt == str(values.get("n")):
+                continue
+            raise RequestError(f"{key} is not supported, and it is {shown(value)}")
 
 
 def _parse(key: str, value: Any) -> Any:

@@ -24,11 +24,6 @@ from bulkhead_render.inputs import as_list, shown
 MAX_PROMPTS = 128
 
 _COUNTS = ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
-_FOR_THE_WORKER = (
-    *SamplingParams.__dataclass_fields__,
-    # It refuses these by name.
-    *("best_of", "use_beam_search", "prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"),
-)
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,7 @@ def _read(fields: Json) -> _Job:
     params, echo, prompts = SamplingParams.parse(fields), flag(fields, "echo"), _prompts(fields.get("prompt"))
     if echo and params.logprobs is not None:
         raise RequestError("echo cannot be combined with logprobs: the prompt's logprobs are not computed")
-    settings = {key: fields[key] for key in _FOR_THE_WORKER if key in fields}
+    settings = {key: fields[key] for key in SamplingParams.__dataclass_fields__ if key in fields}
     if guide := request_guide(fields)[0]:
         settings["structured_outputs"] = {
             "json" if guide.kind == "json_schema" else guide.kind: guide.source or True,

@@ -14,12 +14,13 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from bulkhead.errors import ConfigError, GuideError
+from bulkhead.guides.helpers.isolation import CPU_SECONDS
 from bulkhead.guides.plan import Plan
 from bulkhead_render.guide import Guide
+from bulkhead_render.guide_fields import guide_source
+from bulkhead_render.inputs import load_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CPU_SECONDS = 10.0
-"""To compile the schema, and again for each instance."""
 MEMORY_BYTES = 4 << 30
 
 
@@ -49,6 +50,7 @@ def explain_schema(schema: object, instances: Iterable[object], model: str, clos
         )
     except (TypeError, ValueError, RecursionError) as error:
         raise GuideError(f"the schema is not valid JSON: {error}") from None
+    source = guide_source(load_json(source, "the schema", GuideError), "the schema")
     guide = Guide("json_schema", source, disable_additional_properties=closed)
     answers = [json.dumps(instance, ensure_ascii=False) for instance in instances]
     return _checker(str(model), os.getpid()).check(guide, answers)

@@ -32,7 +32,6 @@ from bulkhead_render.guide import Guide
 if TYPE_CHECKING:
     from bulkhead.guides.llguidance_engine import LlguidanceEngine, LlguidanceGrammar
 
-MAX_SOURCE_LENGTH = 4 << 20
 _SUBJECTS = {
     "json_schema": "schema",
     "json_object": "schema",
@@ -64,8 +63,6 @@ class Compiler:
     def prepare(self, guide: Guide) -> Plan:
         """Check the guide and choose its engine. Raises GuideError."""
         subject = _subject(guide)
-        if len(guide.source) > MAX_SOURCE_LENGTH:
-            raise GuideError(f"the {subject} has {len(guide.source)} characters; the limit is {MAX_SOURCE_LENGTH}")
         try:
             return self._plan(guide)
         except RecursionError:

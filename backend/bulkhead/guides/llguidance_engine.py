@@ -4,9 +4,9 @@ import codecs
 
 import llguidance
 
-from bulkhead.guides.matcher import Mask
+from bulkhead.guides.matcher import Mask, has
 from bulkhead.guides.plan import Plan
-from bulkhead.guides.tokens import Tokens, has
+from bulkhead.guides.tokens import Tokens
 from bulkhead_render.errors import GuideError
 
 _LIMITS = llguidance.LLParserLimits(

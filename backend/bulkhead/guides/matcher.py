@@ -10,6 +10,10 @@ Mask = NDArray[np.int32]
 """One row of ceil(vocabulary size / 32) words. Token t is allowed if bit t % 32 of word t // 32 is set."""
 
 
+def has(mask: Mask, token: int) -> bool:
+    return 0 <= token < 32 * len(mask) and bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
 class Matcher(Protocol):
     """One answer's place in a guide. A failure of the grammar engine is a GuideError."""
 

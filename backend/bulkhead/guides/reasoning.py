@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bulkhead.guides.matcher import Mask, Matcher
-from bulkhead.guides.tokens import Tokens, has, pack, unpack
+from bulkhead.guides.matcher import Mask, Matcher, has
+from bulkhead.guides.tokens import Tokens, pack, unpack
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide, Reasoning
 

@@ -58,7 +58,3 @@ class Tokens:
     def unmarked(self, text: str) -> str:
         """`text` with each special token by its name."""
         return _MARKED.sub(lambda match: self.pieces[int(match[1])].decode(), text)
-
-
-def has(mask: Mask, token: int) -> bool:
-    return 0 <= token < 32 * len(mask) and bool(mask.item(token >> 5) >> (token & 31) & 1)

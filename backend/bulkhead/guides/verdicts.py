@@ -1,9 +1,6 @@
 """What serving would do with a given JSON answer, worked out in this process and without a model's weights."""
 
-import os
 import sys
-import threading
-import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -13,9 +10,9 @@ from transformers import AutoTokenizer
 from bulkhead.errors import ConfigError, GuideError
 from bulkhead.guides.checking import Verdict
 from bulkhead.guides.compiler import Compiler
-from bulkhead.guides.matcher import CompiledGuide
-from bulkhead.guides.tokens import has
+from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead.housekeeping import exit_with_parent
 
 _LONGEST_PIECE = 12
 
@@ -64,15 +61,9 @@ class Judge:
         return piece
 
 
-def _exit_without(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
 def serve(connection: Connection, model: str) -> None:
     """Answer `checking.Checker`: each guide with its plan, and then each of its answers with a verdict."""
-    threading.Thread(target=_exit_without, args=(os.getppid(),), daemon=True).start()
+    exit_with_parent()
     try:
         judge = Judge(load_vocabulary(model))
     except (OSError, ValueError) as error:

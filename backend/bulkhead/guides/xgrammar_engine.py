@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import xgrammar
 
-from bulkhead.guides.matcher import Mask
+from bulkhead.guides.matcher import Mask, has
 from bulkhead.guides.plan import Plan
-from bulkhead.guides.tokens import MARK, Tokens, has, marked
+from bulkhead.guides.tokens import MARK, Tokens, marked
 from bulkhead_render.errors import GuideError
 
 RULE_CACHE_BYTES = 64 << 20

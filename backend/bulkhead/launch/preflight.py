@@ -13,9 +13,9 @@ import huggingface_hub
 from huggingface_hub.errors import DryRunError, GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-from bulkhead.errors import ConfigError
+from bulkhead.errors import ConfigError, first_line
 from bulkhead.model.support import check_support
-from bulkhead.settings import Settings, first_line
+from bulkhead.settings import Settings
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 _UNWANTED = ["original/*", "onnx/*", "metal/*", "runs/*", "consolidated*"]  # other runtimes' copies of the weights

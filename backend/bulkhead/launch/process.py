@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from typing import Any
 import psutil
 import uvloop
 
+from bulkhead.housekeeping import return_freed_memory
 from bulkhead.settings import Settings
 from bulkhead_render import Renderer
 
@@ -61,8 +61,7 @@ async def load_renderer(settings: Settings) -> Renderer:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     renderer = await asyncio.to_thread(load)
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)  # reading a tokenizer leaves tens of megabytes of freed memory
+    return_freed_memory()
     return renderer
 
 

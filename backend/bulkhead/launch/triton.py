@@ -21,7 +21,7 @@ import psutil
 
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
-from bulkhead.settings import OVERRIDES_VARIABLE
+from bulkhead.settings import OVERRIDES_VARIABLE, with_environment
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 DRAIN_SECONDS = 30
@@ -71,9 +71,7 @@ class Triton:
             "--log-info=false",
         ]
         environment = installation.environment()
-        environment[OVERRIDES_VARIABLE] = json.dumps(
-            json.loads(environment.get(OVERRIDES_VARIABLE) or "{}") | dict(overrides)
-        )
+        environment[OVERRIDES_VARIABLE] = json.dumps(with_environment(overrides))
         prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             [installation.server, *options],

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 import transformers
 
-from bulkhead.errors import ConfigError
+from bulkhead.errors import ConfigError, first_line
 from bulkhead.model.attention import IMPLEMENTATION
 from bulkhead.model.batch import BLOCK_SIZE
 from bulkhead.model.support import check_support
-from bulkhead.settings import first_line
 
 
 @dataclass(frozen=True)

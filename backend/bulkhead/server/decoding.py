@@ -1,10 +1,11 @@
 """From the `llm` model's input tensors to a job for the engine."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bulkhead.engine.params import MAX_LOGPROBS, SamplingParams, within
+from bulkhead.engine.params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
 from bulkhead.errors import GuideError, RequestError
 from bulkhead.server.tensors import Inputs
 from bulkhead_render import Guide, Prompt, Renderer, parse_guide, parse_request
@@ -20,20 +21,6 @@ _GUIDE_TYPES = {
     "choice": "choice",
     "structural_tag": "structural_tag",
 }
-_ONLY_DEFAULTS = {
-    "best_of": 1,
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "early_stopping": False,
-    "detokenize": True,
-    "prompt_logprobs": None,
-    "truncate_prompt_tokens": None,
-    "allowed_token_ids": None,
-    "logits_processors": None,
-    "extra_args": None,
-    "lora_name": None,
-}
-"""vLLM's settings that we lack. Any other value is refused by name."""
 _HARMLESS = (
     "spaces_between_special_tokens",
     "output_kind",
@@ -93,7 +80,6 @@ def _decode_chat(body: str, inputs: Inputs, renderer: Renderer) -> Job:
 
 
 def _chat_params(body: Mapping[str, Any]) -> SamplingParams:
-    _refuse_unsupported(body)
     values = dict(body, logprobs=None)
     if (most := body.get("max_completion_tokens")) is not None:
         values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", 1, 2**31 - 1)
@@ -111,17 +97,18 @@ def _decode_text(inputs: Inputs, renderer: Renderer) -> Job:
     if (text is None) == ("input_ids" not in inputs.tensors):
         raise RequestError("give exactly one of chat_request, text_input and input_ids")
     values = inputs.parameters if given is None else as_object(given.strip() or "{}", "sampling_parameters")
-    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *_ONLY_DEFAULTS, *_HARMLESS}
+    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}
     if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
         raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
-    _refuse_unsupported(values)
 
     guides = [guide for key in _GUIDE_KEYS if values.get(key) and (guide := parse_guide(values[key], key))]
     if len(guides) > 1:
         raise GuideError("give either structured_outputs or guided_decoding, not both")
     guided = guides or inputs.text("guided_decoding_guide_type")
-    # A request parameter cannot be a list or an object, so these two may come as JSON text.
+    # A request parameter cannot be a list or an object, so these may come as JSON text.
     texts = {key: values[key] for key in ("stop_token_ids", "logit_bias") if isinstance(values.get(key), str)}
+    if given is None and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', str(values.get("stop")), re.DOTALL):
+        texts["stop"] = values["stop"]
     params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}})
     if params.seed == -1:  # vLLM's other spelling of none
         params = replace(params, seed=None)
@@ -134,16 +121,6 @@ def _decode_text(inputs: Inputs, renderer: Renderer) -> Job:
         raise RequestError("exclude_input_in_output cannot be false when stream is true")
     token_ids = inputs.tensors["input_ids"].tolist() if text is None else renderer.encode(text)
     return Job(token_ids, params, guides[0] if guides else None, stream, echo=text if text and echoes else "")
-
-
-def _refuse_unsupported(values: Mapping[str, Any]) -> None:
-    for key, default in _ONLY_DEFAULTS.items():
-        value = values.get(key)
-        spelt = str(value).lower().removesuffix(".0")
-        if value not in (None, "", [], {}) and spelt != str(default).lower():
-            if key == "best_of" and spelt == str(values.get("n")):
-                continue
-            raise RequestError(f"{key} is not supported, and it is {shown(value)}")
 
 
 def guide_from_tensors(inputs: Inputs) -> Guide | None:

@@ -1,6 +1,5 @@
 """The decoupled `llm` model. `execute` only copies each request out and returns; nothing escapes its guard."""
 
-import ctypes
 import gc
 import json
 import uuid
@@ -10,6 +9,7 @@ from typing import Any
 
 from bulkhead.engine.start import start_engine
 from bulkhead.errors import RequestError
+from bulkhead.housekeeping import return_freed_memory
 from bulkhead.server import decoding, tensorrt
 from bulkhead.server.bundle import Bundle
 from bulkhead.server.intake import Intake
@@ -42,7 +42,7 @@ class TritonPythonModel:
         self._door = Door(self._instance, self._outbox, self._accept)
         gc.collect()
         gc.freeze()  # or every full collection would stop the engine to walk torch and transformers
-        ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:

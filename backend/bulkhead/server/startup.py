@@ -2,9 +2,6 @@
 
 import json
 import logging
-import os
-import threading
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import TYPE_CHECKING
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
+from bulkhead.housekeeping import exit_with_parent
 
 if TYPE_CHECKING:
     from bulkhead.settings import Settings
@@ -34,7 +32,7 @@ def model_settings(args: Mapping[str, str], warn: bool = False) -> "Settings":
 @contextmanager
 def loading() -> Iterator[None]:
     """Sets up logging, ties the stub's life to Triton's, and gives Triton a ConfigError as its one line."""
-    threading.Thread(target=_exit_with_triton, args=[os.getppid()], name="orphan-watch", daemon=True).start()
+    exit_with_parent()  # a stub whose server was killed in mid-request would go on generating
     logger = logging.getLogger("bulkhead")
     if not logger.handlers:
         # To stderr, which the stub shares with Triton: pb_utils.Logger would make the engine's thread wait.
@@ -46,10 +44,3 @@ def loading() -> Iterator[None]:
     except ConfigError as error:
         logger.error("%s%s", LOAD_ERROR_PREFIX, error)
         raise pb_utils.TritonModelException(f"{LOAD_ERROR_PREFIX}{error}") from None
-
-
-def _exit_with_triton(triton_pid: int) -> None:
-    """A stub whose server was killed in mid-request would otherwise go on generating."""
-    while os.getppid() == triton_pid:
-        time.sleep(1)
-    os._exit(1)

@@ -24,7 +24,7 @@ _LACKING = {
     "encoder-decoder models are": ("decoder_text_input",),
     "prompt tuning is": ("prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id"),
     "logits as outputs are": ("return_context_logits", "return_generation_logits"),
-    "metrics for one request are": ("return_perf_metrics",),
+    "metrics for one request are": ("return_perf_metrics", "return_kv_cache_reuse_stats"),
     "drafts chosen by the request are": ("num_draft_tokens", "use_draft_logits"),
 }
 """Refused unless they are all zero, false or empty, which is how clients say that they want none."""
@@ -49,7 +49,7 @@ def decode(inputs: Inputs, renderer: Renderer, lexicon: Lexicon) -> list[Job]:
 
 
 def _decode_row(row: Inputs, renderer: Renderer, lexicon: Lexicon) -> Job:
-    if (beams := _value(row, "beam_width")) not in (None, 1):
+    if (beams := _value(row, "beam_width")) not in (None, 0, 1):
         raise RequestError(f"beam_width is {beams}, but beam search is not supported")
     guide = guide_from_tensors(row)
     if "max_tokens" not in row.tensors and not guide:

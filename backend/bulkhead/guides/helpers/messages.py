@@ -38,10 +38,6 @@ class Shared:
         """By slot: whether a helper is working on it now, which names the suspect if that helper dies."""
 
 
-def allows(mask: np.ndarray, token: int) -> bool:
-    return bool(int(mask[token >> 5]) >> (token & 31) & 1)
-
-
 class Prepare(NamedTuple):
     key: bytes
     guide: Guide

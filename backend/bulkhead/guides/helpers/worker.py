@@ -16,7 +16,7 @@ from bulkhead.drafts.ngram import Ngrams
 from bulkhead.errors import GuideError
 from bulkhead.guides.helpers import messages
 from bulkhead.guides.helpers.messages import Advance, Advanced, Close, Order, Prepare, Prepared, Refused, Reply
-from bulkhead.guides.matcher import CompiledGuide
+from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.plan import Plan
 from bulkhead.token_bytes import token_bytes
 from bulkhead_render.inputs import shown
@@ -146,7 +146,7 @@ class _Answer:
         return self._worker.encode(text) if text else ()
 
     def allows(self, token: int) -> bool:
-        return token not in self._worker.eos_ids and messages.allows(self._masks[self._depth], token)
+        return token not in self._worker.eos_ids and has(self._masks[self._depth], token)
 
     def step(self, token: int) -> None:
         self._accept(token)
@@ -162,7 +162,7 @@ class _Answer:
         if np.count_nonzero(mask) > len(eos_ids):
             return False
         allowed = sum(word.bit_count() for word in mask[mask != 0].view(np.uint32).tolist())
-        return allowed == sum(messages.allows(mask, token) for token in eos_ids)
+        return allowed == sum(has(mask, token) for token in eos_ids)
 
     def _tail(self) -> str:
         return shown(b"".join(self._worker.pieces[token] for token in self._tokens[-8:]).decode(errors="replace"))

@@ -14,6 +14,7 @@ import psutil
 
 from bulkhead.guides.helpers.messages import Setup, Shared
 from bulkhead.guides.helpers.worker import Worker
+from bulkhead.housekeeping import return_freed_memory
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,7 +31,7 @@ def main(control: socket.socket, shared_descriptor: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # xgrammar's bindings would spend seconds on a backtrace first
     gc.freeze()  # or each helper's collector would copy every page
-    ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
     control.send(b"ready")
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:

@@ -7,8 +7,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from bulkhead.errors import first_line
 from bulkhead.model.runner import DeviceLostError
-from bulkhead.settings import first_line
 
 ALIGNMENT = 4
 """In 32-bit words. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes."""
