@@ -10,14 +10,14 @@ _HARMLESS = frozenset(
     """
     async_scheduling block_size compilation_config cuda_graph_sizes disable_async_output_proc disable_cascade_attn
     disable_custom_all_reduce disable_log_requests disable_log_stats distributed_executor_backend download_dir
-    enable_chunked_prefill enable_log_requests engine_use_ray fully_sharded_loras gpu_device_ids
-    guided_decoding_backend guided_decoding_disable_fallback ignore_patterns limit_mm_per_prompt
-    long_prefill_token_threshold lora_dtype lora_extra_vocab_size max_context_len_to_capture max_cpu_loras max_log_len
-    max_logprobs max_long_partial_prefills max_lora_rank max_loras max_num_partial_prefills max_paddings
-    max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb ngram_prompt_lookup_max
-    ngram_prompt_lookup_min num_lookahead_slots num_scheduler_steps preemption_mode prefix_caching_hash_algo
-    reasoning_parser scheduler_delay_factor seed speculative_draft_tensor_parallel_size structured_outputs_config
-    swap_space tokenizer_pool_size tool_call_parser trust_remote_code use_tqdm_on_load use_v2_block_manager worker_use_ray
+    enable_chunked_prefill enable_log_requests engine_use_ray fully_sharded_loras gpu_device_ids guided_decoding_backend
+    guided_decoding_disable_fallback ignore_patterns limit_mm_per_prompt long_prefill_token_threshold lora_dtype
+    lora_extra_vocab_size max_context_len_to_capture max_cpu_loras max_log_len max_logprobs max_long_partial_prefills
+    max_lora_rank max_loras max_num_partial_prefills max_paddings max_parallel_loading_workers max_seq_len_to_capture
+    mm_processor_cache_gb ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots num_scheduler_steps
+    preemption_mode prefix_caching_hash_algo reasoning_parser scheduler_delay_factor seed
+    speculative_draft_tensor_parallel_size structured_outputs_config swap_space tokenizer_pool_size tool_call_parser
+    trust_remote_code use_tqdm_on_load use_v2_block_manager worker_use_ray
     """.split()  # noqa: SIM905
 )
 _OFF: tuple[object, ...] = (False, 0, "", "false", "0", {})

@@ -170,3 +170,8 @@ def test_a_stop_needs_an_id_but_no_request_that_has_it(server):
         {"error": "Invalid request: stop needs the id of the request to stop"},
     )
     assert server.generate({"id": "long gone", "stop": True})[0] == 200
+
+
+def test_a_stop_list_as_a_request_parameter_is_json_text(server):
+    body = {"text_input": "1, 2, 3,", "temperature": 0, "stop": '["5", "6"]', "exclude_input_in_output": True}
+    assert server.generate(body)[1]["text_output"] == " 4, "

@@ -144,3 +144,14 @@ def test_each_block_closes_before_the_next_opens_however_chunks_are_cut():
                 open_index = None
     assert blocks == [["thinking", "Hm."], ["text", "So:"], ["tool_use", "{}"], ["text", "Done."]]
     assert (open_index, event["type"]) == (None, "message_stop")
+
+
+def test_the_tool_runner_keeps_its_conversation(anthropic_client):
+    @anthropic.beta_tool
+    def light(on: bool) -> str:
+        """Switch the porch light."""
+        return "Done."
+
+    request = ask("Light the porch.", tools=[light], tool_choice={"type": "tool", "name": "light"}, **GREEDY)
+    first, second = anthropic_client.beta.messages.tool_runner(**request | {"max_tokens": 60}, max_iterations=2)
+    assert second.stop_reason == "tool_use" and second.usage.input_tokens > first.usage.input_tokens

@@ -55,3 +55,8 @@ def test_command(tmp_path, capsys):
 def test_the_caller_imports_no_torch():
     script = "import bulkhead, sys; bulkhead.check_schema; print({'torch', 'xgrammar'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_schema_too_large_to_serve_is_refused_here_too():
+    with pytest.raises(bulkhead.GuideError, match="the limit is 1048576"):
+        bulkhead.check_schema({"description": "a" * (1 << 20)})

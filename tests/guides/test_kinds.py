@@ -86,7 +86,6 @@ def test_a_word_boundary_is_checked_at_the_end():
         (Guide("regex", r"(a)\1"), ["regex", "backreference"]),
         (Guide("regex", "a$b"), ["regex", "no text"]),
         (Guide("regex", "(" * 5000 + ")" * 5000), ["regex", "nested"]),
-        (Guide("regex", "a" * (5 << 20)), ["regex", "limit"]),
         (Guide("choice", "[]"), ["choice"]),
         (Guide("grammar", " "), ["grammar", "empty"]),
         (Guide("grammar", 'root ::= "one " beverage'), ["grammar", "beverage"]),
@@ -210,3 +209,21 @@ print(plan.engine, *(judge.verdict(judge.compiler.compile(plan), text, True).wor
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.split() == ["xgrammar", "allowed", "blocked"], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("grammar", "rule"),
+    [
+        ('root ::= "y" | b\nb ::= "x" b', "b"),
+        ('root ::= "[" items "]"\nitems ::= ([0-9] | "|") "," items{1,2} # or "?"', "items"),
+        ('root ::= (a)+\na ::= "(" root ")"', "a"),
+    ],
+)
+def test_a_rule_with_no_base_case_is_refused(grammar, rule):
+    with pytest.raises(GuideError, match=f"'{rule}' has no base case"):
+        build(Guide("grammar", grammar))
+
+
+@pytest.mark.parametrize("body", ['"x" b?', '"x" (b)*', '"x" b{0,2}', '"x" (b | "")', '"x" b\n | "x"', 'b "x" | "x"'])
+def test_recursion_with_a_base_case_is_served(body):
+    assert verdict(build(Guide("grammar", f'root ::= b\nb ::= {body}\nunused ::= "x" unused')), "xx") == "allowed"

@@ -46,6 +46,12 @@ CASES = {
     ),
     "unanchored pattern": ({**STRING, "pattern": r"a\d|^x"}, ['"a1\n', "xy"], ["ax", "yx"]),
     "classes of both dialects": ({**STRING, "pattern": r"^[\w\W][\s\S]\d$"}, ["é\xa01"], ["aa٣"]),
+    "hyphen beside a class": ({**STRING, "pattern": r"^[\w-\.]+@[.-\d]-\d$"}, ["a-b.c@--1"], ["a,@.-1", "a@/-1"]),
+    "set of a short range": (
+        {"type": "array", "items": {**INTEGER, "minimum": 1, "exclusiveMaximum": 5}, "uniqueItems": True},
+        [[4, 1, 2], []],
+        [[1, 2, 1], [5]],
+    ),
     "lookahead": ({**STRING, "pattern": r"^(?=.*\d)(?!x)\w+$"}, ["a1"], ["ab", "x1"]),
     "escapes count once": ({**STRING, "maxLength": 4}, ['"\\\n\x01', "é🦉é🦉"], ["\n\n\n\n\n"]),
     "huge maxLength": ({**STRING, "minLength": 1, "maxLength": 120000}, ["a" * 300], [""]),
@@ -220,3 +226,9 @@ def test_refusals_name_the_cause(schema, mentions):
         build(schema_guide(schema))
     assert all(text in caught.value.reason for text in ["schema", *mentions]), caught.value.reason
     assert not re.search(r"\.cc|\d\d:\d\d:\d\d", caught.value.reason)
+
+
+def test_every_value_of_a_repeated_key_is_validated():
+    compiled = build(schema_guide({"additionalProperties": {"type": "array", "uniqueItems": True}}))
+    assert verdict(compiled, '{"a": [1], "a": [2]}') == "allowed"
+    assert verdict(compiled, '{"a": [1], "a": [1, 1], "a": [2]}') == "caught"

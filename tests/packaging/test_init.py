@@ -35,7 +35,8 @@ def test_the_names_that_clients_already_call_are_the_default(tmp_path, monkeypat
     assert main(["init", str(tmp_path / "new" / "models"), "--model", SMOL]) == 0
     names = {"llm", "llm_infer", "render", "chat", "ensemble", "vllm_model", "tensorrt_llm_bls"}
     assert models_in(tmp_path / "new" / "models") == names
-    assert json.loads((tmp_path / "new/models/llm/1/model.json").read_text()) == {"model": SMOL}
+    settings = json.loads((tmp_path / "new/models/llm/1/model.json").read_text())
+    assert settings == {"model": SMOL, "served_model_name": [SMOL, "vllm_model", "tensorrt_llm_bls"]}
 
 
 @pytest.mark.parametrize(

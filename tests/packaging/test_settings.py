@@ -109,4 +109,4 @@ def test_an_empty_template_file_is_refused(load, tmp_path):
 
 def test_null_in_an_override_restores_the_default_and_vllms_keys_work_there(load, monkeypatch):
     monkeypatch.setenv("BULKHEAD_SETTINGS", '\ufeff{"max_draft_tokens": null, "swap_space": 4, "enable_lora": "False"}')
-    assert load(MODEL | {"max_draft_tokens": 3}).max_draft_tokens == 16
+    assert load({"max_draft_tokens": 3}).max_draft_tokens == 16

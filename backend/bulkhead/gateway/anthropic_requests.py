@@ -4,7 +4,7 @@ from typing import Any
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.context import flag
-from bulkhead.gateway.failures import Json
+from bulkhead.gateway.failures import Json, Refusal
 from bulkhead_render.inputs import as_list, as_object, as_text, shown
 from bulkhead_render.messages import MAX_MESSAGES, MAX_PARTS
 from bulkhead_render.tools import MAX_TOOLS
@@ -21,6 +21,11 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 def chat_body(fields: Json, counting: bool = False) -> Json:
     """When `counting`, media is left for the renderer to skip."""
+    if fields.get("thread"):  # given these details, Anthropic's SDK sends the whole conversation each turn
+        details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+        raise Refusal(
+            400, "invalid_request", f"{RequestError.prefix}thread is not supported: nothing is stored", details
+        )
     if not counting and fields.get("max_tokens") is None:
         raise RequestError("max_tokens is required")
     body = {key: fields[key] for key in _AS_THEY_ARE if fields.get(key) is not None}

@@ -39,8 +39,9 @@ _ANTHROPIC_TYPES = {
 class Refusal(Exception):
     """What a client is told. Only `code` is logged, since a message may quote the request."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, details: Json | None = None) -> None:
         super().__init__(message)
+        self.details = details
         self.status = status
         self.code = code
 
@@ -56,7 +57,8 @@ class Refusal(Exception):
 
     def for_anthropic(self, request_id: str | None) -> Json:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}, "request_id": request_id}
+        error: Json = {"type": kind, "message": str(self)} | ({"details": self.details} if self.details else {})
+        return {"type": "error", "error": error, "request_id": request_id}
 
 
 def worker_failure(message: str) -> Failure | None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bulkhead.guides.final_check import check_parts, final_check, read_schema_source
+from bulkhead.guides.grammar.base_cases import check_base_cases
 from bulkhead.guides.grammar.ebnf import SHORT_STRING, EbnfWriter, suits_xgrammar
 from bulkhead.guides.grammar.expressions import Grammar
 from bulkhead.guides.grammar.lark import write_lark
@@ -77,6 +78,7 @@ class Compiler:
         if guide.kind == "grammar":
             if not guide.source.strip():
                 raise GuideError("the grammar is empty")
+            check_base_cases(guide.source)
             return Plan(guide, "xgrammar", guard_wide_classes(guide.source))
         if guide.kind == "structural_tag":
             return plan_structural_tag(guide, self.tokens)

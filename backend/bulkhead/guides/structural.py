@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from bulkhead.guides.grammar.base_cases import check_base_cases
 from bulkhead.guides.grammar.ebnf import EbnfWriter
 from bulkhead.guides.grammar.wide_classes import guard_wide_classes
 from bulkhead.guides.plan import Part, Plan
@@ -69,6 +70,7 @@ class _Rewriter:
                 raise GuideError(f"in the structural tag{place}: {error.reason}") from None
         result = given | {key: self._literal(given[key]) for key in _LITERALS if key in given}
         if isinstance(given.get("grammar"), str) and given.get("syntax", "ebnf") == "ebnf":
+            check_base_cases(given["grammar"])
             result["grammar"] = guard_wide_classes(given["grammar"])
         if "content" in given:
             result["content"] = self.format(given["content"])

@@ -40,7 +40,10 @@ _LOOKAROUNDS = {"ASSERT", "ASSERT_NOT"}
 _ASSERTIONS = _STARTS | _ENDS | _LOOKAROUNDS
 _REPEATS = {"MAX_REPEAT", "MIN_REPEAT", "POSSESSIVE_REPEAT"}
 _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
-_ECMA_SYNTAX = re.compile(r"\\[pP]\{[\w=]+\}|\\u\{[0-9a-fA-F]{1,6}\}|\\.|\(\?<(?![=!])|\[\^\]|\[\^?|\]", re.DOTALL)
+_CLASS_BESIDE_HYPHEN = r"\\[wdsWDS]-|-\\[wdsWDS]-?"
+_ECMA_SYNTAX = re.compile(
+    _CLASS_BESIDE_HYPHEN + r"|\\[pP]\{[\w=]+\}|\\u\{[0-9a-fA-F]{1,6}\}|\\.|\(\?<(?![=!])|\[\^\]|\[\^?|\]", re.DOTALL
+)
 
 Items = Sequence[tuple[Any, Any]]
 
@@ -88,6 +91,8 @@ def python_pattern(pattern: str) -> str:
             except regex.error:
                 raise re.error(f"unknown property {text}") from None
             return source if in_class else f"[{source}]"
+        if in_class and re.fullmatch(_CLASS_BESIDE_HYPHEN, text):  # no range to ECMA-262, and an error to Python
+            return text.replace("-", r"\-")
         if text.startswith(r"\u{"):
             return f"\\U{int(text[3:-1], 16):08x}"
         if not in_class and text in ("(?<", "[^]"):

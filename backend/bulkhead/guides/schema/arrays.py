@@ -1,13 +1,25 @@
 """The rules for an array: a state machine over its items."""
 
+import math
+from collections.abc import Iterable
+from typing import Any
+
 from bulkhead.guides.grammar.expressions import EMPTY, NOTHING, Expr, Text, alt, repeat, seq
 from bulkhead.guides.grammar.quoting import dumps
 from bulkhead.guides.schema.builder import Builder
-from bulkhead.guides.schema.shapes import Arrays, Constants, Values, both, minus
+from bulkhead.guides.schema.shapes import Arrays, Constants, Numbers, Values, both, minus
 
 MAX_STATES = 1024
 MAX_UNIQUE = 8
 """`uniqueItems` takes a state for each subset of the possible items."""
+
+
+def _listed(shape: object) -> Iterable[Any] | None:
+    """The values of a shape that has few: constants, or a short range of integers."""
+    if isinstance(shape, Numbers) and shape.whole and shape.low and shape.high:
+        low, high = math.floor(shape.low.value), math.ceil(shape.high.value)
+        return list(filter(shape.admits, range(low, high + 1))) if high - low <= 8 * MAX_UNIQUE else None
+    return shape.members if isinstance(shape, Constants) else None
 
 
 class ArrayRules:
@@ -33,8 +45,8 @@ class ArrayRules:
 
     def _few_members(self) -> tuple[str, ...] | None:
         shapes = self._builder.evaluator.shapes(self._shape.rest)
-        listed = [shape for shape in shapes if isinstance(shape, Constants)]
-        members = {(shape.type, member): member for shape in listed for member in shape.members}
+        listed = [each for shape in shapes if (each := _listed(shape)) is not None]
+        members = {(isinstance(member, bool), member): member for each in listed for member in each}
         fits = len(listed) == len(shapes) and len(members) <= MAX_UNIQUE
         return tuple(map(dumps, members.values())) if fits and not (self._shape.prefix or self._contains) else None
 

@@ -1,6 +1,7 @@
 """The last word on a JSON answer: the `jsonschema` library, on the schema as it was sent, with formats asserted."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -9,6 +10,8 @@ from referencing import Registry
 
 from bulkhead.guides.schema.dialects import dialect_of
 from bulkhead_render.errors import GuideError
+
+MAX_REPEATS = 32
 
 
 class Validator:
@@ -21,7 +24,7 @@ class Validator:
 
     def check(self, text: bytes) -> None:
         try:
-            error = best_match(self._validator.iter_errors(json.loads(text)))
+            error = best_match(each for value in _readings(text) for each in self._validator.iter_errors(value))
         except Exception as failure:  # whatever the library trips over, the answer is not known to be valid
             raise GuideError(f"{self._subject} cannot be checked against its schema: {failure!s:.200}") from None
         if error:
@@ -30,3 +33,22 @@ class Validator:
                 f'{self._subject} breaks the schema\'s "{error.validator or "false"}" at {rule}: '
                 f"at {error.json_path}, {error.message:.300}"
             )
+
+
+def _readings(text: bytes) -> Iterator[Any]:
+    """Parsers disagree on which value of a repeated key counts, so each in turn must satisfy the schema."""
+    turn, turns = 0, 1
+
+    def read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal turns
+        values: dict[str, list[Any]] = {}
+        for key, value in pairs:
+            values.setdefault(key, []).append(value)
+            turns = max(turns, len(values[key]))
+            if turns > MAX_REPEATS:
+                raise ValueError(f"it repeats the key {key!r} more than {MAX_REPEATS} times")
+        return {key: each[min(turn, len(each) - 1)] for key, each in values.items()}
+
+    while turn < turns:
+        yield json.loads(text, object_pairs_hook=read_object)
+        turn += 1
