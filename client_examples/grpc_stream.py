@@ -12,8 +12,8 @@ import tritonclient.grpc as grpc
 
 address = sys.argv[1] if len(sys.argv) > 1 else "localhost:8001"
 body = {
-    "messages": [{"role": "user", "content": "List three colours."}],
-    "structured_outputs": {"regex": "[a-z]{3,8}, [a-z]{3,8} and [a-z]{3,8}"},
+    "messages": [{"role": "user", "content": "Which are the three primary colours?"}],
+    "structured_outputs": {"regex": "They are [a-z]{3,8}, [a-z]{3,8},? and [a-z]{3,8}[.]"},
     "temperature": 0,
     "stream": True,
 }

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 OVERRIDES_VARIABLE = "BULKHEAD_SETTINGS"
 """The environment variable whose JSON object overrides `model.json`. Flags reach Triton's stub through it."""
+STOP_FILE_VARIABLE = "BULKHEAD_STOP_FILE"
+"""Names a file that the launcher creates when a drain's time is up. Triton does not tell a model that it is exiting."""
 
 
 class Settings(BaseModel):
@@ -91,7 +93,9 @@ class Settings(BaseModel):
                 allow_text_tool_arguments=self.allow_text_tool_arguments,
                 escape_control_tokens=self.escape_control_tokens,
             )
-        except (OSError, ValueError, RenderError) as error:
+        except RenderError as error:
+            raise ConfigError(first_line(error)) from error
+        except (OSError, ValueError) as error:
             raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error
 
 

@@ -1,5 +1,7 @@
 """The request fields that ask for a guide: `response_format`, and vLLM's `structured_outputs` in its spellings."""
 
+import difflib
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +17,8 @@ MAX_GUIDE_DEPTH = 100
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
 _ENGINE_CHOICES = ("backend", "disable_fallback")  # they pick vLLM's grammar engine, and say nothing of the answer
+_FIELDS = ("response_format", "structured_outputs", "guided_decoding", *(f"guided_{kind}" for kind in _KINDS[:4]))
+_OTHER_SERVERS_FIELDS = ("json_schema", "grammar", "regex", "structural_tag", "guided_decoding_guide_type")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ def parse_guide(options: Mapping[str, Any] | str, name: str = "structured_output
 
 def request_guide(body: Mapping[str, Any]) -> tuple[Guide | None, GuideOptions]:
     """The guide of a chat body, from whichever field holds it."""
+    _refuse_misplaced_guides(body)
     guides: dict[str, Guide] = {}
     options = GuideOptions()
     for name in ("guided_decoding", "structured_outputs"):
@@ -58,6 +63,16 @@ def guide_source(value: Any, name: str) -> str:
     if source.count("{") + source.count("[") > MAX_GUIDE_DEPTH and nests_deeper(value, MAX_GUIDE_DEPTH):
         raise GuideError(f"{name} nests deeper than {MAX_GUIDE_DEPTH} levels")
     return source
+
+
+def _refuse_misplaced_guides(body: Mapping[str, Any]) -> None:
+    """Unknown fields are ignored, as OpenAI's clients expect; but one that was meant as a guide must not be."""
+    if isinstance(extra := body.get("extra_body"), dict) and (found := [key for key in _FIELDS if extra.get(key)]):
+        raise GuideError(f"extra_body.{found[0]} belongs at the top of the body; only an SDK moves it there")
+    for key in itertools.islice((key for key in body if key not in _FIELDS and body[key]), 256):
+        misspelt = key[:3] in ("res", "str", "gui") and difflib.get_close_matches(key[:64], _FIELDS, cutoff=0.85)
+        if misspelt or key in _OTHER_SERVERS_FIELDS:
+            raise GuideError(f"{shown(key)} is not a field here: give a guide in response_format or structured_outputs")
 
 
 def _limited(source: str, name: str) -> str:

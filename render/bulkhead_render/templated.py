@@ -50,6 +50,7 @@ class TemplatedChat:
         self._sandbox = Sandbox()
         if options.chat_template:
             self._sources = {"default": options.chat_template.removeprefix("\ufeff")}
+            self._template(self._sources["default"], from_request=False)  # the operator's fault, so found at the start
         # The model writes its markers, and a system prompt may teach them. From anyone else they are only text.
         markers = {marker for source in self._sources.values() for marker in self._markers(source)}
         self._escape = Escaper(encoder.control_tokens)
@@ -66,7 +67,9 @@ class TemplatedChat:
         """The template's output, to be given to `Encoder.encode_escaped` where control tokens are escaped."""
         source = self.source(request)
         if source is None:
-            raise TemplateError("this model has no chat template; start it with one, or send a text prompt")
+            raise TemplateError(
+                "this model has no chat template; give it one with --chat-template, or send a text prompt"
+            )
         template = self._template(source, from_request=request.chat_template is not None)
         check_kwargs(request, template.facts.variables, self._options.strict_template_kwargs)
         variables = self._variables(request, template.facts, source)
@@ -99,6 +102,8 @@ class TemplatedChat:
         yield from choose_format(self._options.tool_call_format, source).tokens
 
     def _template(self, source: str, from_request: bool) -> Template:
+        if "{" not in source:
+            raise TemplateError(f"chat_template must be a Jinja template's text, not a name such as {shown(source)}")
         if from_request:
             return SandboxedTemplate(source, self._sandbox)
         if source not in self._compiled:

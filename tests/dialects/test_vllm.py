@@ -175,3 +175,9 @@ def test_a_stop_needs_an_id_but_no_request_that_has_it(server):
 def test_a_stop_list_as_a_request_parameter_is_json_text(server):
     body = {"text_input": "1, 2, 3,", "temperature": 0, "stop": '["5", "6"]', "exclude_input_in_output": True}
     assert server.generate(body)[1]["text_output"] == " 4, "
+
+
+def test_a_guide_beside_the_sampling_parameters_tensor_is_not_dropped(server):
+    body = {"text_input": "Hi", "sampling_parameters": "{}", "structured_outputs": '{"choice": ["a"]}'}
+    status, answer = server.generate(body)
+    assert status == 400 and "structured_outputs would be ignored" in answer["error"]

@@ -15,6 +15,7 @@ import pytest
 from bulkhead.launch.triton import REPOSITORY
 from support import eventually
 from support.commands import alive, chat, data_of, started
+from support.server import running
 
 CHAT = "/v1/chat/completions"
 
@@ -114,3 +115,12 @@ def test_a_second_ctrl_c_ends_open_requests_with_an_error(server):
         assert gateway.process.wait(20) == 0
         assert "Traceback" not in gateway.log
     eventually(server.is_idle)
+
+
+def test_a_request_that_outlasts_the_drain_gets_its_error(monkeypatch):
+    monkeypatch.setattr("bulkhead.launch.triton.DRAIN_SECONDS", 1)
+    endless = {"text_input": "Hi", "max_tokens": 8000, "ignore_eos": True}
+    with ThreadPoolExecutor() as threads, running() as server:
+        answer = threads.submit(server.generate, endless)
+        eventually(lambda: server.status()["running"])
+    assert answer.result()[1]["error"] == "Engine stopped: the server is shutting down"

@@ -8,6 +8,7 @@ import pytest
 
 from bulkhead.errors import ConfigError
 from bulkhead.settings import OVERRIDES_VARIABLE, Settings, load_settings
+from support import SMOL
 
 MODEL = {"model": "facebook/opt-125m"}
 
@@ -110,3 +111,8 @@ def test_an_empty_template_file_is_refused(load, tmp_path):
 def test_null_in_an_override_restores_the_default_and_vllms_keys_work_there(load, monkeypatch):
     monkeypatch.setenv("BULKHEAD_SETTINGS", '\ufeff{"max_draft_tokens": null, "swap_space": 4, "enable_lora": "False"}')
     assert load({"max_draft_tokens": 3}).max_draft_tokens == 16
+
+
+def test_an_operators_broken_template_stops_the_start(load):
+    with pytest.raises(ConfigError, match="Chat template error: syntax error on line 1"):
+        load({"model": SMOL, "chat_template": "{% if %}"}).renderer()

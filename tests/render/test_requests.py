@@ -180,3 +180,16 @@ def test_any_value_in_any_field_renders_or_is_refused(gpt_oss, value):
                 outcomes.add(str(error).encode().startswith(error.prefix.encode()))
         holder[key] = original
     assert outcomes == {True}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"respone_format": {"type": "json_object"}},
+        {"json_schema": {"type": "boolean"}},
+        {"extra_body": {"guided_regex": "a"}},
+    ],
+)
+def test_a_misplaced_guide_is_not_ignored(fields):
+    with pytest.raises(GuideError, match=next(iter(fields))):
+        parse_request({"messages": [user("a")], "stream_options": {"include_usage": True}, **fields})

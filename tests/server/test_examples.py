@@ -12,7 +12,7 @@ def run(name, address):
 
 
 def test_grpc_stream(server):
-    assert re.fullmatch(r"[a-z]+, [a-z]+ and [a-z]+\n", run("grpc_stream.py", server.grpc_address))
+    assert re.fullmatch(r"They are [a-z]+, [a-z]+,? and [a-z]+\.\n", run("grpc_stream.py", server.grpc_address))
 
 
 def test_http_curl(server):

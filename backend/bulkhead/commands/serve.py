@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
                 options.announce(gateway, f"Triton: HTTP {http}, gRPC {grpc}")
                 await supervisor.watch(pool.workers[0])
         finally:
+            if pool.healthy:
+                print("Stopping once open requests have finished. Ctrl-C again ends them.", flush=True)
             try:
                 await pool.close()
             finally:

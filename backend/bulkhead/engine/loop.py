@@ -137,12 +137,18 @@ class Engine:
             accepted_tokens=ledger.speculation.accepted,
         )
 
+    def stop(self, reason: str = "the server is shutting down") -> None:
+        """Fail every open request and every later one."""
+        with self._admission:
+            self.stopped = self.stopped or StoppedError(reason)
+        self._inbox.put(lambda: None)
+
     def close(self, drain_seconds: float = 0) -> None:
         """Let open requests finish for up to `drain_seconds`, and fail those that remain."""
         deadline = time.monotonic() + drain_seconds
         while self._submitted > self._ledger.retired and not self.stopped and time.monotonic() < deadline:
             time.sleep(0.02)
-        self._stop("the server is shutting down")
+        self.stop()
         self._thread.join()
         self.guides.close()
 
@@ -169,14 +175,7 @@ class Engine:
         self._unopened.remove(request)
         self._ledger.open(request, samples)
 
-    def _stop(self, reason: str) -> StoppedError:
-        with self._admission:
-            self.stopped = self.stopped or StoppedError(reason)
-        self._inbox.put(lambda: None)
-        return self.stopped
-
     def _run(self) -> None:
-        reason = "the server is shutting down"
         try:
             while not self.stopped:
                 self._await_masks()
@@ -184,9 +183,9 @@ class Engine:
                     self._inbox.get()()
         except BaseException as error:
             log.exception("The engine stopped")
-            reason = f"{type(error).__name__}: {error}"
+            self.stop(f"{type(error).__name__}: {error}")
         # The ledger may be in any state, so this path relies on as little of it as it can.
-        update = Update(final=True, error=self._stop(reason))
+        update = Update(final=True, error=self.stopped)
         for request in [*self._ledger.requests, *self._unopened]:
             with contextlib.suppress(Exception):
                 request.emit(update)

@@ -21,10 +21,11 @@ import psutil
 
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
-from bulkhead.settings import OVERRIDES_VARIABLE, with_environment
+from bulkhead.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 DRAIN_SECONDS = 30
+_EXIT_SECONDS = 10
 _IDLE_SECONDS = 3
 _IDLE_CPU_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
@@ -66,12 +67,13 @@ class Triton:
             *(f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")),
             f"--http-address={'ipv6:' if ':' in endpoints.host else ''}{endpoints.host}",
             f"--grpc-address={address}",
-            f"--exit-timeout-secs={DRAIN_SECONDS}",
+            f"--exit-timeout-secs={DRAIN_SECONDS + 2 * _EXIT_SECONDS}",
             "--disable-auto-complete-config",  # it would start every stub twice
             "--log-info=false",
         ]
         environment = installation.environment()
         environment[OVERRIDES_VARIABLE] = json.dumps(with_environment(overrides))
+        environment[STOP_FILE_VARIABLE] = str(self._folder / "stop")
         prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             [installation.server, *options],
@@ -129,7 +131,9 @@ class Triton:
         try:
             if drain and self._early_lines is None:
                 self.process.terminate()
-                self._wait_while_working()
+                self._wait_while_working(DRAIN_SECONDS)
+                (self._folder / "stop").touch()  # what is still open gets its error, and not a broken connection
+                self._wait_while_working(_EXIT_SECONDS)
         finally:
             self._note_family()
             self.process.kill()
@@ -141,12 +145,12 @@ class Triton:
                 region.unlink(missing_ok=True)
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _wait_while_working(self) -> None:
+    def _wait_while_working(self, seconds: float) -> None:
         """Triton 2.51 can leak a cancelled request, and then waits out its whole exit timeout with nothing to do.
 
         It answers no probe by now, but a model with open requests uses the processor, also when it runs on a GPU.
         """
-        deadline = time.monotonic() + DRAIN_SECONDS + 5
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             before = self._cpu_seconds()
             with contextlib.suppress(subprocess.TimeoutExpired):

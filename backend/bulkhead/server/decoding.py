@@ -97,6 +97,8 @@ def _decode_text(inputs: Inputs, renderer: Renderer) -> Job:
     if (text is None) == ("input_ids" not in inputs.tensors):
         raise RequestError("give exactly one of chat_request, text_input and input_ids")
     values = inputs.parameters if given is None else as_object(given.strip() or "{}", "sampling_parameters")
+    if given is not None and (dropped := [key for key in _GUIDE_KEYS if inputs.parameters.get(key)]):
+        raise GuideError(f"{dropped[0]} would be ignored beside sampling_parameters: put it inside")
     known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}
     if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
         raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
@@ -107,8 +109,9 @@ def _decode_text(inputs: Inputs, renderer: Renderer) -> Job:
     guided = guides or inputs.text("guided_decoding_guide_type")
     # A request parameter cannot be a list or an object, so these may come as JSON text.
     texts = {key: values[key] for key in ("stop_token_ids", "logit_bias") if isinstance(values.get(key), str)}
-    if given is None and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', str(values.get("stop")), re.DOTALL):
-        texts["stop"] = values["stop"]
+    for key in ("stop", "bad_words"):
+        if given is None and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', str(values.get(key)), re.DOTALL):
+            texts[key] = values[key]
     params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}})
     if params.seed == -1:  # vLLM's other spelling of none
         params = replace(params, seed=None)

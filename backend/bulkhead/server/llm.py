@@ -2,6 +2,9 @@
 
 import gc
 import json
+import os
+import threading
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -19,6 +22,7 @@ from bulkhead.server.outbox import Built, Exchange, Outbox
 from bulkhead.server.reply import Reply
 from bulkhead.server.startup import loading, model_settings
 from bulkhead.server.tensors import Inputs, Sender, strings
+from bulkhead.settings import STOP_FILE_VARIABLE
 
 _DRAIN_SECONDS = 20
 
@@ -40,6 +44,8 @@ class TritonPythonModel:
         self._metrics = Metrics(labels, self._engine, self._outbox)
         self._intake = Intake(self._submit)
         self._door = Door(self._instance, self._outbox, self._accept)
+        if stop_file := os.environ.get(STOP_FILE_VARIABLE):
+            threading.Thread(target=self._stop_when_told, args=[stop_file], name="stop-watch", daemon=True).start()
         gc.collect()
         gc.freeze()  # or every full collection would stop the engine to walk torch and transformers
         return_freed_memory()
@@ -62,6 +68,11 @@ class TritonPythonModel:
         self._outbox.close()
         self._metrics.close()
         self._renderer.close()
+
+    def _stop_when_told(self, stop_file: str) -> None:
+        while not self._engine.stopped and not os.path.exists(stop_file):
+            time.sleep(0.5)
+        self._engine.stop()
 
     def _accept(self, inputs: Inputs, exchange: Exchange) -> None:
         if inputs.flag("probe"):
