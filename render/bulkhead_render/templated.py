@@ -102,8 +102,8 @@ class TemplatedChat:
         yield from choose_format(self._options.tool_call_format, source).tokens
 
     def _template(self, source: str, from_request: bool) -> Template:
-        if "{" not in source:
-            raise TemplateError(f"chat_template must be a Jinja template's text, not a name such as {shown(source)}")
+        if source.endswith((".jinja", ".jinja2", ".j2")) and "{" not in source:
+            raise TemplateError(f"chat_template must be a Jinja template's text, not a file's name: {shown(source)}")
         if from_request:
             return SandboxedTemplate(source, self._sandbox)
         if source not in self._compiled:

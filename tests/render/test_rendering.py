@@ -294,3 +294,8 @@ def test_an_estimate_keeps_template_and_kwarg_errors(smol):
             call(chat(chat_template="{{ raise_exception('no way') }}"))
         with pytest.raises(RequestError, match="not valid JSON"):
             call("{")
+
+
+def test_a_file_name_is_not_taken_for_a_template():
+    with pytest.raises(TemplateError, match="not a file's name"):
+        renderer_for("a", chat_template="my.jinja")
