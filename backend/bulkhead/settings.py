@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from bulkhead.errors import ConfigError, RenderError, first_line
 from bulkhead.vllm_settings import from_vllm
-from bulkhead_render import Renderer
+from bulkhead_render import Renderer, RenderOptions
 from bulkhead_render.inputs import load_json, shown
 
 log = logging.getLogger(__name__)
@@ -81,18 +82,9 @@ class Settings(BaseModel):
 
     def renderer(self) -> Renderer:
         """The one renderer of these settings, for the `llm` model, the `render` model and the gateway alike."""
+        options = {field.name: getattr(self, field.name) for field in fields(RenderOptions)}
         try:
-            return Renderer.from_pretrained(
-                self.model,
-                self.chat_template,
-                revision=self.revision,
-                trust_request_chat_template=self.trust_request_chat_template,
-                family=self.family,
-                tool_call_format=self.tool_call_format,
-                strict_template_kwargs=self.strict_template_kwargs,
-                allow_text_tool_arguments=self.allow_text_tool_arguments,
-                escape_control_tokens=self.escape_control_tokens,
-            )
+            return Renderer.from_pretrained(self.model, revision=self.revision, **options)
         except RenderError as error:
             raise ConfigError(first_line(error)) from error
         except (OSError, ValueError) as error:

@@ -1,14 +1,13 @@
 """`bulkhead init`, and the repository that it writes on a real Triton."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from bulkhead.cli import main
-from support import SMOL
+from support import SMOL, eventually
 from support.server import inputs_of, running
 
 COUNTING = "one, two, three, four,"
@@ -21,13 +20,6 @@ def models_in(folder):
 def stub_of(server, model):
     stubs = psutil.Process(server.triton.process.pid).children()
     return next(stub for stub in stubs if f"/{model}/1/model.py" in " ".join(stub.cmdline()))
-
-
-def wait_until_running(server):
-    deadline = time.monotonic() + 20
-    while not server.status()["running"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_the_names_that_clients_already_call_are_the_default(tmp_path, monkeypatch):
@@ -88,7 +80,7 @@ def test_a_migrated_repository_serves_old_clients_and_drains(tmp_path):
 
         request = {"text_input": COUNTING, "max_tokens": 100, "ignore_eos": True, "return_num_output_tokens": True}
         underway = threads.submit(server.generate, request | {"temperature": 5}, "opt")
-        wait_until_running(server)
+        eventually(lambda: server.status()["running"])
         server.triton.process.terminate()
         assert underway.result()[1]["num_output_tokens"] == 100
         assert server.triton.process.wait(40) == 0
@@ -98,7 +90,7 @@ def test_a_front_model_reports_the_death_of_the_engines_process():
     with running() as server, server.stream(cancel=True) as (client, answers):
         endless = {"text_input": COUNTING, "sampling_parameters": {"max_tokens": 8000, "ignore_eos": True}}
         client.async_stream_infer("llm_infer", inputs_of(endless))
-        wait_until_running(server)
+        eventually(lambda: server.status()["running"])
         stub_of(server, "llm").kill()
         assert "Engine stopped: " in str(answers.get(timeout=10)[1])
         assert server.generate({"text_input": COUNTING, "max_tokens": 1}, "ensemble")[1]["error"].startswith(

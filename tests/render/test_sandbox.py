@@ -10,6 +10,7 @@ import pytest
 
 from bulkhead_render import TemplateError
 from render.material import chat, family, renderer_for, trl_template
+from support import eventually
 
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
@@ -26,14 +27,6 @@ def running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return value
 
 
 def test_a_real_template_renders_as_it_does_in_the_process(renderer):
@@ -88,10 +81,10 @@ def test_helpers_are_replaced_outlive_their_thread_and_end_on_close():
     first = helper()
     assert helper() == first
     first.kill()
-    wait_until(lambda: not running(first))
+    eventually(lambda: not running(first))
     second = helper()
     renderer.close()
-    wait_until(lambda: not running(second))
+    eventually(lambda: not running(second))
 
 
 def test_a_busy_helper_dies_with_its_parent():
@@ -101,8 +94,8 @@ def test_a_busy_helper_dies_with_its_parent():
     )
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
-            [helper] = wait_until(psutil.Process(parent.pid).children)
-            wait_until(lambda: helper.cpu_times().user > 0.5)
+            [helper] = eventually(psutil.Process(parent.pid).children)
+            eventually(lambda: helper.cpu_times().user > 0.5)
         finally:
             parent.kill()
-    wait_until(lambda: not running(helper))
+    eventually(lambda: not running(helper))
