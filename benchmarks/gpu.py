@@ -19,12 +19,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from bulkhead.engine.loop import Engine
-from bulkhead.engine.params import SamplingParams
-from bulkhead.engine.request import Request, Update
+from bulkhead.config.settings import Settings
+from bulkhead.engine.engine import Engine
 from bulkhead.model.cuda import runners
 from bulkhead.model.cuda.device import Device
-from bulkhead.settings import Settings
+from bulkhead.protocol.request import Request, Update
+from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render import Guide
 
 SHAPE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -1,13 +1,13 @@
 """Chat requests to prompts, guides and answer parsers. Needs neither torch nor a server."""
 
-from bulkhead_render.answer import AnswerParser, CallArguments, CallStart, Content, Delta, Thought
 from bulkhead_render.errors import GuideError, HarmonyConversionError, RenderError, RequestError, TemplateError
 from bulkhead_render.guide import Guide, Reasoning
-from bulkhead_render.guide_fields import parse_guide
 from bulkhead_render.options import RenderOptions
+from bulkhead_render.parsing.answer import AnswerParser, CallArguments, CallStart, Content, Delta, Thought
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.renderer import Renderer
-from bulkhead_render.request import ChatRequest, parse_request
+from bulkhead_render.request.chat import ChatRequest, parse_request
+from bulkhead_render.request.guide_fields import parse_guide
 
 __all__ = [
     "AnswerParser",

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bulkhead_render.call_formats import FORMAT_NAMES
+from bulkhead_render.families.profiles import PROFILES
 from bulkhead_render.inputs import shown
-from bulkhead_render.profiles import PROFILES
+from bulkhead_render.parsing.call_formats import FORMAT_NAMES
 
 _FLAGS = ("trust_request_chat_template", "strict_template_kwargs", "allow_text_tool_arguments", "escape_control_tokens")
 

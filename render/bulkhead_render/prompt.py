@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from bulkhead_render.answer import AnswerParser
 from bulkhead_render.guide import Guide
-from bulkhead_render.parsers import ContentParser
+from bulkhead_render.parsing.answer import AnswerParser
+from bulkhead_render.parsing.parsers import ContentParser
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
 from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
+from bulkhead_render.families.profiles import PROFILES, choose_profile
 from bulkhead_render.inputs import clean_text, shown
 from bulkhead_render.options import RenderOptions
-from bulkhead_render.profiles import PROFILES, choose_profile
 from bulkhead_render.prompt import Prompt
-from bulkhead_render.request import ChatRequest, parse_request
-from bulkhead_render.templated import TemplatedChat
+from bulkhead_render.request.chat import ChatRequest, parse_request
+from bulkhead_render.templates.templated import TemplatedChat
 
 if TYPE_CHECKING:
-    from bulkhead_render.harmony import HarmonyChat
+    from bulkhead_render.harmony.chat import HarmonyChat
 
 Body = ChatRequest | Mapping[str, Any] | str | bytes
 
@@ -44,7 +44,7 @@ class Renderer:
         added = self._encoder.added_tokens
         eos_ids = checkpoint.eos_ids + [added[token] for token in self._profile.end_tokens if token in added]
         if options.tool_call_format == "harmony" or (self._profile.name == "gpt_oss" and not options.tool_call_format):
-            from bulkhead_render import harmony
+            from bulkhead_render.harmony import chat as harmony
 
             self._harmony = harmony.HarmonyChat(options)
             eos_ids += self._harmony.eos_ids

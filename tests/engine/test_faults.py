@@ -5,11 +5,13 @@ import time
 
 import pytest
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import BusyError, StoppedError
-from bulkhead.guides.helpers import isolation, planner, process
+from bulkhead.guides.pool import compile_cache as planner
+from bulkhead.guides.pool import process
+from bulkhead.guides.pool import slow_helpers as isolation
 from bulkhead.model.loading import load_runner
 from bulkhead.model.runner import DeviceLostError
-from bulkhead.settings import Settings
 from bulkhead_render import Guide
 from support import eventually
 from support.engines import Call, assert_nothing_left, make_engine, smol_renderer

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from bulkhead.engine.params import SamplingParams
-from bulkhead.engine.text import Detokenizer, Lexicon
+from bulkhead.engine.detokenizer import Detokenizer, Lexicon
 from bulkhead.errors import RequestError
+from bulkhead.protocol.sampling_params import SamplingParams
 from support.engines import Call, chat_ids, smol_renderer
 
 STORY = "Tell me about bees."

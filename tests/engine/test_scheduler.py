@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bulkhead.engine.blocks import BlockPool
 from bulkhead.engine.scheduler import Scheduler, Sequence
-from bulkhead.model.batch import BLOCK_SIZE
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
 class World:

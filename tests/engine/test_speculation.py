@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from bulkhead.drafts.chain import Budget, propose
-from bulkhead.drafts.ngram import Ngrams
-from bulkhead.drafts.policy import DraftPolicy
+from bulkhead.config.settings import Settings
 from bulkhead.model.loading import load_draft_runner, load_runner
-from bulkhead.settings import Settings
+from bulkhead.speculation.chain import Budget, propose
+from bulkhead.speculation.ngram import Ngrams
+from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render import Guide, Reasoning
 from support import SMOL
 from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
@@ -83,7 +83,7 @@ def test_masks_that_are_filled_during_the_forward_pass_give_the_same_answers(run
     engine = make_engine(runner=runner)
     try:
         assert answers(engine) == undrafted
-        monkeypatch.setattr("bulkhead.engine.loop._PATIENCE_SECONDS", 0)
+        monkeypatch.setattr("bulkhead.engine.engine._PATIENCE_SECONDS", 0)
         assert answers(engine) == undrafted
         assert_nothing_left(engine)
     finally:

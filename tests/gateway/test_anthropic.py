@@ -4,8 +4,8 @@ import anthropic
 import pytest
 from pydantic import BaseModel
 
-from bulkhead.gateway.anthropic_answers import MessageWriter
-from bulkhead.gateway.anthropic_requests import chat_body
+from bulkhead.gateway.apis.anthropic_answers import MessageWriter
+from bulkhead.gateway.apis.anthropic_requests import chat_body
 
 SCHEMA = {"type": "object", "properties": {"room": {"enum": ["kitchen", "porch"]}}, "required": ["room"]}
 LAMP = {"name": "light", "description": "Light a lamp.", "input_schema": SCHEMA}

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from bulkhead.errors import BusyError, GuideError
-from bulkhead.gateway.failures import Refusal, worker_failure
+from bulkhead.gateway.http.failures import HttpError, worker_failure
 from support import eventually
 from support.commands import chat
 
@@ -98,5 +98,5 @@ def test_the_process_holds_no_torch(gateway):
 def test_a_tier_is_found_by_the_first_prefix():
     assert isinstance(worker_failure("in ensemble 'chat', Guided decoding error: 'Server busy: '"), GuideError)
     assert isinstance(busy := worker_failure("Server busy: the queue is full"), BusyError)
-    assert Refusal.of(busy, "1").status == 503
+    assert HttpError.of(busy, "1").status == 503
     assert worker_failure("Request for unknown model: 'llm' is not found") is None

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from bulkhead.gateway.pool import Pool
-from bulkhead.gateway.prefixes import PrefixIndex
-from bulkhead.gateway.router import Ids, Router
+from bulkhead.gateway.routing.pool import WorkerPool
+from bulkhead.gateway.routing.prefixes import PrefixIndex
+from bulkhead.gateway.routing.router import Ids, Router
 from support.server import free_ports
 
 
@@ -76,7 +76,7 @@ def test_the_pool_follows_a_name_whose_addresses_change(server, monkeypatch):
         return [(socket.AF_INET, type, 0, "", ("127.0.0.1", each)) for each in ports]
 
     async def scenario():
-        pool = Pool([("workers.test", 1)], "llm")
+        pool = WorkerPool([("workers.test", 1)], "llm")
         await pool.open()
         assert (len(pool.workers), pool.healthy) == (1, [])
 

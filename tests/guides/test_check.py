@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import bulkhead
-from bulkhead.commands import check
+from bulkhead.cli import check
 from bulkhead.guides import checking
 from guides.driving import MODEL
 

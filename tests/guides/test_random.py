@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bulkhead import GuideError
 from bulkhead.guides.compiler import Compiler
-from bulkhead.guides.schema.formats import FORMATS
+from bulkhead.guides.frontends.schema.formats import FORMATS
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.guide import Guide

@@ -6,11 +6,11 @@ import sysconfig
 
 import pytest
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.launch import preflight
 from bulkhead.launch.installation import Installation
 from bulkhead.launch.repository import find_engine
-from bulkhead.settings import Settings
 from support import SMOL
 from support.commands import BULKHEAD
 from support.server import free_ports

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from bulkhead.config.settings import Settings
 from bulkhead.model import sampling
 from bulkhead.model.attention import IMPLEMENTATION, TorchCache, Variant
 from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Batch, SampleRows, Span
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import operations, runners
 from bulkhead.model.cpu.library import libraries
-from bulkhead.settings import Settings
 from support.models import VOCABULARY, tiny_model
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -64,7 +64,7 @@ def test_linear(library, dtype, rows, depth, columns):
 @pytest.mark.parametrize("options", [{}, {"window": 21}, {"soft_cap": 1.5}, {"sinks": True, "window": 5}])
 def test_attention_over_ragged_batches_with_a_shared_prefix(library, dtype, heads, kv_heads, size, options):
     variant = Variant(size**-0.5, **options | ({"sinks": torch.randn(heads)} if "sinks" in options else {}))
-    native = operations.NativeCache(library, Shape(1, 1, 1, heads, kv_heads, size), 12, dtype)
+    native = operations.NativeCache(library, ModelDimensions(1, 1, 1, heads, kv_heads, size), 12, dtype)
     reference = TorchCache(1, 12, kv_heads, size, torch.float32, torch.device("cpu"))
     tables = [[3, 1, 5, 7], [3, 1, 0], [9, 2], [3, 1, 4]]
     poison = Batch.of([Span([0] * 192, 0, range(12), 0)])

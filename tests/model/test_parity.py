@@ -7,10 +7,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.cpu.fused import FusedRunner
 from bulkhead.model.loading import load_runner
-from bulkhead.settings import Settings
 from support import SMOL
 from support.engines import Call, assert_nothing_left, chat_ids, make_engine
 from support.models import FAMILIES, generate, tiny_config, tiny_model

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from bulkhead.config.settings import OVERRIDES_VARIABLE, Settings, load_settings
 from bulkhead.errors import ConfigError
-from bulkhead.settings import OVERRIDES_VARIABLE, Settings, load_settings
 from support import SMOL
 
 MODEL = {"model": "facebook/opt-125m"}

@@ -4,7 +4,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from bulkhead_render import TemplateError
-from bulkhead_render.template import LocalTemplate
+from bulkhead_render.templates.template import LocalTemplate
 from render.material import (
     WEATHER,
     byte_tokenizer,

@@ -89,7 +89,7 @@ def test_helpers_are_replaced_outlive_their_thread_and_end_on_close():
 
 def test_a_busy_helper_dies_with_its_parent():
     script = (
-        "from bulkhead_render.sandbox import _Helper\n"
+        "from bulkhead_render.templates.sandbox import _Helper\n"
         f"_Helper().ask({{'source': {ENDLESS!r}, 'variables': {{}}, 'cpu_seconds': 60}}, 60)"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as parent:

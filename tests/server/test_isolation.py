@@ -66,9 +66,7 @@ def guide_processes(server):
     """The zygote, and its helpers."""
     family = psutil.Process(server.triton.process.pid).children(recursive=True)
     found = [
-        each
-        for each in family
-        if each.status() != "zombie" and any("helpers.zygote" in word for word in each.cmdline())
+        each for each in family if each.status() != "zombie" and any("helper.zygote" in word for word in each.cmdline())
     ]
     (zygote,) = [each for each in found if each.parent() not in found]
     return zygote, zygote.children()

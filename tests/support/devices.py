@@ -3,10 +3,11 @@
 import numpy as np
 import torch
 
+from bulkhead.config.settings import Settings
 from bulkhead.model.attention import IMPLEMENTATION
-from bulkhead.model.batch import BLOCK_SIZE, Batch, SampleRows, Span
+from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.cuda import runners
-from bulkhead.settings import Settings
+from bulkhead.protocol.prompt import BLOCK_SIZE
 from support.models import tiny_model
 
 ON_GPU = torch.cuda.is_available()

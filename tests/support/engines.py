@@ -3,12 +3,12 @@
 import threading
 from functools import cache
 
-from bulkhead.engine.loop import Engine, start_guides
-from bulkhead.engine.params import SamplingParams
-from bulkhead.engine.request import Request
-from bulkhead.guides.helpers.messages import Setup
+from bulkhead.config.settings import Settings
+from bulkhead.engine.engine import Engine, start_guides
+from bulkhead.guides.helper.messages import Setup
 from bulkhead.model.loading import load_runner
-from bulkhead.settings import Settings
+from bulkhead.protocol.request import Request
+from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render import Renderer
 from support import SMOL, eventually
 from support.models import VOCABULARY

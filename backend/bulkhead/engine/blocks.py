@@ -1,23 +1,11 @@
 """The KV cache's blocks: who holds each, and which prefix a full one stands for."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from bulkhead.model.batch import BLOCK_SIZE
 
-
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
-    """Add the hash of each further full block. It covers all earlier blocks, and no client can forge a collision."""
-    for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
-        content = array("i", tokens[start : start + BLOCK_SIZE]).tobytes()
-        hashes.append(hashlib.blake2b((hashes[-1] if hashes else b"") + content, digest_size=16).digest())
-    return hashes
-
-
-class Content(NamedTuple):
+class BlockContent(NamedTuple):
     """What a full block stands for."""
 
     digest: bytes
@@ -36,7 +24,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._by_start: dict[tuple[bytes, int], int] = {}  # the newest after each prefix and first token
-        self._contents: dict[int, Content] = {}
+        self._contents: dict[int, BlockContent] = {}
 
     @property
     def free(self) -> int:
@@ -81,7 +69,7 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, content: Content) -> None:
+    def publish(self, block: int, content: BlockContent) -> None:
         if content.digest not in self._by_hash:
             self._by_hash[content.digest] = self._by_start[content.parent, content.tokens[0]] = block
             self._contents[block] = content

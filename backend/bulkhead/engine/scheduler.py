@@ -4,8 +4,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from bulkhead.engine.blocks import BlockPool, Content, extend_hashes
-from bulkhead.model.batch import BLOCK_SIZE, Span
+from bulkhead.engine.blocks import BlockContent, BlockPool
+from bulkhead.model.batch import Span
+from bulkhead.protocol.prompt import BLOCK_SIZE, extend_hashes
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class Sequence:
 
 
 S = TypeVar("S", bound=Sequence)
-Plan = dict[S, Span]
+StepPlan = dict[S, Span]
 
 
 class Scheduler(Generic[S]):
@@ -69,13 +70,13 @@ class Scheduler(Generic[S]):
         if self._prefix_caching:
             hashes = extend_hashes(sequence.hashes, sequence.tokens)
             for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], Content(hashes[index], *_block_at(sequence, index)))
+                self.pool.publish(sequence.blocks[index], BlockContent(hashes[index], *_block_at(sequence, index)))
         sequence.computed = computed
 
-    def schedule(self, budget: int) -> Plan[S]:
+    def schedule(self, budget: int) -> StepPlan[S]:
         self.copies = []
         has_room = self._make_room()
-        plan: Plan[S] = {}
+        plan: StepPlan[S] = {}
         decoding = [sequence for sequence in self.running if sequence.ready and sequence.pending == 1][:budget]
         prefilling = [sequence for sequence in self.running if sequence.ready and sequence.pending > 1]
         # Decodes come first, so a long prompt cannot freeze a stream; drafts leave prompts a quarter of the budget.
@@ -101,7 +102,7 @@ class Scheduler(Generic[S]):
                 self.preempt(self.running[-1])
         return self.preemptions == before
 
-    def _admit(self, plan: Plan[S], budget: int) -> None:
+    def _admit(self, plan: StepPlan[S], budget: int) -> None:
         underway = {self._next_hash(sequence, sequence.computed) for sequence in plan}
         for sequence in list(self.waiting):
             if not budget or len(self.running) == self._max_running:

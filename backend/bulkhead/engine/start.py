@@ -1,14 +1,14 @@
 """From settings to a running engine."""
 
-from bulkhead.engine.loop import Engine, start_guides
+from bulkhead.config.settings import Settings
+from bulkhead.engine.engine import Engine, start_guides
 from bulkhead.model import loading
-from bulkhead.model.checkpoint import Shape, load_config
-from bulkhead.settings import Settings
+from bulkhead.model.checkpoint import ModelDimensions, load_config
 from bulkhead_render import Renderer
 
 
 def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> Engine:
-    vocabulary = Shape.of(load_config(settings.model, settings.revision)).vocabulary
+    vocabulary = ModelDimensions.of(load_config(settings.model, settings.revision)).vocabulary
     guides = start_guides(settings, renderer.tokenizer, vocabulary, renderer.eos_token_ids)
     try:
         runner, draft_runner = loading.load_runner(settings, device_id), None

@@ -11,16 +11,16 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from bulkhead.gateway import chat, completions, messages
-from bulkhead.gateway.admission import Admission
-from bulkhead.gateway.context import Context
-from bulkhead.gateway.dispatch import Dispatcher
-from bulkhead.gateway.endpoint import Answer, Endpoint, Handler, Visit, encoded, is_anthropic
-from bulkhead.gateway.failures import Json, Refusal
+from bulkhead.gateway.apis import chat, completions, messages
+from bulkhead.gateway.apis.context import Context
+from bulkhead.gateway.http.admission import Admission
+from bulkhead.gateway.http.endpoint import Answer, Endpoint, Handler, HttpRequest, encoded, is_anthropic
+from bulkhead.gateway.http.failures import HttpError, Json
 from bulkhead.gateway.lanes import Lanes
 from bulkhead.gateway.metrics import Metrics
-from bulkhead.gateway.pool import Pool
-from bulkhead.gateway.router import Router
+from bulkhead.gateway.routing.dispatch import Dispatcher
+from bulkhead.gateway.routing.pool import WorkerPool
+from bulkhead.gateway.routing.router import Router
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
 
@@ -33,7 +33,7 @@ _POSTS = {
 }
 
 
-def create_app(names: Sequence[str], renderer: Renderer, pool: Pool, admission: Admission) -> FastAPI:
+def create_app(names: Sequence[str], renderer: Renderer, pool: WorkerPool, admission: Admission) -> FastAPI:
     metrics = Metrics(pool)
     context = Context(names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), Lanes())
     started = int(time.time())
@@ -45,12 +45,12 @@ def create_app(names: Sequence[str], renderer: Renderer, pool: Pool, admission: 
         since = datetime.fromtimestamp(started, UTC).isoformat()
         return {"id": name, **openai, "type": "model", "display_name": name, "created_at": since}
 
-    async def models(visit: Visit) -> Answer:
+    async def models(request: HttpRequest) -> Answer:
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return encoded({"object": "list", "data": [card(name) for name in names], **page})
 
-    async def model(visit: Visit) -> Answer:
-        return encoded(card(context.model(visit.path_parameters)))
+    async def model(request: HttpRequest) -> Answer:
+        return encoded(card(context.model(request.path_parameters)))
 
     async def health(request: Request) -> Response:
         workers = [
@@ -84,6 +84,6 @@ def create_app(names: Sequence[str], renderer: Renderer, pool: Pool, admission: 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
-    refusal = Refusal(error.status_code, "no_such_route", f"{error.detail}: {request.method} {shown(path)}")
-    body = refusal.for_anthropic(None) if is_anthropic(path) else refusal.for_openai()
+    http_error = HttpError(error.status_code, "no_such_route", f"{error.detail}: {request.method} {shown(path)}")
+    body = http_error.for_anthropic(None) if is_anthropic(path) else http_error.for_openai()
     return JSONResponse(body, error.status_code, error.headers)

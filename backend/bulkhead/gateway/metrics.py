@@ -1,12 +1,14 @@
 """The gateway's Prometheus metrics. Those of a worker come from its last probe, and cost a request nothing."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from bulkhead.gateway.pool import Pool
+if TYPE_CHECKING:
+    from bulkhead.gateway.routing.pool import WorkerPool
 
 _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _FROM_PROBES = (
@@ -19,7 +21,7 @@ _FROM_PROBES = (
 
 
 class Metrics(Collector):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: "WorkerPool") -> None:
         self._pool = pool
         self._registry = registry = CollectorRegistry()
         registry.register(self)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import uvicorn
 
-from bulkhead.gateway.admission import Admission
 from bulkhead.gateway.app import create_app
-from bulkhead.gateway.pool import Pool
-from bulkhead.launch.preflight import listen
+from bulkhead.gateway.http.admission import Admission
+from bulkhead.gateway.http.listener import listen
+from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead_render import Renderer
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(options: Options, renderer: Renderer, pool: Pool) -> AsyncIterator[None]:
+async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> AsyncIterator[None]:
     """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
     listener = listen(options.host, options.port, "--port")
     config = uvicorn.Config(

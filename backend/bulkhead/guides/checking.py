@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from bulkhead.errors import ConfigError, GuideError
-from bulkhead.guides.helpers.isolation import CPU_SECONDS
-from bulkhead.guides.plan import Plan
+from bulkhead.guides.plan import GuidePlan
+from bulkhead.guides.pool.slow_helpers import CPU_SECONDS
 from bulkhead_render.guide import Guide
-from bulkhead_render.guide_fields import guide_source
 from bulkhead_render.inputs import load_json
+from bulkhead_render.request.guide_fields import guide_source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_BYTES = 4 << 30
@@ -43,7 +43,9 @@ def check_schema(
     return [verdict.word for verdict in explain_schema(schema, instances, model, disable_additional_properties)[1]]
 
 
-def explain_schema(schema: object, instances: Iterable[object], model: str, closed: bool) -> tuple[Plan, list[Verdict]]:
+def explain_schema(
+    schema: object, instances: Iterable[object], model: str, closed: bool
+) -> tuple[GuidePlan, list[Verdict]]:
     try:
         source = (
             schema.decode() if isinstance(schema, bytes) else schema if isinstance(schema, str) else json.dumps(schema)
@@ -71,7 +73,7 @@ class Checker:
         self._process: psutil.Popen | None = None
         atexit.register(self._end)
 
-    def check(self, guide: Guide, answers: list[str]) -> tuple[Plan, list[Verdict]]:
+    def check(self, guide: Guide, answers: list[str]) -> tuple[GuidePlan, list[Verdict]]:
         with self._lock:
             try:
                 process = self._process if self._process and self._process.poll() is None else self._start()

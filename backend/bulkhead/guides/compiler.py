@@ -13,25 +13,25 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bulkhead.guides.backends.base_cases import check_base_cases
+from bulkhead.guides.backends.ebnf import SHORT_STRING, EbnfWriter, suits_xgrammar
+from bulkhead.guides.backends.lark import write_lark
+from bulkhead.guides.backends.wide_classes import guard_wide_classes
+from bulkhead.guides.backends.xgrammar import XgrammarEngine, XgrammarGrammar
 from bulkhead.guides.final_check import check_parts, final_check, read_schema_source
-from bulkhead.guides.grammar.base_cases import check_base_cases
-from bulkhead.guides.grammar.ebnf import SHORT_STRING, EbnfWriter, suits_xgrammar
-from bulkhead.guides.grammar.expressions import Grammar
-from bulkhead.guides.grammar.lark import write_lark
-from bulkhead.guides.grammar.wide_classes import guard_wide_classes
+from bulkhead.guides.frontends.structural_tag import plan_structural_tag
+from bulkhead.guides.frontends.text import choice_grammar, regex_grammar
+from bulkhead.guides.ir.expressions import Grammar
 from bulkhead.guides.matcher import CompiledGuide, Matcher
-from bulkhead.guides.plan import Plan
+from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
-from bulkhead.guides.structural import plan_structural_tag
-from bulkhead.guides.text_guides import choice_grammar, regex_grammar
 from bulkhead.guides.tokens import Tokens
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.guides.xgrammar_engine import XgrammarEngine, XgrammarGrammar
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
 
 if TYPE_CHECKING:
-    from bulkhead.guides.llguidance_engine import LlguidanceEngine, LlguidanceGrammar
+    from bulkhead.guides.backends.llguidance import LlguidanceEngine, LlguidanceGrammar
 
 _SUBJECTS = {
     "json_schema": "schema",
@@ -54,14 +54,14 @@ class Compiler:
         self._xgrammar = XgrammarEngine(self.tokens)
         self._llguidance: LlguidanceEngine | None = None
         if find_spec("llguidance"):
-            from bulkhead.guides import llguidance_engine
+            from bulkhead.guides.backends import llguidance
 
-            self._llguidance = llguidance_engine.LlguidanceEngine(self.tokens)
+            self._llguidance = llguidance.LlguidanceEngine(self.tokens)
         self._has_validator = find_spec("jsonschema") is not None
         if self._has_validator:
             self._warm_up()
 
-    def prepare(self, guide: Guide) -> Plan:
+    def prepare(self, guide: Guide) -> GuidePlan:
         """Check the guide and choose its engine. Raises GuideError."""
         subject = _subject(guide)
         try:
@@ -69,24 +69,24 @@ class Compiler:
         except RecursionError:
             raise GuideError(f"the {subject} is nested too deeply") from None
 
-    def compile(self, plan: Plan) -> CompiledGuide:
+    def compile(self, plan: GuidePlan) -> CompiledGuide:
         """Raises GuideError."""
         engine = self._llguidance if plan.engine == "llguidance" and self._llguidance else self._xgrammar
         return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), self)
 
-    def _plan(self, guide: Guide) -> Plan:
+    def _plan(self, guide: Guide) -> GuidePlan:
         if guide.kind == "grammar":
             if not guide.source.strip():
                 raise GuideError("the grammar is empty")
             check_base_cases(guide.source)
-            return Plan(guide, "xgrammar", guard_wide_classes(guide.source))
+            return GuidePlan(guide, "xgrammar", guard_wide_classes(guide.source))
         if guide.kind == "structural_tag":
             return plan_structural_tag(guide, self.tokens)
         grammar, skipped = self._grammar(guide)
         if self._llguidance and not suits_xgrammar(grammar):
-            return Plan(guide, "llguidance", write_lark(grammar), tuple(skipped))
+            return GuidePlan(guide, "llguidance", write_lark(grammar), tuple(skipped))
         writer = EbnfWriter(grammar)
-        return Plan(guide, "xgrammar", writer.text, (*skipped, *writer.relaxed))
+        return GuidePlan(guide, "xgrammar", writer.text, (*skipped, *writer.relaxed))
 
     def _grammar(self, guide: Guide) -> tuple[Grammar, list[str]]:
         if guide.kind == "regex":
@@ -95,8 +95,8 @@ class Compiler:
             return choice_grammar(guide.source), []
         if not self._has_validator:
             raise GuideError("a schema cannot be served without the package jsonschema")
-        from bulkhead.guides.schema.builder import Layout
-        from bulkhead.guides.schema.grammar import schema_grammar
+        from bulkhead.guides.frontends.schema.builder import Layout
+        from bulkhead.guides.frontends.schema.grammar import schema_grammar
 
         # Where any key may be written, a model that is refused a declared key out of order would misspell it instead.
         closed = guide.disable_additional_properties
@@ -119,7 +119,7 @@ class Compiler:
 
 
 class _Compiled:
-    def __init__(self, plan: Plan, grammar: "XgrammarGrammar | LlguidanceGrammar", compiler: Compiler) -> None:
+    def __init__(self, plan: GuidePlan, grammar: "XgrammarGrammar | LlguidanceGrammar", compiler: Compiler) -> None:
         self._plan, self._grammar, self._compiler, self._tokens = plan, grammar, compiler, compiler.tokens
         reasoning = plan.guide.reasoning
         self._block = ReasoningBlock(plan.guide, reasoning, self._tokens, grammar.matcher) if reasoning else None

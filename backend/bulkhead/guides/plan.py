@@ -9,7 +9,7 @@ Engine = Literal["xgrammar", "llguidance"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class GuidePlan:
     guide: Guide
     engine: Engine
     grammar: str

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from bulkhead.guides.matcher import Mask
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.token_bytes import token_bytes
+from bulkhead.protocol.tokens import token_bytes
 
 # To xgrammar, special token 7 is the text "\x1e7\x1f". A structural tag can spell that, a JSON string cannot hold it,
 # and ordinary tokens cannot imitate it, because those with the first byte are masked under a structural tag.

@@ -12,7 +12,7 @@ from bulkhead.guides.checking import Verdict
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.housekeeping import exit_with_parent
+from bulkhead.system import exit_with_parent
 
 _LONGEST_PIECE = 12
 

@@ -1,9 +1,7 @@
 """What can be found wrong before Triton starts, where it can still be said in one line."""
 
-import errno
 import json
 import os
-import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +11,10 @@ import huggingface_hub
 from huggingface_hub.errors import DryRunError, GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError, first_line
+from bulkhead.gateway.http.listener import listen
 from bulkhead.model.support import check_support
-from bulkhead.settings import Settings
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 _UNWANTED = ["original/*", "onnx/*", "metal/*", "runs/*", "consolidated*"]  # other runtimes' copies of the weights
@@ -30,15 +29,6 @@ def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
         if flags.setdefault(port, flag) != flag:
             raise ConfigError(f"{flags[port]} and {flag} are both {port}")
         listen(host, port, flag).close()
-
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"port {port} is in use; choose another with {flag}") from None
-        raise ConfigError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
 def fetch_models(settings: Settings) -> None:

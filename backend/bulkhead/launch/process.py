@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 import uvloop
 
-from bulkhead.housekeeping import return_freed_memory
-from bulkhead.settings import Settings
+from bulkhead.config.settings import Settings
+from bulkhead.system import return_freed_memory
 from bulkhead_render import Renderer
 
 _ENVIRONMENT = {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from bulkhead.errors import ConfigError
-from bulkhead.gateway.worker import GIVE_UP_SECONDS, Worker
+from bulkhead.gateway.routing.worker import GIVE_UP_SECONDS, Worker
 from bulkhead.launch.triton import Triton
 
 log = logging.getLogger(__name__)

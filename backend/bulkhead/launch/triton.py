@@ -19,9 +19,9 @@ from typing import Any
 
 import psutil
 
+from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
-from bulkhead.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 DRAIN_SECONDS = 30

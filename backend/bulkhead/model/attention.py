@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import torch
 from transformers import AttentionInterface
 
-from bulkhead.model.batch import BLOCK_SIZE, Batch
+from bulkhead.model.batch import Batch
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 IMPLEMENTATION = "bulkhead"
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK_SIZE = 16
-"""Tokens in a block of the KV cache. The CPU kernels rely on this value."""
+from bulkhead.protocol.prompt import BLOCK_SIZE
+from bulkhead.protocol.request import Logprobs
 
 NOT_FINITE = -1
 """In place of a sampled token: an allowed logit was NaN or infinite."""
@@ -83,14 +83,6 @@ class SampleRows:
     adjust_tokens: Ints
     adjust_penalties: Floats
     adjust_biases: Floats
-
-
-class Logprobs(NamedTuple):
-    """Under the mask, but before penalties, biases and temperature."""
-
-    logprob: float
-    rank: int
-    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)

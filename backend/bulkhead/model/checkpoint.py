@@ -8,12 +8,12 @@ import transformers
 
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.model.attention import IMPLEMENTATION
-from bulkhead.model.batch import BLOCK_SIZE
 from bulkhead.model.support import check_support
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelDimensions:
     vocabulary: int
     context: int
     layers: int
@@ -22,7 +22,7 @@ class Shape:
     head_size: int
 
     @classmethod
-    def of(cls, config: Any) -> "Shape":
+    def of(cls, config: Any) -> "ModelDimensions":
         text = config.get_text_config()
         heads = text.num_attention_heads
         return cls(

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
-from bulkhead.model.batch import BLOCK_SIZE
 from bulkhead.model.checkpoint import load_config, load_model
 from bulkhead.model.cpu import runners as cpu
 from bulkhead.model.runner import Capacity, Runner
-from bulkhead.settings import Settings
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
 def load_runner(settings: Settings, device_id: int = 0) -> Runner:

@@ -8,7 +8,8 @@ and comparing, which leaves the distribution, and even the seeded answer, what i
 import numpy as np
 import torch
 
-from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Logprobs, Sampled, SampleRows
+from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Sampled, SampleRows
+from bulkhead.protocol.request import Logprobs
 
 _UNIT = 2.0**40  # weights are summed as integers, which every device adds up alike
 _DIGIT_BITS = 10

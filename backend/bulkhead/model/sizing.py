@@ -2,15 +2,15 @@
 
 import logging
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
-from bulkhead.model.batch import BLOCK_SIZE
-from bulkhead.model.checkpoint import Shape
-from bulkhead.settings import Settings
+from bulkhead.model.checkpoint import ModelDimensions
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 
 
-def fit_context(settings: Settings, shape: Shape, blocks: int) -> int:
+def fit_context(settings: Settings, shape: ModelDimensions, blocks: int) -> int:
     """One sequence of the full length must fit the cache, or it could never finish."""
     room, wanted = blocks * BLOCK_SIZE, settings.max_model_len
     if wanted and wanted > shape.context:

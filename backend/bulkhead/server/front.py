@@ -14,10 +14,10 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import ConfigError, RequestError, StoppedError
-from bulkhead.server.link import Link
 from bulkhead.server.outbox import Outbox
+from bulkhead.server.relay import RelayClient
 from bulkhead.server.startup import config_parameters, loading
-from bulkhead.server.tensors import Inputs, Sender
+from bulkhead.server.tensors import RequestInputs, Sender
 from bulkhead_render.inputs import as_bool, shown
 
 _DIALECTS = ("vllm", "tensorrt_llm")
@@ -38,7 +38,7 @@ class TritonPythonModel:
                 self._excludes_input = as_bool(parameters.get(_EXCLUDE, False), _EXCLUDE)
             except RequestError as error:
                 raise ConfigError(f"{where}: {error.reason}") from None
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, RelayClient] = {}
         # Triton 2.51 lets go of a BLS response a moment after the call, on a thread without the GIL. Were that the
         # last reference, freeing the response's arrays there would crash the stub.
         self._answers: deque[Any] = deque(maxlen=512)
@@ -49,9 +49,9 @@ class TritonPythonModel:
         for request in requests:
             exchange = self._outbox.open(Sender(request), request.request_id())
             with exchange.guard():
-                inputs = replace(Inputs.of(request), dialect=self._dialect, decoupled=self._decoupled)
+                inputs = replace(RequestInputs.of(request), dialect=self._dialect, decoupled=self._decoupled)
                 if inputs.is_stop_order:
-                    self._outbox.stop_namesakes(exchange)
+                    self._outbox.cancel_by_id(exchange)
                     continue
                 if self._excludes_input:
                     rows = len(inputs.tensors.get("text_input", ())) or 1
@@ -62,7 +62,7 @@ class TritonPythonModel:
         self._outbox.close()
         self._answers.clear()
 
-    def _link(self) -> Link:
+    def _link(self) -> RelayClient:
         """A probe for each request leaves it to Triton to choose the version and the instance."""
         probe = pb_utils.InferenceRequest(
             model_name=self._model,
@@ -77,7 +77,7 @@ class TritonPythonModel:
         if instance not in self._links:
             self._links = {name: link for name, link in self._links.items() if link.alive}
             try:
-                self._links[instance] = Link(instance)
+                self._links[instance] = RelayClient(instance)
             except OSError as error:
                 raise StoppedError(f"the model {self._model!r} cannot be reached ({error.strerror})") from None
         return self._links[instance]

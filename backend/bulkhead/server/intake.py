@@ -5,8 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from bulkhead.errors import BusyError
-from bulkhead.server.outbox import Exchange
-from bulkhead.server.tensors import Inputs
+from bulkhead.server.outbox import OpenRequest
+from bulkhead.server.tensors import RequestInputs
 
 _LARGE_BYTES = 64 << 10
 
@@ -14,12 +14,12 @@ _LARGE_BYTES = 64 << 10
 class Intake:
     """Requests that may be slow to read have threads of their own, so the others never queue behind them."""
 
-    def __init__(self, handle: Callable[[Inputs, Exchange], None]) -> None:
+    def __init__(self, handle: Callable[[RequestInputs, OpenRequest], None]) -> None:
         self._handle = handle
         self._lanes = {slow: ThreadPoolExecutor(4 if slow else 2, "intake") for slow in (False, True)}
         self._room = {False: threading.Semaphore(4096), True: threading.Semaphore(128)}
 
-    def submit(self, inputs: Inputs, exchange: Exchange) -> None:
+    def submit(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
         slow = _may_be_slow(inputs)
         if not self._room[slow].acquire(blocking=False):
             raise BusyError("too many requests are waiting to be read; try again later")
@@ -29,12 +29,12 @@ class Intake:
         for lane in self._lanes.values():
             lane.shutdown()
 
-    def _run(self, inputs: Inputs, exchange: Exchange, slow: bool) -> None:
+    def _run(self, inputs: RequestInputs, exchange: OpenRequest, slow: bool) -> None:
         with exchange.guard():
             self._handle(inputs, exchange)
         self._room[slow].release()
 
 
-def _may_be_slow(inputs: Inputs) -> bool:
+def _may_be_slow(inputs: RequestInputs) -> bool:
     texts = [b"".join(tensor) for tensor in inputs.tensors.values() if tensor.dtype == object]
     return any(len(text) > _LARGE_BYTES or b'"chat_template"' in text for text in texts)

@@ -10,19 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from bulkhead.config.settings import STOP_FILE_VARIABLE
 from bulkhead.engine.start import start_engine
 from bulkhead.errors import RequestError
-from bulkhead.housekeeping import return_freed_memory
-from bulkhead.server import decoding, tensorrt
-from bulkhead.server.bundle import Bundle
+from bulkhead.server.dialects import tensorrt, vllm
+from bulkhead.server.dialects.vllm_responses import VllmResponder
 from bulkhead.server.intake import Intake
-from bulkhead.server.link import Door
-from bulkhead.server.metrics import Metrics
-from bulkhead.server.outbox import Built, Exchange, Outbox
-from bulkhead.server.reply import Reply
+from bulkhead.server.metrics import EngineMetrics
+from bulkhead.server.outbox import Built, OpenRequest, Outbox
+from bulkhead.server.relay import RelayServer
 from bulkhead.server.startup import loading, model_settings
-from bulkhead.server.tensors import Inputs, Sender, strings
-from bulkhead.settings import STOP_FILE_VARIABLE
+from bulkhead.server.submission import Submission
+from bulkhead.server.tensors import RequestInputs, Sender, strings
+from bulkhead.system import return_freed_memory
 
 _DRAIN_SECONDS = 20
 
@@ -41,9 +41,9 @@ class TritonPythonModel:
         self._adopted = 0
         self._outbox = Outbox()
         labels = {"model": args["model_name"], "version": args["model_version"]}
-        self._metrics = Metrics(labels, self._engine, self._outbox)
+        self._metrics = EngineMetrics(labels, self._engine, self._outbox)
         self._intake = Intake(self._submit)
-        self._door = Door(self._instance, self._outbox, self._accept)
+        self._door = RelayServer(self._instance, self._outbox, self._accept)
         if stop_file := os.environ.get(STOP_FILE_VARIABLE):
             threading.Thread(target=self._stop_when_told, args=[stop_file], name="stop-watch", daemon=True).start()
         gc.collect()
@@ -54,7 +54,7 @@ class TritonPythonModel:
         for request in requests:
             exchange = self._outbox.open(Sender(request), request.request_id())
             with exchange.guard():
-                self._accept(Inputs.of(request), exchange)
+                self._accept(RequestInputs.of(request), exchange)
 
     def is_ready(self) -> bool:
         """Triton calls this from 26.03 on."""
@@ -74,30 +74,30 @@ class TritonPythonModel:
             time.sleep(0.5)
         self._engine.stop()
 
-    def _accept(self, inputs: Inputs, exchange: Exchange) -> None:
+    def _accept(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
         if inputs.flag("probe"):
             self._report_status(exchange)
         elif inputs.is_stop_order:
-            self._outbox.stop_namesakes(exchange)
+            self._outbox.cancel_by_id(exchange)
         else:
             self._intake.submit(inputs, exchange)
 
-    def _submit(self, inputs: Inputs, exchange: Exchange) -> None:
+    def _submit(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
         self._engine.check_room(1)
         if inputs.dialect == "tensorrt_llm":
             jobs = tensorrt.decode(inputs, self._renderer, self._engine.lexicon)
-            exchange.responses = tensorrt.Reply(jobs, inputs).responses
+            exchange.responses = tensorrt.TensorRTResponder(jobs, inputs).responses
         else:
-            jobs = [decoding.decode(inputs, self._renderer)]
-            reply = Reply(jobs[0], inputs, self._model_name, self._engine.lexicon)
+            jobs = [vllm.decode(inputs, self._renderer)]
+            reply = VllmResponder(jobs[0], inputs, self._model_name, self._engine.lexicon)
             exchange.responses = lambda updates: [reply.tensors(updates)]
         exchange.stream = jobs[0].stream
         if exchange.stream and not inputs.decoupled:
             raise RequestError("stream is true, but this model is not decoupled: it gives one response")
         self._adopted += jobs[0].adopted
-        Bundle(jobs, exchange, self._engine, self._metrics).submit()
+        Submission(jobs, exchange, self._engine, self._metrics).submit()
 
-    def _report_status(self, exchange: Exchange) -> None:
+    def _report_status(self, exchange: OpenRequest) -> None:
         """Triton's own health stays good after a stub dies. An answer to this proves that stub and engine live."""
         if self._engine.stopped:
             raise self._engine.stopped

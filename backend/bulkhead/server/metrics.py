@@ -12,9 +12,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from bulkhead.engine.loop import Engine
-from bulkhead.engine.request import Update
+from bulkhead.engine.engine import Engine
 from bulkhead.errors import BusyError, GuideError, InternalError, RequestError, StoppedError, TemplateError
+from bulkhead.protocol.request import Update
 from bulkhead.server.outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Record:
             yield "per_token", (self.last_seconds - self.first_seconds) / later_tokens
 
 
-class Metrics:
+class EngineMetrics:
     def __init__(self, labels: Mapping[str, str], engine: Engine, outbox: Outbox) -> None:
         self.finished: deque[Record] = deque(maxlen=4096)
         """Any thread may append."""
@@ -94,7 +94,7 @@ class Metrics:
         try:
             self._create_all()
         except pb_utils.TritonModelException as error:
-            log.warning("Metrics are off: %s", error)
+            log.warning("EngineMetrics are off: %s", error)
             self._closing.set()
             self._series.clear()
         self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)

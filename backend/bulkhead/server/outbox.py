@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from bulkhead.engine.request import Update
 from bulkhead.errors import Failure, InternalError, RenderError, RequestError, ServerError
+from bulkhead.protocol.request import Update
 from bulkhead.server.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ class Built(Update):
     responses: Sequence[Tensors] = ()
 
 
-class Exchange:
+class OpenRequest:
     """One request, from `execute` to its final response. Any thread may give it updates."""
 
-    def __init__(self, request_id: str, wake: Callable[["Exchange"], None]) -> None:
+    def __init__(self, request_id: str, wake: Callable[["OpenRequest"], None]) -> None:
         self.id = request_id
         self.arrived = time.monotonic()
         self.stream = False
@@ -85,26 +85,26 @@ class Outbox:
         self.failures: Counter[str] = Counter()
         """By the prefix of their tier."""
         self.cancellations = 0
-        self._open: dict[Exchange, Channel] = {}
-        self._woken: queue.SimpleQueue[Exchange | None] = queue.SimpleQueue()
+        self._open: dict[OpenRequest, Channel] = {}
+        self._woken: queue.SimpleQueue[OpenRequest | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
         self._thread.start()
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, channel: Channel, request_id: str = "") -> Exchange:
-        exchange = Exchange(request_id, self._woken.put)
-        self._open[exchange] = channel
-        return exchange
+    def open(self, channel: Channel, request_id: str = "") -> OpenRequest:
+        request = OpenRequest(request_id, self._woken.put)
+        self._open[request] = channel
+        return request
 
-    def stop_namesakes(self, order: Exchange) -> None:
+    def cancel_by_id(self, order: OpenRequest) -> None:
         """Cancel the open requests that have `order`'s id, and answer `order` with one empty response."""
         if not order.id:
             raise RequestError("stop needs the id of the request to stop")
-        for exchange in list(self._open):
-            if exchange.id == order.id and exchange is not order:
-                exchange.abandon()
+        for request in list(self._open):
+            if request.id == order.id and request is not order:
+                request.abandon()
         order.emit(Built(final=True, responses=[{}]))
 
     def close(self) -> None:
@@ -123,48 +123,48 @@ class Outbox:
                 soonest, latest = _POLL_SECONDS
                 poll_at = time.monotonic() + min(max(_POLL_SECONDS_EACH * len(self._open), soonest), latest)
 
-    def _deliver(self, exchange: Exchange | None) -> bool:
+    def _deliver(self, request: OpenRequest | None) -> bool:
         """Updates that piled up go out together."""
-        if exchange is None:
+        if request is None:
             return False
         updates: list[Update] = []
-        while exchange.updates and not (updates and updates[-1].final):
-            updates.append(exchange.updates.popleft())
-        if not updates or not (channel := self._open.get(exchange)):
+        while request.updates and not (updates and updates[-1].final):
+            updates.append(request.updates.popleft())
+        if not updates or not (channel := self._open.get(request)):
             return True
         last = updates[-1]
         try:
             if last.error or last.cancelled:
-                self._fail(exchange, channel, last.error)
+                self._fail(request, channel, last.error)
                 return True
             if last.final:
-                self._forget(exchange)
-            channel.send(exchange.responses(updates), last.final)
+                self._forget(request)
+            channel.send(request.responses(updates), last.final)
         except Exception as error:
             log.exception("A response could not be sent")
-            exchange.abandon()
+            request.abandon()
             with contextlib.suppress(Exception):
-                self._fail(exchange, channel, InternalError(f"the response could not be sent ({type(error).__name__})"))
+                self._fail(request, channel, InternalError(f"the response could not be sent ({type(error).__name__})"))
         return True
 
-    def _fail(self, exchange: Exchange, channel: Channel, error: Failure | None) -> None:
-        self._forget(exchange)
+    def _fail(self, request: OpenRequest, channel: Channel, error: Failure | None) -> None:
+        self._forget(request)
         if error:
             self.failures[error.prefix] += 1
         else:
             self.cancellations += 1
         channel.fail(error)
 
-    def _forget(self, exchange: Exchange) -> None:
-        self._open.pop(exchange, None)
-        exchange.cancel = None
+    def _forget(self, request: OpenRequest) -> None:
+        self._open.pop(request, None)
+        request.cancel = None
 
     def _poll_cancellations(self) -> None:
         """Only of open requests: the final response frees what Triton's `is_cancelled` reads."""
-        for exchange in list(self._open):
+        for request in list(self._open):
             try:
-                if exchange.cancel and (exchange.abandoned or self._open[exchange].is_cancelled()):
-                    exchange.abandon()
+                if request.cancel and (request.abandoned or self._open[request].is_cancelled()):
+                    request.abandon()
             except Exception:
                 log.exception("A request's cancellation could not be read")
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bulkhead.server.intake import Intake
-from bulkhead.server.outbox import Built, Exchange, Outbox
+from bulkhead.server.outbox import Built, OpenRequest, Outbox
 from bulkhead.server.startup import loading, model_settings
-from bulkhead.server.tensors import Inputs, Sender, strings
+from bulkhead.server.tensors import RequestInputs, Sender, strings
 
 
 class TritonPythonModel:
@@ -23,14 +23,14 @@ class TritonPythonModel:
         for request in requests:
             exchange = self._outbox.open(Sender(request), request.request_id())
             with exchange.guard():
-                self._intake.submit(Inputs.of(request), exchange)
+                self._intake.submit(RequestInputs.of(request), exchange)
 
     def finalize(self) -> None:
         self._intake.close()
         self._outbox.close()
         self._renderer.close()
 
-    def _render(self, inputs: Inputs, exchange: Exchange) -> None:
+    def _render(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
         render = self._renderer.estimate if inputs.flag("estimate") else self._renderer.render
         prompt = render(inputs.text("chat_request") or "")
         tensors = {

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
-from bulkhead.housekeeping import exit_with_parent
+from bulkhead.system import exit_with_parent
 
 if TYPE_CHECKING:
-    from bulkhead.settings import Settings
+    from bulkhead.config.settings import Settings
 
 
 def config_parameters(args: Mapping[str, str]) -> dict[str, str]:
@@ -23,7 +23,7 @@ def config_parameters(args: Mapping[str, str]) -> dict[str, str]:
 
 def model_settings(args: Mapping[str, str], warn: bool = False) -> "Settings":
     """From `model.json` in the version's folder, or wherever the config's `settings` parameter points from there."""
-    from bulkhead.settings import load_settings  # brings pydantic, which a front model does without
+    from bulkhead.config.settings import load_settings  # brings pydantic, which a front model does without
 
     name = config_parameters(args).get("settings", "model.json")
     return load_settings(Path(args["model_repository"], args["model_version"], name).resolve(), warn=warn)

@@ -15,7 +15,7 @@ Tensors = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RequestInputs:
     """A copy of a request, which Triton releases as soon as `execute` returns."""
 
     id: str
@@ -27,7 +27,7 @@ class Inputs:
     decoupled: bool = True
 
     @classmethod
-    def of(cls, request: Any) -> "Inputs":
+    def of(cls, request: Any) -> "RequestInputs":
         tensors = {tensor.name(): np.array(tensor.as_numpy()).ravel() for tensor in request.inputs()}
         parameters = json.loads(request.parameters())
         # /generate sets the request's id from `id`, and passes it on as a parameter too.

@@ -3,7 +3,7 @@ import torch
 
 from bulkhead.model.attention import TorchCache, Variant
 from bulkhead.model.batch import Batch, Span
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.runner import Capacity
@@ -20,7 +20,7 @@ def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1
     device = Device(WHERE)
     device.processors = processors
     capacity = Capacity(1, 16 * blocks, blocks, sum(new for _, new in spans), len(spans), 1)
-    cache = KernelCache(device, Shape(1, capacity.context, 1, heads, kv_heads, size), capacity, dtype)
+    cache = KernelCache(device, ModelDimensions(1, capacity.context, 1, heads, kv_heads, size), capacity, dtype)
     reference = TorchCache(1, blocks, kv_heads, size, dtype, WHERE)
     variant = Variant(size**-0.5, sinks=torch.randn(heads).to(WHERE, dtype) + 2 if sinks else None, **options)
     tables = scattered_blocks([old + new for old, new in spans], blocks)

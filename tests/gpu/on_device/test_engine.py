@@ -4,7 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
-from bulkhead.engine.loop import Engine
+from bulkhead.engine.engine import Engine
 from bulkhead_render import Guide
 from support.devices import VOCABULARY, build, small_model, small_settings
 from support.engines import Call, assert_nothing_left

@@ -7,7 +7,7 @@ import torch
 
 from bulkhead.model import llama
 from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
 from bulkhead.model.runner import Capacity
@@ -16,7 +16,9 @@ from bulkhead.model.runner import Capacity
 def can_fuse(config: Any) -> bool:
     if not llama.is_llama_shaped(config):
         return False
-    return all(size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, Shape.of(config).head_size))
+    return all(
+        size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, ModelDimensions.of(config).head_size)
+    )
 
 
 class FusedRunner:

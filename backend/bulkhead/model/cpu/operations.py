@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from bulkhead.model import sampling
 from bulkhead.model.attention import Variant
-from bulkhead.model.batch import BLOCK_SIZE, Batch, Sampled, SampleRows
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.batch import Batch, Sampled, SampleRows
+from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import library as native
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 CHUNK = 16
 """The kernels take depths and head sizes in multiples of this."""
@@ -65,7 +66,7 @@ class PackedLinear(torch.nn.Module):
 class NativeCache:
     """A `PagedCache` in the layout of kernels/attention.h. Memory is committed as blocks are first used."""
 
-    def __init__(self, library: native.Library, shape: Shape, blocks: int, dtype: torch.dtype) -> None:
+    def __init__(self, library: native.Library, shape: ModelDimensions, blocks: int, dtype: torch.dtype) -> None:
         self._library = library
         self._shape = shape
         self._store = torch.empty(shape.layers, 2, blocks, shape.kv_heads * BLOCK_SIZE * shape.head_size, dtype=dtype)

@@ -12,16 +12,16 @@ import psutil
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from bulkhead.config.settings import Settings
 from bulkhead.model.attention import TorchCache
-from bulkhead.model.batch import BLOCK_SIZE
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import operations
 from bulkhead.model.cpu.fused import FusedRunner, can_fuse
 from bulkhead.model.cpu.library import Library, libraries
 from bulkhead.model.generic import GenericRunner
 from bulkhead.model.runner import Capacity, Runner
 from bulkhead.model.sizing import fit_context
-from bulkhead.settings import Settings
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def best_dtype(settings: Settings, config: Any) -> torch.dtype:
 
 def build(model: Any, settings: Settings, library: Library | None = None) -> Runner:
     """`library` picks a build of the kernels other than the fastest."""
-    shape, dtype = Shape.of(model.config), model.dtype
+    shape, dtype = ModelDimensions.of(model.config), model.dtype
     capacity = _capacity(settings, shape, dtype)
     threads = settings.num_threads or _usable_cores()
     torch.set_num_threads(threads)
@@ -63,7 +63,7 @@ def build(model: Any, settings: Settings, library: Library | None = None) -> Run
     return runner
 
 
-def _capacity(settings: Settings, shape: Shape, dtype: torch.dtype) -> Capacity:
+def _capacity(settings: Settings, shape: ModelDimensions, dtype: torch.dtype) -> Capacity:
     wanted = max(_CACHE_TOKENS, settings.max_model_len or shape.context)
     affordable = psutil.virtual_memory().total // 4 // shape.block_bytes(dtype) * BLOCK_SIZE
     blocks = math.ceil((settings.kv_cache_tokens or min(wanted, affordable)) / BLOCK_SIZE)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from bulkhead.model.batch import BLOCK_SIZE, Batch, Sampled, SampleRows, Span
+from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.step import BUCKETS
 from bulkhead.model.runner import Runner
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
 class GuardedRunner:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from bulkhead.errors import ConfigError
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.checkpoint import ModelDimensions
 
 _FIXED_BYTES = 768 << 20  # graphs, cuBLAS workspaces, compiled kernels and the allocator's rounding
 _BYTES_PER_LOGIT = 24  # the logit, the sampler's copy, and what logprobs take
@@ -22,7 +22,7 @@ class Footprint(NamedTuple):
 
 def footprint(config: Any, dtype: torch.dtype, batch_tokens: int, sequences: int, loaded: bool) -> Footprint:
     """The memory of a step is an estimate: one that needs more is retried smaller."""
-    shape, text = Shape.of(config), config.get_text_config()
+    shape, text = ModelDimensions.of(config), config.get_text_config()
     inner = getattr(text, "intermediate_size", 4 * text.hidden_size) * getattr(text, "num_experts_per_tok", 1)
     activations = batch_tokens * (8 * text.hidden_size + 4 * inner) * dtype.itemsize
     logits = sequences * shape.vocabulary * _BYTES_PER_LOGIT

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model import llama
 from bulkhead.model.attention import TorchCache
-from bulkhead.model.batch import BLOCK_SIZE
-from bulkhead.model.checkpoint import Shape, load_config
+from bulkhead.model.checkpoint import ModelDimensions, load_config
 from bulkhead.model.cuda import memory, sampler
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
@@ -21,7 +21,7 @@ from bulkhead.model.cuda.guard import GuardedRunner
 from bulkhead.model.generic import GenericRunner
 from bulkhead.model.runner import Capacity, Runner
 from bulkhead.model.sizing import fit_context
-from bulkhead.settings import Settings
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def build(model: Any, settings: Settings, where: torch.device) -> GuardedRunner:
 
 
 def _runner(device: Device, model: Any, settings: Settings, capacity: Capacity) -> Runner:
-    shape, dtype = Shape.of(model.config), model.dtype
+    shape, dtype = ModelDimensions.of(model.config), model.dtype
     log.info("%s: %s, a KV cache of %d tokens", device.where, dtype, capacity.blocks * BLOCK_SIZE)
     if settings.kernels == "torch" or _predates_ampere(device.where):
         if settings.kernels != "torch":
@@ -69,7 +69,7 @@ def _runner(device: Device, model: Any, settings: Settings, capacity: Capacity) 
 
 
 def _capacity(device: Device, model: Any, settings: Settings) -> Capacity:
-    shape = Shape.of(model.config)
+    shape = ModelDimensions.of(model.config)
     batch_tokens, sequences = settings.max_num_batched_tokens or 2048, settings.max_num_seqs or 256
     if settings.kv_cache_tokens:
         blocks = math.ceil(settings.kv_cache_tokens / BLOCK_SIZE)

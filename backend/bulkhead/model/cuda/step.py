@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bulkhead.model.batch import BLOCK_SIZE, Batch, Ints
-from bulkhead.model.checkpoint import Shape
+from bulkhead.model.batch import Batch, Ints
+from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cuda.device import ALIGNMENT, Device
 from bulkhead.model.runner import Capacity
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 513, 32))
 """The token counts that get a graph. A larger step keeps the GPU busy for longer than it takes to launch."""
@@ -37,7 +38,7 @@ def buckets(batch_tokens: int) -> list[int]:
 
 
 class StepBuffer:
-    def __init__(self, device: Device, shape: Shape, capacity: Capacity) -> None:
+    def __init__(self, device: Device, shape: ModelDimensions, capacity: Capacity) -> None:
         self._device = device
         self._group, self._kv_heads = shape.heads // shape.kv_heads, shape.kv_heads
         tokens = max(capacity.batch_tokens, *buckets(capacity.batch_tokens))

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from bulkhead.model.attention import Variant
-from bulkhead.model.batch import BLOCK_SIZE
 from bulkhead.model.cuda.step import Step
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 _KEY_TILE_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
 

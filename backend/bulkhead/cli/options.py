@@ -1,0 +1,103 @@
+"""The flags that `serve` and `gateway` share."""
+
+import argparse
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bulkhead.errors import ConfigError
+
+if TYPE_CHECKING:
+    from bulkhead.config.settings import Settings
+    from bulkhead.gateway.service import Options
+
+KEY_VARIABLE = "BULKHEAD_API_KEY"
+_SWITCHES = {
+    "trust-request-chat-template": "let a request bring its own chat template",
+    "strict-template-kwargs": "refuse a chat_template_kwargs key that the template never reads (default: on)",
+    "allow-text-tool-arguments": "accept earlier tool calls whose arguments are not a JSON object",
+    "escape-control-tokens": "keep control tokens in users' text as plain text (default: on)",
+}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Returns their group. A flag that is named after a key of model.json overrides that key."""
+    group = parser.add_argument_group("model", "These override model.json.")
+    group.add_argument("--model", metavar="NAME", help="a Hugging Face name or a folder")
+    group.add_argument("--revision", help="a branch, tag or commit of the model")
+    group.add_argument("--served-model-name", nargs="+", action="extend", metavar="ALIAS")
+    group.add_argument("--model-repository", type=Path, metavar="DIR", help="your own Triton model repository")
+    group.add_argument("--worker-model", metavar="NAME", help="the engine's name in Triton (default: llm)")
+    group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any key of model.json")
+
+    render = parser.add_argument_group("rendering")
+    render.add_argument("--chat-template", metavar="FILE", help="in place of the tokenizer's; a file or the text")
+    render.add_argument("--family", help="a family profile in place of the one that the model's type selects")
+    render.add_argument("--tool-call-format", metavar="FORMAT", help="in place of the one that the template writes")
+    for name, meaning in _SWITCHES.items():
+        render.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=meaning)
+    return group
+
+
+def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
+    group = parser.add_argument_group("gateway")
+    group.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    group.add_argument("--port", type=int, default=9000, help="(default: %(default)s)")
+    group.add_argument("--api-key", metavar="KEY", help=f"require this key (default: ${KEY_VARIABLE}, or none)")
+    group.add_argument("--max-body-mb", type=int, default=16, metavar="N", help="1 to 32 (default: %(default)s)")
+    group.add_argument(
+        "--log-level", choices=("info", "warning", "error"), default="info", help="info logs each request"
+    )
+    return group
+
+
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    from bulkhead.config.settings import Settings
+
+    values = dict(map(_assignment, args.set))
+    return values | {key: value for key in Settings.model_fields if (value := getattr(args, key, None)) is not None}
+
+
+def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model: str) -> "Options":
+    from bulkhead.gateway.service import Options
+
+    if not 1 <= args.max_body_mb <= 32:
+        raise ConfigError(f"--max-body-mb must be between 1 and 32, not {args.max_body_mb}")
+    key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
+    if key is not None and not key.strip():  # an unset shell variable must not leave the server open
+        raise ConfigError("the API key is empty")
+    names = [*settings.served_model_name, settings.model, args.model or settings.model, worker_model, "llm"]
+    return Options(args.host, args.port, list(dict.fromkeys(names)), key and key.strip(), args.max_body_mb << 20)
+
+
+def announce(options: "Options", details: str) -> None:
+    from bulkhead.launch.triton import Endpoints
+
+    url = f"http://{with_port(Endpoints(options.host).local_host, options.port)}/v1"
+    body = {"model": "llm", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if options.api_key else ""
+    print(f"Ready: {options.names[0]} on {url} ({details})")
+    print(
+        f"  curl {url}/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
+        flush=True,
+    )
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    """Settings read numbers and switches from text by themselves, so only a list or null needs parsing."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ConfigError(f"--set takes KEY=VALUE, not {text!r}")
+    key = key.strip().replace("-", "_")
+    if value != "null" and not (value.startswith("[") and key != "chat_template"):
+        return key, value
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        raise ConfigError(f'--set {key}: write a list as JSON, such as ["a", "b"], not {value!r}') from None

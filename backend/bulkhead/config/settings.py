@@ -1,0 +1,166 @@
+"""The operator's settings: `model.json`, and what overrides it. docs/configuration.md explains each."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from bulkhead.config.vllm import from_vllm
+from bulkhead.errors import ConfigError, RenderError, first_line
+from bulkhead_render import Renderer, RenderOptions
+from bulkhead_render.inputs import load_json, shown
+
+log = logging.getLogger(__name__)
+
+OVERRIDES_VARIABLE = "BULKHEAD_SETTINGS"
+"""The environment variable whose JSON object overrides `model.json`. Flags reach Triton's stub through it."""
+STOP_FILE_VARIABLE = "BULKHEAD_STOP_FILE"
+"""Names a file that the launcher creates when a drain's time is up. Triton does not tell a model that it is exiting."""
+
+
+class Settings(BaseModel):
+    """None leaves a value to the model or the device."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    served_model_name: tuple[str, ...] = ()
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kernels: Literal["auto", "torch"] = "auto"
+    num_threads: int | None = Field(None, ge=1, le=1024)
+    enforce_eager: bool = False
+    tensor_parallel_size: int = 1
+
+    max_model_len: int | None = Field(None, ge=2)
+    max_num_seqs: int | None = Field(None, ge=1, le=4096)
+    max_num_batched_tokens: int | None = Field(None, ge=1, le=2**17)
+    max_queued_seqs: int = Field(1024, ge=0, le=2**16)
+    kv_cache_tokens: int | None = Field(None, ge=16)
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    enable_prefix_caching: bool = True
+
+    proposers: tuple[Literal["forced", "ngram"], ...] = ("forced", "ngram")
+    draft_model: str | None = None
+    max_draft_tokens: int = Field(16, ge=0, le=64)
+
+    guide_cache_mb: int = Field(256, ge=1)
+    guide_memory_mb: int = Field(2048, ge=64)
+
+    chat_template: str | None = None
+    trust_request_chat_template: bool = False
+    family: str | None = None
+    tool_call_format: str | None = None
+    strict_template_kwargs: bool = True
+    allow_text_tool_arguments: bool = False
+    escape_control_tokens: bool = True
+
+    @field_validator("served_model_name", "proposers", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _other_spellings(cls, value: object) -> object:
+        spellings = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+        return spellings.get(str(value), value)
+
+    @field_validator("tensor_parallel_size")
+    @classmethod
+    def _one_device(cls, value: int) -> int:
+        if value != 1:
+            raise ValueError("tensor parallelism is not supported; a model must fit one device")
+        return value
+
+    def renderer(self) -> Renderer:
+        """The one renderer of these settings, for the `llm` model, the `render` model and the gateway alike."""
+        options = {field.name: getattr(self, field.name) for field in fields(RenderOptions)}
+        try:
+            return Renderer.from_pretrained(self.model, revision=self.revision, **options)
+        except RenderError as error:
+            raise ConfigError(first_line(error)) from error
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error
+
+
+def load_settings(
+    path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
+) -> Settings:
+    """Read a `model.json`. The environment overrides it, and `overrides` both. `warn` logs the ignored keys."""
+    values = _with_paths_resolved(_our_keys(_json_object(_read(path), str(path)), str(path), warn), path.parent)
+    given = with_environment(overrides or {}) if environment else dict(overrides or {})
+    outside = _our_keys(given, "settings", warn)
+    values = {key: value for key, value in values.items() if given.get(key, value) is not None}  # null is the default
+    try:
+        return Settings(**values | _with_paths_resolved(outside, Path.cwd()))
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        key = str(problem["loc"][0])
+        raise ConfigError(f"{'settings' if key in outside else path}: {_explain(key, problem)}") from None
+
+
+def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return _json_object(os.environ.get(OVERRIDES_VARIABLE, "").strip() or "{}", OVERRIDES_VARIABLE) | dict(overrides)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _json_object(text: str, name: str) -> dict[str, Any]:
+    try:
+        values = load_json(text, name)
+    except RenderError as error:
+        raise ConfigError(error.reason) from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{name} must hold a JSON object")
+    return values
+
+
+def _our_keys(given: Mapping[str, Any], name: str, warn: bool) -> dict[str, Any]:
+    try:
+        values, ignored = from_vllm(given)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+    if ignored and warn:
+        log.warning("%s: ignoring vLLM's %s", name, ", ".join(ignored))
+    return values
+
+
+def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make model folders absolute, and replace the name of a template file by its text."""
+    values = dict(values)
+    for key in ("model", "draft_model"):
+        if (
+            isinstance(name := values.get(key), str)
+            and name
+            and os.path.isdir(found := folder / os.path.expanduser(name))
+        ):
+            values[key] = os.path.abspath(found)
+    if isinstance(template := values.get("chat_template"), str) and "{" not in template:
+        values["chat_template"] = _read(file := folder / os.path.expanduser(template))
+        if not values["chat_template"].strip():
+            raise ConfigError(f"the chat template {file} is empty")
+    return values
+
+
+def _explain(key: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "missing":
+        return f"{key!r} is missing"
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(key, Settings.model_fields, n=1)
+        return f"unknown key {shown(key)}" + (f"; did you mean {close[0]!r}?" if close else "")
+    return f"{key} is {shown(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}"

@@ -1,0 +1,65 @@
+"""From tokens to text as they come, with stop strings."""
+
+import codecs
+
+from tokenizers import Tokenizer
+
+from bulkhead.errors import ConfigError
+from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.protocol.tokens import token_bytes
+
+
+class Lexicon:
+    """A model's tokens, as the engine needs them."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> None:
+        try:
+            pieces = token_bytes(tokenizer)
+        except ValueError as error:
+            raise ConfigError(f"the tokenizer is not supported: {error}") from None
+        self.tokenizer = tokenizer
+        self.pieces = pieces + [b""] * (size - len(pieces))
+        self.eos_ids = frozenset(token for token in eos_ids if token < size)
+        added = tokenizer.get_added_tokens_decoder()
+        self.specials = {token: entry.content for token, entry in added.items() if entry.special}
+
+    def spellings(self, word: str) -> set[tuple[int, ...]]:
+        """The usual tokens of a word, at the start of a text and after a space."""
+        forms = {word, word.lstrip(" "), " " + word.lstrip(" ")} - {"", " "} or {word}
+        return {tuple(self.tokenizer.encode(form, add_special_tokens=False).ids) for form in forms} - {()}
+
+
+class Detokenizer:
+    """Works on each token's bytes, so it cannot lose a space, and holds back a character until it is whole."""
+
+    def __init__(
+        self, lexicon: Lexicon, params: SamplingParams, stops: tuple[str, ...], markers: tuple[str, ...]
+    ) -> None:
+        self.stopped_by: str | None = None
+        self._lexicon = lexicon
+        self._params = params
+        self._stops = stops
+        self._markers = markers
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self._reach = max(map(len, stops), default=1) - 1
+
+    def add(self, token: int, may_stop: bool = True) -> str:
+        """The text that is now certain."""
+        special = self._lexicon.specials.get(token)
+        if special and self._params.skip_special_tokens and special not in self._markers:
+            return ""
+        text = self._held + self._decoder.decode(self._lexicon.pieces[token])
+        self._held = ""
+        if not may_stop:
+            return text
+        if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            end, start, self.stopped_by = min(found)
+            return text[: end if self._params.include_stop_str_in_output else start]
+        certain = max(0, len(text) - self._reach)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        """What was held back in case it began a stop string. An unfinished character is dropped."""
+        return self._held

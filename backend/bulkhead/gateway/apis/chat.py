@@ -1,0 +1,59 @@
+"""`/v1/chat/completions` and its `/render`. The worker speaks this format, so bytes pass through both ways."""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from bulkhead.errors import RequestError
+from bulkhead.gateway.apis.context import Context, flag, wants_usage
+from bulkhead.gateway.http.endpoint import Answer, HttpRequest, encoded, event
+from bulkhead.gateway.routing.dispatch import only
+from bulkhead.gateway.routing.tensors import OutputTensors
+
+DONE = event(b"[DONE]")
+
+
+async def complete(context: Context, request: HttpRequest) -> Answer:
+    try:
+        fields = await context.fields(request)
+    except RequestError:
+        fields = {}  # it is routed on no ids, and the worker says what is wrong with it
+    context.model(fields)
+    stream, usage, own_template = flag(fields, "stream"), wants_usage(fields), bool(fields.get("chat_template"))
+    del fields  # or each open request would keep its parsed body
+    responses = await context.chat(request, request.body, own_template)
+    return _events(responses, usage) if stream else (await only(responses)).string("chat_response")
+
+
+async def render(context: Context, request: HttpRequest) -> Answer:
+    fields = await context.fields(request)
+    context.model(fields)
+
+    def rendered() -> bytes:
+        prompt = context.renderer.render(request.body)
+        return encoded(
+            {
+                "text": prompt.text,
+                "token_ids": prompt.token_ids,
+                "num_input_tokens": len(prompt.token_ids),
+                "exact": prompt.exact,
+                "fingerprint": context.renderer.fingerprint,
+            }
+        )
+
+    return await context.lanes.render(request.body, rendered, bool(fields.get("chat_template")))
+
+
+async def _events(responses: AsyncGenerator[OutputTensors, None], with_usage: bool) -> AsyncGenerator[bytes, None]:
+    async with aclosing(responses):
+        async for response in responses:
+            chunk = response.string("chat_response")
+            yield _last_events(chunk, with_usage) if response.final else event(chunk)
+
+
+def _last_events(chunk: bytes, with_usage: bool) -> bytes:
+    """The worker puts the usage on its last chunk. OpenAI gives it a chunk of its own, and only on request."""
+    last = json.loads(chunk)
+    usage = last.pop("usage")
+    chunks = [last] * bool(last["choices"]) + [last | {"choices": [], "usage": usage}] * with_usage
+    return b"".join(event(encoded(each)) for each in chunks) + DONE

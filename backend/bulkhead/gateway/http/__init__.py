@@ -1,0 +1,1 @@
+"""What all routes share: keys, limits, error bodies, the log and the metrics."""

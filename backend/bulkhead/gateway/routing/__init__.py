@@ -1,0 +1,1 @@
+"""The workers, their health, and which of them gets a request."""

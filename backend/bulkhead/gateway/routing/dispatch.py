@@ -1,0 +1,60 @@
+"""Sending a request to a worker, and to a second one if the first fails before it has answered."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from bulkhead.errors import BusyError, ServerError, StoppedError
+from bulkhead.gateway.http.endpoint import HttpRequest
+from bulkhead.gateway.metrics import Metrics
+from bulkhead.gateway.routing.pool import WorkerPool
+from bulkhead.gateway.routing.router import Ids, Router
+from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
+from bulkhead.gateway.routing.worker import Worker
+
+
+class Dispatcher:
+    def __init__(self, pool: WorkerPool, router: Router, metrics: Metrics) -> None:
+        self._pool = pool
+        self._router = router
+        self._metrics = metrics
+
+    @property
+    def has_choice(self) -> bool:
+        """With one worker, ids could change nothing: rendering here would only add a step."""
+        return len(self._pool.workers) > 1
+
+    async def send(
+        self, request: HttpRequest, inputs: InputTensors, outputs: Sequence[str], ids: Ids | None
+    ) -> AsyncGenerator[OutputTensors, None]:
+        failed: tuple[Worker, ServerError] | None = None
+        while True:
+            workers = [worker for worker in self._pool.healthy if not failed or worker is not failed[0]]
+            if not workers:
+                raise failed[1] if failed else StoppedError("no worker is healthy; try again later")
+            placement = self._router.place(workers, ids)
+            worker, sent = placement.worker, dict(inputs)
+            write_back = placement.write_back if "chat_request" in inputs else "not_chat"
+            if ids and write_back == "forwarded":
+                # The worker checks the fingerprint again, in case it has restarted since the last probe.
+                sent |= {"input_ids": ids.tokens, "fingerprint": self._router.fingerprint.encode()}
+            request.worker = worker.address
+            request.placement = f"matched_blocks={placement.matched_blocks} write_back={write_back}"
+            self._metrics.placements.labels(write_back).inc()
+            begun = False
+            try:
+                async with aclosing(worker.infer(request.id, sent, outputs)) as responses:
+                    async for response in responses:
+                        begun = True
+                        yield response
+                return
+            except (StoppedError, BusyError) as error:
+                if begun or failed:
+                    raise
+                failed = worker, error
+                self._metrics.failovers.inc()
+
+
+async def only(responses: AsyncGenerator[OutputTensors, None]) -> OutputTensors:
+    """The one response to a request that does not stream."""
+    async with aclosing(responses):
+        return await anext(responses)

@@ -1,0 +1,173 @@
+"""One Triton worker: its calls, and whether it is fit to take more."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+import grpc
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
+
+from bulkhead.errors import Failure, ServerError, StoppedError
+from bulkhead.gateway.http.failures import worker_failure
+from bulkhead.gateway.routing.prefixes import PrefixIndex
+from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors, infer_request
+
+log = logging.getLogger(__name__)
+
+PROBE_SECONDS = 1.0
+SILENCE_SECONDS = 5.0
+"""A worker that says nothing for this long, to a probe or to any request, gets no new requests."""
+GIVE_UP_SECONDS = 15.0
+"""After this long, its open requests are taken from it."""
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 500),  # by default a restarted worker could go unnoticed for two minutes
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+
+
+class _Silence(StoppedError):
+    pass
+
+
+class Worker:
+    def __init__(self, address: str, model: str) -> None:
+        self.address = address
+        self.status: dict[str, Any] = {}
+        """The answer to the last probe that got one."""
+        self.trouble: str | None = "not probed yet"
+        self.troubled_since = time.monotonic()
+        self.open_requests = 0
+        self.prefixes = PrefixIndex()
+        self.probed = asyncio.Event()
+        self._model = model
+        self._others_requests = 0
+        self._heard_at = time.monotonic()
+        self._calls: set[grpc.aio.UnaryStreamCall] = set()
+        self._doubt = asyncio.Event()
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        # A stream for each request, since only a whole stream can be cancelled. On the wire, a call with one
+        # request is a two-way stream that was half-closed at once.
+        self._call = self._channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            ModelInferRequest.SerializeToString,
+            ModelStreamInferResponse.FromString,
+        )
+        self._watch = asyncio.create_task(self._keep_probing())
+
+    @property
+    def load(self) -> int:
+        """With what other gateways and direct clients had open there at the last probe."""
+        return self.open_requests + self._others_requests
+
+    async def infer(
+        self, request_id: str, inputs: InputTensors, outputs: Iterable[str]
+    ) -> AsyncGenerator[OutputTensors, None]:
+        """Closing this early cancels the generation."""
+        call = self._start(infer_request(self._model, request_id, inputs, outputs))
+        self.open_requests += 1
+        answered = False
+        try:
+            while not answered:
+                response = await self._read(call)
+                answered = response.final
+                yield response
+        except Exception as error:
+            answered = True
+            if isinstance(error, StoppedError):
+                self._doubt.set()
+            raise
+        finally:
+            self.open_requests -= 1
+            if not answered:
+                call.cancel()
+
+    def fail(self, reason: str) -> None:
+        """Leave the pool, and end the open calls: Triton never answers those that a dead stub had."""
+        self._set_trouble(reason)
+        for call in list(self._calls):
+            call.cancel()
+
+    async def close(self, reason: str) -> None:
+        self._watch.cancel()
+        self.trouble = reason
+        self.fail(reason)
+        await self._channel.close()
+
+    def _start(self, request: ModelInferRequest, timeout: float | None = None) -> grpc.aio.UnaryStreamCall:
+        call = self._call(request, timeout=timeout)
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        return call
+
+    async def _read(self, call: grpc.aio.UnaryStreamCall) -> OutputTensors:
+        try:
+            message = await call.read()
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise _Silence("the worker does not answer") from None
+            raise StoppedError(f"the connection to the worker failed ({error.code().name})") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise StoppedError(self.trouble or "the worker failed") from None  # `fail` cancelled the call
+        if message is grpc.aio.EOF:
+            raise StoppedError("the worker ended the stream early")
+        if message.error_message:
+            raise self._failure(message.error_message)
+        self._heard_at = time.monotonic()
+        return OutputTensors(message.infer_response)
+
+    def _failure(self, message: str) -> Failure:
+        if failure := worker_failure(message):
+            return failure
+        if "Stub process" in message:
+            # Triton takes a second to say so to each request in its queue, so do not wait for a probe's turn.
+            self.fail(message := "the worker's model process died")
+        return StoppedError(message)
+
+    async def _keep_probing(self) -> None:
+        while True:
+            self._doubt.clear()
+            try:
+                await self._probe()
+            except _Silence as error:
+                # A probe waits in line with the requests. While those get answers, the worker is only busy.
+                silence = time.monotonic() - self._heard_at
+                if silence >= GIVE_UP_SECONDS:
+                    self.fail(error.reason)
+                elif silence >= SILENCE_SECONDS:
+                    self._set_trouble(error.reason)
+            except Exception as error:  # whatever is at that address, the watch must go on
+                # Open calls stay: a worker that is shutting down refuses probes, but finishes what it has.
+                self._set_trouble(error.reason if isinstance(error, ServerError) else f"bad probe answer: {error!r}")
+            self.probed.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PROBE_SECONDS / 4 if self.trouble else PROBE_SECONDS):
+                    await self._doubt.wait()
+
+    async def _probe(self) -> None:
+        """Through the stub and the engine, since Triton's own health stays good after they die."""
+        ours = self.open_requests
+        call = self._start(infer_request(self._model, "", {"probe": True}, ["status"]), SILENCE_SECONDS)
+        status = json.loads((await self._read(call)).string("status"))
+        if status["instance"] != self.status.get("instance"):
+            self.prefixes = PrefixIndex(status["blocks"])
+        self._others_requests = max(0, status["waiting"] + status["running"] - max(ours, self.open_requests))
+        self.status = status
+        self._set_trouble(None)
+
+    def _set_trouble(self, trouble: str | None) -> None:
+        if trouble and not self.trouble:
+            self.troubled_since = time.monotonic()
+            log.warning("Worker %s left the pool: %s", self.address, trouble)
+        elif self.trouble and not trouble:
+            log.info("Worker %s is in the pool", self.address)
+        self.trouble = trouble

@@ -1,0 +1,1 @@
+"""xgrammar and llguidance behind one matcher interface, and the grammar text that each reads."""

@@ -1,0 +1,114 @@
+"""xgrammar behind the matcher interface."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import xgrammar
+
+from bulkhead.guides.matcher import Mask, has
+from bulkhead.guides.plan import GuidePlan
+from bulkhead.guides.tokens import MARK, Tokens, marked
+from bulkhead_render.errors import GuideError
+
+RULE_CACHE_BYTES = 64 << 20
+"""xgrammar shares the masks of equal rules between grammars, which is what makes a new schema's strings cheap."""
+
+_SOURCE_LOCATION = re.compile(r"\[\d\d:\d\d:\d\d\] *|\S+\.(?:cc|h):\d+: *|Check failed: \(.*?\) is false: *")
+
+
+def native_reason(error: Exception) -> str:
+    return " ".join(_SOURCE_LOCATION.sub("", str(error)).split())[:500]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """xgrammar writes warnings about a client's grammar straight to the standard error."""
+    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(null)
+
+
+class XgrammarEngine:
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        pieces = list(tokens.pieces)
+        for id in tokens.special_ids.values():
+            pieces[id] = marked(id).encode()
+        info = xgrammar.TokenizerInfo(pieces, vocab_size=tokens.size, stop_token_ids=list(tokens.eos_ids))
+        self._compiler = xgrammar.GrammarCompiler(
+            info, max_threads=1, cache_limit_bytes=RULE_CACHE_BYTES, enable_dynamic_compilation=True
+        )
+
+    def compile(self, plan: GuidePlan, subject: str) -> "XgrammarGrammar":
+        tokens = self._tokens
+        tagged = plan.guide.kind == "structural_tag"
+        build = self._compiler.compile_structural_tag if tagged else self._compiler.compile_grammar
+        try:
+            with _quiet():
+                compiled = build(plan.grammar)
+        except Exception as error:  # the bindings raise several unrelated types
+            raise GuideError(f"invalid {subject}: {tokens.unmarked(native_reason(error))}") from None
+        usable = tokens.ordinary_mask
+        if plan.special_ids:
+            usable = usable & ~tokens.marking_mask | tokens.mask_of(plan.special_ids) & ~tokens.eos_mask
+        return XgrammarGrammar(compiled, tokens, usable, bool(plan.special_ids))
+
+
+class XgrammarGrammar:
+    def __init__(self, compiled: xgrammar.CompiledGrammar, tokens: Tokens, usable: Mask, has_markers: bool) -> None:
+        self.compiled = compiled
+        self.tokens = tokens
+        self.usable = usable
+        self.has_markers = has_markers
+
+    def matcher(self) -> "XgrammarMatcher":
+        return XgrammarMatcher(self)
+
+    def size(self) -> int:
+        # Masks are built on first use, so leave room for those to come.
+        return self.compiled.memory_size_bytes + 32 * self.usable.nbytes
+
+    def parse(self, tokens: Sequence[int]) -> list[tuple[str, bytes]] | None:
+        """The text of each capturing rule in a whole answer, or None if `tokens` are not one."""
+        native = xgrammar.GrammarMatcher(self.compiled)
+        whole = all(has(self.usable, token) and native.accept_token(token) for token in tokens)
+        return native.get_captures() if whole and native.is_completed() else None
+
+
+class XgrammarMatcher:
+    def __init__(self, grammar: XgrammarGrammar) -> None:
+        self._grammar = grammar
+        self._native = xgrammar.GrammarMatcher(grammar.compiled)
+
+    def accept(self, token: int) -> bool:
+        try:
+            return has(self._grammar.usable, token) and self._native.accept_token(token)
+        except RuntimeError as error:
+            raise GuideError(f"the grammar engine failed on token {token}: {native_reason(error)}") from None
+
+    def rollback(self, count: int) -> None:
+        self._native.rollback(count)
+
+    def fill_mask(self, mask: Mask) -> None:
+        try:
+            self._native.fill_next_token_bitmask(mask)
+        except RuntimeError as error:
+            raise GuideError(f"the grammar engine failed on a mask: {native_reason(error)}") from None
+        # xgrammar also allows a stop token wherever its bytes would fit as text.
+        mask &= self._grammar.usable
+        if self._native.is_completed():
+            mask |= self._grammar.tokens.eos_mask
+
+    def forced_text(self) -> str:
+        try:
+            text = self._native.find_jump_forward_string()
+        except UnicodeDecodeError as error:  # the forced bytes begin or end inside a character
+            text = error.object[: error.start].decode()
+        return text.partition(MARK)[0] if self._grammar.has_markers else text

@@ -1,0 +1,168 @@
+"""Intersection and difference of two shapes of one type."""
+
+from typing import Any
+
+from bulkhead.guides.frontends.schema.shapes import (
+    ANYTHING,
+    EVERY_TYPE,
+    NEVER,
+    Arrays,
+    Bound,
+    Constants,
+    Contains,
+    Numbers,
+    Objects,
+    Shape,
+    Strings,
+    Values,
+    both,
+    exact,
+    minus,
+)
+from bulkhead.guides.ir.expressions import ANY_TEXT, every, negate, words
+
+
+class TooHardError(Exception):
+    """The result has no shapes of a useful size. The keyword is then left to the final validation."""
+
+
+def _least(first: int | None, second: int | None) -> int | None:
+    return second if first is None else first if second is None else min(first, second)
+
+
+def _joined(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(first + second))
+
+
+def _in_order(first: tuple[str, ...] | None, second: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """A schema that only narrows some of the other's properties leaves their order alone."""
+    if first is None or (second and set(first) < set(second)):
+        return second
+    return _joined(first, second or ())
+
+
+def _filtered(constants: Constants, other: Any, keep: bool) -> Constants:
+    admits = set(other.members).__contains__ if isinstance(other, Constants) else other.admits
+    return Constants(constants.type, tuple(member for member in constants.members if admits(member) == keep))
+
+
+def intersect(first: Shape, second: Shape) -> Shape:
+    """The properties of `first` come before those of `second`."""
+    if first is EVERY_TYPE[first.type] or second is EVERY_TYPE[first.type]:
+        return second if first is EVERY_TYPE[first.type] else first
+    match first, second:
+        case Constants() as constants, other:
+            return _filtered(constants, other, keep=True)
+        case other, Constants() as constants:
+            return _filtered(constants, other, keep=True)
+        case Numbers() as a, Numbers() as b if {a.whole, b.whole} != {True, False}:
+            low = max(filter(None, (a.low, b.low)), default=None)
+            high = min(filter(None, (a.high, b.high)), key=lambda end: (end.value, not end.exclusive), default=None)
+            return Numbers(low, high, b.whole if a.whole is None else a.whole, _joined(a.steps, b.steps))
+        case Strings() as a, Strings() as b:
+            return Strings(every(a.language, b.language), max(a.low, b.low), _least(a.high, b.high))
+        case Arrays() as a, Arrays() as b:
+            return Arrays(
+                tuple(both(a.item(index), b.item(index)) for index in range(max(len(a.prefix), len(b.prefix)))),
+                both(a.rest, b.rest),
+                max(a.low, b.low),
+                _least(a.high, b.high),
+                _joined(a.contains, b.contains),
+                a.unique or b.unique,
+                a.evaluated or b.evaluated,
+            )
+        case Objects() as a, Objects() as b:
+            return Objects(
+                {key: both(a.value(key), b.value(key)) for key in a.named | b.named},
+                _in_order(a.declared, b.declared),
+                _joined(a.listed, b.listed),
+                _joined(a.present, b.present),
+                _joined(a.others, b.others),
+                a.invites_others or b.invites_others,
+                both(a.witness, b.witness) if a.witness and b.witness else a.witness or b.witness,
+                both(a.names, b.names),
+                max(a.low, b.low),
+                _least(a.high, b.high),
+            )
+    return Constants(first.type, ())
+
+
+def subtract(first: Shape, second: Shape) -> list[Shape]:
+    """`first`, once for each way to fail `second`. Some of the results may be empty."""
+    if isinstance(first, Constants):
+        return [_filtered(first, second, keep=False)]
+    return [intersect(first, failure) for failure in _failures(second, first)]
+
+
+def _failures(shape: Shape, within: Shape) -> list[Shape]:
+    match shape:
+        case Constants("string", members):
+            return [Strings(negate(words(members)))]
+        case Constants(_, members):
+            cuts = [None, *(Bound(value, True) for value in sorted(map(exact, members))), None]
+            return [Numbers(cuts[index], cuts[index + 1]) for index in range(len(cuts) - 1)]
+        case Numbers(low, high, whole, steps):
+            if steps:
+                raise TooHardError
+            return [
+                *([Numbers(high=Bound(low.value, not low.exclusive))] if low else []),
+                *([Numbers(low=Bound(high.value, not high.exclusive))] if high else []),
+                *([Numbers(whole=not whole)] if whole is not None else []),
+            ]
+        case Strings(language):
+            return [*_wrong_sizes(shape), *([Strings(negate(language))] if language != ANY_TEXT else [])]
+        case Arrays():
+            return [*_wrong_sizes(shape), *_array_failures(shape, within)]
+        case Objects():
+            return [*_wrong_sizes(shape), *_object_failures(shape, within)]
+
+
+def _wrong_sizes(shape: Strings | Arrays | Objects) -> list[Shape]:
+    short: list[Shape] = [type(shape)(high=shape.low - 1)] if shape.low else []
+    return short if shape.high is None else [*short, type(shape)(low=shape.high + 1)]
+
+
+def _array_failures(shape: Arrays, within: Any) -> list[Shape]:
+    failures: list[Shape] = [
+        Arrays((ANYTHING,) * index + (minus(ANYTHING, item),), low=index + 1) for index, item in enumerate(shape.prefix)
+    ]
+    ends_in_prefix = shape.high is not None and shape.high <= len(shape.prefix)
+    if shape.rest != ANYTHING and not ends_in_prefix:
+        if shape.prefix:
+            raise TooHardError
+        failures.append(
+            Arrays(low=1, contains=(Contains(minus(within.rest if not within.prefix else ANYTHING, shape.rest)),))
+        )
+    if shape.unique and not within.unique:
+        raise TooHardError
+    for values, low, high in shape.contains:
+        if low:
+            few = Arrays(rest=minus(ANYTHING, values)) if low == 1 else Arrays(contains=(Contains(values, 0, low - 1),))
+            failures.append(few)
+        if high is not None:
+            failures.append(Arrays(contains=(Contains(values, high + 1),)))
+    return failures
+
+
+def with_key(key: str, values: Values = ANYTHING) -> Objects:
+    return Objects({key: values}, present=(key,))
+
+
+def without_key(key: str) -> Objects:
+    return Objects({key: NEVER})
+
+
+def _object_failures(shape: Objects, within: Any) -> list[Shape]:
+    if shape.witness or minus(within.names, shape.names) != NEVER:
+        raise TooHardError
+    keys = within.named | shape.named
+    failures: list[Shape] = [without_key(key) for key in shape.present if key not in within.present]
+    for key in keys:
+        if (wrong := minus(within.value(key), shape.value(key))) != NEVER:
+            failures.append(with_key(key, wrong))
+    if not set(shape.others) <= set(within.others):
+        if shape.patterns:
+            raise TooHardError
+        wrong = minus(ANYTHING, shape.other_value(set()))
+        failures.append(Objects(dict.fromkeys(keys, ANYTHING), witness=wrong))
+    return failures

@@ -1,0 +1,93 @@
+"""The drafts of JSON Schema: which keywords count in each, and the library validator for it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jsonschema
+import referencing.jsonschema
+from jsonschema import ValidationError
+
+from bulkhead.guides.ir.regex import python_pattern
+from bulkhead_render.errors import GuideError
+
+_DRAFT_4, _DRAFT_7, _LATEST = jsonschema.Draft4Validator, jsonschema.Draft7Validator, jsonschema.Draft202012Validator
+_DRAFTS = {
+    "draft-04": _DRAFT_4,
+    "draft-06": jsonschema.Draft6Validator,
+    "draft-07": _DRAFT_7,
+    "2019-09": jsonschema.Draft201909Validator,
+    "2020-12": _LATEST,
+}
+_COMPANIONS = {"if": ("then", "else"), "unevaluatedItems": ("minContains", "maxContains")}
+"""Keywords that a draft has if it has the key, though the library reads them inside another keyword."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    validator: Any
+    specification: referencing.Specification[Any]
+    keywords: frozenset[str]
+    id_keyword: str
+    ignores_ref_siblings: bool
+
+
+def dialect_of(schema: object) -> Dialect:
+    declared = str(schema.get("$schema")) if isinstance(schema, dict) else ""
+    if "draft-03" in declared:
+        raise GuideError(f'invalid schema: "$schema" at # is "{declared}", and only drafts 4 to 2020-12 are served')
+    return _dialect(next((name for name in _DRAFTS if name in declared), "2020-12"))
+
+
+@cache
+def _dialect(name: str) -> Dialect:
+    """The draft, plus the spellings of other drafts that have no other meaning in it: people mix them."""
+    draft = _DRAFTS[name]
+    additions = {"pattern": _pattern} | {keyword: _bound(keyword) for keyword in ("minimum", "maximum")}
+    additions |= {keyword: _exclusive(keyword) for keyword in ("exclusiveMinimum", "exclusiveMaximum")}
+    additions |= {keyword: _DRAFT_7.VALIDATORS[keyword] for keyword in ("dependencies", "const")}
+    additions |= {
+        "items": _items,
+        "additionalItems": _additional_items,
+        "prefixItems": _LATEST.VALIDATORS["prefixItems"],
+    }
+    validator = jsonschema.validators.extend(draft, additions)
+    companions = [word for keyword, group in _COMPANIONS.items() if keyword in draft.VALIDATORS for word in group]
+    return Dialect(
+        validator,
+        referencing.jsonschema.specification_with(draft.ID_OF(draft.META_SCHEMA)),
+        frozenset([*validator.VALIDATORS, *companions]),
+        "id" if draft is _DRAFT_4 else "$id",
+        ignores_ref_siblings=name.startswith("draft"),
+    )
+
+
+def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[ValidationError]:
+    if isinstance(instance, str) and not re.search(python_pattern(pattern), instance):
+        yield ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+def _bound(keyword: str) -> Any:
+    def check(validator: Any, bound: Any, instance: Any, schema: Any) -> Any:
+        draft = _DRAFT_4 if schema.get("exclusive" + keyword.title()) is True else _LATEST
+        return draft.VALIDATORS[keyword](validator, bound, instance, schema)
+
+    return check
+
+
+def _exclusive(keyword: str) -> Any:
+    def check(validator: Any, bound: Any, instance: Any, schema: Any) -> Any:
+        return () if isinstance(bound, bool) else _LATEST.VALIDATORS[keyword](validator, bound, instance, schema)
+
+    return check
+
+
+def _items(validator: Any, items: Any, instance: Any, schema: Any) -> Any:
+    return (_DRAFT_7 if isinstance(items, list) else _LATEST).VALIDATORS["items"](validator, items, instance, schema)
+
+
+def _additional_items(validator: Any, rest: Any, instance: Any, schema: Any) -> Any:
+    is_tuple = isinstance(schema.get("items"), list)
+    return _DRAFT_7.VALIDATORS["additionalItems"](validator, rest, instance, schema) if is_tuple else ()

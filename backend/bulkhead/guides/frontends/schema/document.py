@@ -1,0 +1,195 @@
+"""A schema, read once: each subschema that the root can reach is checked, and its references are resolved."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from bulkhead.guides.frontends.schema.dialects import dialect_of
+from bulkhead.guides.ir.regex import MAX_COUNT, python_pattern, translate
+from bulkhead_render.errors import GuideError
+
+MAX_DEPTH = 64
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+_IN_PLACE = {*REFERENCES, "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"}
+_SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+_SCHEMAS = {"not", "if", "then", "else", "items", "additionalItems", "unevaluatedItems", "contains"}
+_SCHEMAS |= {"additionalProperties", "unevaluatedProperties", "propertyNames"}
+
+
+@dataclass(eq=False)
+class Subschema:
+    path: str
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """Those that constrain a value in the schema's draft, with a `Subschema` in place of each nested schema."""
+
+
+def shown(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_uri(value: object) -> bool:
+    try:
+        return isinstance(value, str) and bool(urlsplit(value))
+    except ValueError:
+        return False
+
+
+def _is_types(value: object) -> bool:
+    return value in TYPES or (isinstance(value, list) and all(name in TYPES for name in value))
+
+
+def _table(*rows: tuple[set[str], str, Callable[[Any], bool]]) -> dict[str, tuple[str, Callable[[Any], bool]]]:
+    return {keyword: (expected, test) for keywords, expected, test in rows for keyword in keywords}
+
+
+_COUNTS = {end + unit for end in ("min", "max") for unit in ("Length", "Items", "Properties", "Contains")}
+_VALUES = _table(
+    ({"type"}, f"one of {', '.join(TYPES)}, or a list of those", _is_types),
+    (_COUNTS, "a whole number, 0 or more", lambda value: _is_number(value) and value >= 0 and value == int(value)),
+    ({"minimum", "maximum"}, "a number", _is_number),
+    ({"exclusiveMinimum", "exclusiveMaximum"}, "a number", lambda value: _is_number(value) or type(value) is bool),
+    ({"multipleOf"}, "a number above 0", lambda value: _is_number(value) and value > 0),
+    ({"pattern", "format", *REFERENCES}, "a string", lambda value: isinstance(value, str)),
+    ({"uniqueItems"}, "true or false", lambda value: isinstance(value, bool)),
+    ({"required"}, "a list of property names", _is_names),
+    ({"enum"}, "a list", lambda value: isinstance(value, list)),
+    (_SCHEMA_LISTS, "a list of schemas", lambda value: isinstance(value, list)),
+    (_SCHEMA_MAPS, "an object of schemas", lambda value: isinstance(value, dict)),
+    (
+        {"dependentRequired"},
+        "an object of lists of property names",
+        lambda value: isinstance(value, dict) and all(map(_is_names, value.values())),
+    ),
+)
+
+
+def read_schema(schema: object) -> Subschema:
+    """Raises GuideError for a malformed keyword, a reference that leads outside or nowhere, or a cycle of them."""
+    return _Reader(schema).root
+
+
+class _Reader:
+    def __init__(self, schema: Any) -> None:
+        self._dialect = dialect_of(schema)
+        self._read: dict[int, Subschema] = {}
+        self._pending: list[tuple[Subschema, dict[str, Any], Any, int]] = []
+        resolver = None
+        if isinstance(schema, dict):
+            resolver = Registry().resolver_with_root(self._resource(schema, "#"))
+        self.root = self._subschema(schema, "#", resolver, 0, entered=True)
+        while self._pending:
+            self._fill(*self._pending.pop())
+        finished: set[Subschema] = set()
+        for subschema in self._read.values():
+            _refuse_cycles(subschema, [], finished)
+
+    def _resource(self, schema: dict[str, Any], path: str) -> Any:
+        keyword = self._dialect.id_keyword
+        if not _is_uri(schema.get(keyword, "")):
+            raise GuideError(f'invalid schema: "{keyword}" at {path} must be a URI, not {shown(schema[keyword])}')
+        return self._dialect.specification.create_resource(schema)
+
+    def _subschema(self, schema: Any, path: str, resolver: Any, depth: int, entered: bool = False) -> Subschema:
+        if isinstance(schema, bool):
+            return Subschema(path, {} if schema else {"enum": []})
+        if not isinstance(schema, dict):
+            raise GuideError(f"invalid schema: {path} must be an object, true or false, not {shown(schema)}")
+        if depth > MAX_DEPTH:
+            raise GuideError(f"the schema is nested more than {MAX_DEPTH} levels deep, at {path[:200]}...")
+        if id(schema) not in self._read:
+            if not entered and self._dialect.id_keyword in schema:
+                resolver = resolver.in_subresource(self._resource(schema, path))
+            self._read[id(schema)] = Subschema(path)
+            self._pending.append((self._read[id(schema)], schema, resolver, depth))
+        return self._read[id(schema)]
+
+    def _fill(self, subschema: Subschema, schema: dict[str, Any], resolver: Any, depth: int) -> None:
+        path = subschema.path
+
+        def nested(value: Any, *steps: str | int) -> Subschema:
+            pointer = "/".join(str(step).replace("~", "~0").replace("/", "~1") for step in steps)
+            return self._subschema(value, f"{path}/{pointer}", resolver, depth + 1)
+
+        if "$ref" in schema and self._dialect.ignores_ref_siblings:
+            schema = {"$ref": schema["$ref"]}
+        for keyword, value in schema.items():
+            if keyword not in self._dialect.keywords:
+                continue
+            if keyword in _VALUES and not _VALUES[keyword][1](value):
+                raise GuideError(
+                    f'invalid schema: "{keyword}" at {path} must be {_VALUES[keyword][0]}, not {shown(value)}'
+                )
+            for pattern in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
+                _check_pattern(pattern, keyword, path)
+            if keyword in REFERENCES:
+                value = self._target(keyword, value, path, resolver)
+            elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+                value = [nested(item, keyword, index) for index, item in enumerate(value)]
+            elif keyword in _SCHEMA_MAPS:
+                value = {
+                    key: item if keyword == "dependencies" and _is_names(item) else nested(item, keyword, key)
+                    for key, item in value.items()
+                }
+            elif keyword in _SCHEMAS:
+                value = nested(value, keyword)
+            elif keyword in _COUNTS:
+                value = int(value)
+                if value > MAX_COUNT and keyword.startswith("max"):
+                    continue  # such as 2**53 for "no limit": no answer is that long, and the engines count in 32 bits
+                if value > MAX_COUNT:
+                    raise GuideError(f'the schema\'s "{keyword}" at {path} is {value}; the limit is {MAX_COUNT}')
+            subschema.keywords[keyword] = value
+
+    def _target(self, keyword: str, reference: str, path: str, resolver: Any) -> Subschema:
+        try:
+            found = resolver.lookup(reference)
+        except (Unresolvable, AttributeError, TypeError, ValueError):  # the last three: a pointer through a non-schema
+            local = reference.startswith("#")
+            fault = "points to nothing" if local else "is not in this schema, and remote references are never fetched"
+            raise GuideError(f'invalid schema: "{keyword}" at {path}: {shown(reference)} {fault}') from None
+        return self._subschema(found.contents, reference, found.resolver, 0, entered=True)
+
+
+def _check_pattern(pattern: str, keyword: str, path: str) -> None:
+    try:
+        # The validator looks up property names with `re` itself, in several places.
+        translate(python_pattern(pattern) if keyword == "pattern" else pattern, in_schema=True)
+    except re.error as error:
+        raise GuideError(f'invalid schema: "{keyword}" at {path}: {shown(pattern)} is not a regex: {error}') from None
+
+
+def _in_place(subschema: Subschema) -> Iterator[Subschema]:
+    for keyword in _IN_PLACE.intersection(subschema.keywords):
+        value = subschema.keywords[keyword]
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        yield from (member for member in members if isinstance(member, Subschema))
+
+
+def _refuse_cycles(subschema: Subschema, trail: list[Subschema], finished: set[Subschema]) -> None:
+    if subschema in finished:
+        return
+    if subschema in trail:
+        cycle = " -> ".join(step.path for step in [*trail[trail.index(subschema) :], subschema])
+        raise GuideError(f'invalid schema: a "$ref" cycle never reaches a value: {cycle[:300]}')
+    for inner in _in_place(subschema):
+        _refuse_cycles(inner, [*trail, subschema], finished)
+    finished.add(subschema)

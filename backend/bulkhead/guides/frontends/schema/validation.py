@@ -1,0 +1,54 @@
+"""The last word on a JSON answer: the `jsonschema` library, on the schema as it was sent, with formats asserted."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from bulkhead.guides.frontends.schema.dialects import dialect_of
+from bulkhead_render.errors import GuideError
+
+MAX_REPEATS = 32
+
+
+class Validator:
+    def __init__(self, schema: Any, subject: str = "the answer") -> None:
+        self._subject = subject
+        # Without a registry of our own, the library would fetch remote references.
+        self._validator = dialect_of(schema).validator(
+            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
+        )
+
+    def check(self, text: bytes) -> None:
+        try:
+            error = best_match(each for value in _readings(text) for each in self._validator.iter_errors(value))
+        except Exception as failure:  # whatever the library trips over, the answer is not known to be valid
+            raise GuideError(f"{self._subject} cannot be checked against its schema: {failure!s:.200}") from None
+        if error:
+            rule = "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
+            raise GuideError(
+                f'{self._subject} breaks the schema\'s "{error.validator or "false"}" at {rule}: '
+                f"at {error.json_path}, {error.message:.300}"
+            )
+
+
+def _readings(text: bytes) -> Iterator[Any]:
+    """Parsers disagree on which value of a repeated key counts, so each in turn must satisfy the schema."""
+    turn, turns = 0, 1
+
+    def read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal turns
+        values: dict[str, list[Any]] = {}
+        for key, value in pairs:
+            values.setdefault(key, []).append(value)
+            turns = max(turns, len(values[key]))
+            if turns > MAX_REPEATS:
+                raise ValueError(f"it repeats the key {key!r} more than {MAX_REPEATS} times")
+        return {key: each[min(turn, len(each) - 1)] for key, each in values.items()}
+
+    while turn < turns:
+        yield json.loads(text, object_pairs_hook=read_object)
+        turn += 1

@@ -1,0 +1,163 @@
+"""Rewrites a structural tag for xgrammar: our grammars replace its schemas and regexes, and markers become tokens."""
+
+import json
+import re
+from typing import Any
+
+from bulkhead.guides.backends.base_cases import check_base_cases
+from bulkhead.guides.backends.ebnf import EbnfWriter
+from bulkhead.guides.backends.wide_classes import guard_wide_classes
+from bulkhead.guides.frontends.text import regex_grammar
+from bulkhead.guides.plan import GuidePlan, Part
+from bulkhead.guides.tokens import MARK, Tokens, marked
+from bulkhead_render.errors import GuideError
+from bulkhead_render.guide import Guide
+from bulkhead_render.inputs import as_object, load_json, shown
+
+_LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes")
+_FREE_TEXT = ("any_text", "triggered_tags", "dispatch")
+
+
+def plan_structural_tag(guide: Guide, tokens: Tokens) -> GuidePlan:
+    tag = as_object(guide.source, "the structural tag", GuideError)
+    if "format" not in tag and isinstance(tag.get("structures"), list):
+        tags = [_from_legacy(structure) for structure in tag["structures"]]
+        tag = {"format": {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}}
+    rewriter = _Rewriter(guide, tokens, tag)
+    rewritten = {"type": "structural_tag", "format": rewriter.format(tag.get("format"))}
+    grammar = json.dumps(rewritten, ensure_ascii=False)
+    special_ids = tuple(sorted(rewriter.special_ids))
+    return GuidePlan(guide, "xgrammar", grammar, tuple(rewriter.checked_at_end), special_ids, tuple(rewriter.parts))
+
+
+def _from_legacy(structure: Any) -> dict[str, Any]:
+    fields = as_object(structure, "each of the structural tag's structures", GuideError)
+    content = {"type": "json_schema", "json_schema": fields.get("schema")}
+    return {"type": "tag", "begin": fields.get("begin"), "content": content, "end": fields.get("end")}
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+class _Rewriter:
+    """What is malformed in a tag's own structure passes through, for xgrammar to name."""
+
+    def __init__(self, guide: Guide, tokens: Tokens, tag: dict[str, Any]) -> None:
+        self._guide, self._tokens = guide, tokens
+        text = json.dumps(tag, ensure_ascii=False)
+        spelt = (name for name in guide.markers if json.dumps(name, ensure_ascii=False)[1:-1] in text)
+        # An added token that is not special is plain text to the grammar.
+        self._markers = {name: tokens.special_ids[name] for name in spelt if name in tokens.special_ids}
+        self._label = ""
+        self.special_ids = set(self._markers.values())
+        self.checked_at_end: list[str] = []
+        self.parts: list[Part] = []
+
+    def format(self, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise GuideError(f"invalid structural tag: a format must be an object, not {shown(given)}")
+        kind = given.get("type", "tag" if "begin" in given else None)
+        if not isinstance(kind, str):
+            raise GuideError(f'invalid structural tag: a format has no "type": {shown(given)}')
+        label = given.get("begin", given.get("value"))
+        self._label = label if isinstance(label, str) and label.strip() else self._label
+        if kind in ("json_schema", "qwen_xml_parameter", "regex"):
+            try:
+                return {"type": "grammar", "grammar": self._regex(given) if kind == "regex" else self._schema(given)}
+            except GuideError as error:
+                place = f" after {self._label!r:.200}" if self._label else ""
+                raise GuideError(f"in the structural tag{place}: {error.reason}") from None
+        result = given | {key: self._literal(given[key]) for key in _LITERALS if key in given}
+        if isinstance(given.get("grammar"), str) and given.get("syntax", "ebnf") == "ebnf":
+            check_base_cases(given["grammar"])
+            result["grammar"] = guard_wide_classes(given["grammar"])
+        if "content" in given:
+            result["content"] = self.format(given["content"])
+        for key in ("elements", "tags"):
+            if isinstance(given.get(key), list):
+                result[key] = list(map(self.format, given[key])) if kind == "sequence" else self._options(given[key])
+        if "rules" in given:
+            result["rules"] = [self._dispatch_rule(rule, kind) for rule in _each(given["rules"])]
+        if "token" in given:
+            result["token"] = self._token(given["token"])
+        for key in ("trigger_tokens", "exclude_tokens"):
+            if key in given:
+                result[key] = [self._token(token) for token in _each(given[key])]
+        if kind in _FREE_TEXT and self._markers:
+            self._keep_markers_out(result)
+        return result
+
+    def _options(self, formats: list[Any]) -> list[Any]:
+        """Each follows the same text, and not the option before it."""
+        label, rewritten = self._label, []
+        for option in formats:
+            self._label = label
+            rewritten.append(self.format(option))
+        return rewritten
+
+    def _schema(self, given: dict[str, Any]) -> str:
+        # Imported here so that regexes and grammars work without the validator's packages.
+        from bulkhead.guides.frontends.schema.builder import Layout
+        from bulkhead.guides.frontends.schema.grammar import schema_grammar
+
+        style = given.get("style", "json") if given["type"] == "json_schema" else "qwen_xml"
+        if style != "json" or given.get("excludes"):
+            option = '"excludes"' if style == "json" else f"the style {shown(style)}"
+            raise GuideError(f"a json_schema with {option} is not served, because its answer cannot be validated")
+        schema = given.get("json_schema")
+        schema = load_json(schema, "the schema", GuideError) if isinstance(schema, str) else schema
+        grammar, skipped = schema_grammar(
+            schema, Layout(self._guide.any_whitespace, self._guide.disable_additional_properties)
+        )
+        writer = EbnfWriter(grammar, capture=str(len(self.parts)))
+        self.parts.append(Part(self._label, json.dumps(schema)))
+        self.checked_at_end += [f"{keyword} after {self._label!r}" for keyword in skipped + writer.relaxed]
+        return writer.text
+
+    def _regex(self, given: dict[str, Any]) -> str:
+        if not isinstance(source := given.get("pattern"), str):
+            raise GuideError(f'the "pattern" of a regex must be a string, not {shown(source)}')
+        grammar, skipped = regex_grammar(source, banned=MARK if self._markers else "")
+        writer = EbnfWriter(grammar)
+        if skipped := skipped + writer.relaxed:
+            raise GuideError(f"{skipped[0]} {shown(source)} cannot be enforced here")
+        return writer.text
+
+    def _literal(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return self.format(value)
+        if isinstance(value, list):
+            return list(map(self._literal, value))
+        if not isinstance(value, str) or not self._markers:
+            return value
+
+        def replace(match: re.Match[str]) -> str:
+            token = self._markers[match[0]]
+            return "" if token in self._tokens.eos_ids else marked(token)  # the end of the answer stands for an EOS
+
+        return re.sub("|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))), replace, value)
+
+    def _dispatch_rule(self, rule: Any, kind: str) -> Any:
+        if not isinstance(rule, list) or len(rule) != 2:
+            return rule
+        self._label = str(rule[0])
+        return [self._literal(rule[0]) if kind == "dispatch" else self._token(rule[0]), self.format(rule[1])]
+
+    def _token(self, name: Any) -> int:
+        token = self._tokens.tokenizer.token_to_id(name) if isinstance(name, str) else name
+        if type(token) is not int or not 0 <= token < self._tokens.size:
+            raise GuideError(f"invalid structural tag: the token {shown(name)} is not in the vocabulary")
+        if token in self._tokens.special_ids.values():
+            self.special_ids.add(token)
+        return token
+
+    def _keep_markers_out(self, free: dict[str, Any]) -> None:
+        """Free text holds no marker, unless as the start of a tag. So a trigger that begins with one ends there."""
+        markers = [marked(token) for token in self._markers.values()]
+        starts = [rule[0] for rule in free.get("rules", ()) if isinstance(rule, list) and rule]
+        if isinstance(free.get("triggers"), list) and all(isinstance(trigger, str) for trigger in free["triggers"]):
+            cut = (next(filter(trigger.startswith, markers), trigger) for trigger in free["triggers"])
+            starts = free["triggers"] = list(dict.fromkeys(cut))
+        unused = [marker for marker in markers if not any(marker in str(start) for start in starts)]
+        free["excludes"] = _each(free.get("excludes", [])) + unused

@@ -1,0 +1,35 @@
+"""The grammars for a regex and for a list of choices."""
+
+import re
+
+from bulkhead.guides.ir.automata import is_empty
+from bulkhead.guides.ir.expressions import NOTHING, And, Grammar, Lexeme, walk, words
+from bulkhead.guides.ir.regex import translate
+from bulkhead_render.errors import GuideError
+from bulkhead_render.inputs import load_json, shown
+
+
+def regex_grammar(source: str, banned: str = "") -> tuple[Grammar, list[str]]:
+    """The grammar, and the constructs that it does not enforce."""
+    try:
+        language = translate(source, banned=banned)
+    except re.error as error:
+        raise GuideError(f"invalid regex {shown(source)}: {error}") from None
+    if "a backreference" in language.relaxed:
+        raise GuideError(f"the regex {shown(source)} has a backreference, which no mask can follow")
+    expr = language.expr
+    if expr is NOTHING or (any(isinstance(part, And) for part in walk(expr)) and is_empty(expr)):
+        raise GuideError(f"no text matches the regex {shown(source)}")
+    grammar = Grammar(Lexeme(expr), origins={Lexeme(expr): "a lookahead in the regex"})
+    return grammar, [f"{construct} in the regex" for construct in language.relaxed]
+
+
+def read_choices(source: str) -> list[str]:
+    choices = load_json(source, "the choice list", GuideError)
+    if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
+        raise GuideError(f"the choice list must hold one or more strings, not {shown(choices)}")
+    return choices
+
+
+def choice_grammar(source: str) -> Grammar:
+    return Grammar(Lexeme(words(read_choices(source))))

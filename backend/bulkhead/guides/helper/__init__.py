@@ -1,0 +1,1 @@
+"""What runs inside a guide helper's process, and the messages that it exchanges with the pool."""

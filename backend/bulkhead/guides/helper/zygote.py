@@ -1,0 +1,60 @@
+"""The parent of all helpers. It pays for the imports and the vocabulary once; a fork then shares that memory."""
+
+import ctypes
+import gc
+import os
+import pickle
+import pkgutil
+import resource
+import signal
+import socket
+import sys
+
+import psutil
+
+from bulkhead.guides.helper.messages import Setup, Shared
+from bulkhead.guides.helper.service import HelperService
+from bulkhead.system import return_freed_memory
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(control: socket.socket, shared_descriptor: int) -> None:
+    """Fork a helper for each socket that arrives on `control`. The helper's first words on it are its pid."""
+    _die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, but open requests still drain
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.modules["triton"] = None  # type: ignore[assignment]  # xgrammar would load this GPU compiler: 100 MB, unused
+    setup: Setup = pickle.load(sys.stdin.buffer)
+    compiler = pkgutil.resolve_name(setup.compiler)(setup.vocabulary)
+    service = HelperService(compiler, setup, Shared(setup, shared_descriptor))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # xgrammar's bindings would spend seconds on a backtrace first
+    gc.freeze()  # or each helper's collector would copy every page
+    return_freed_memory()
+    control.send(b"ready")
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    _become_helper(setup.memory_bytes)
+                    connection.sendall(os.getpid().to_bytes(4))
+                    service.serve(connection)
+                finally:
+                    os._exit(0)
+
+
+def _become_helper(memory_bytes: int) -> None:
+    _die_with_parent()
+    limit = psutil.Process().memory_info().vms + memory_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,79 @@
+"""Removes the rules that can never be finished, so that no mask leads into a dead end."""
+
+from bulkhead.guides.ir.expressions import (
+    NOTHING,
+    Alt,
+    Expr,
+    Grammar,
+    Repeat,
+    Rule,
+    Seq,
+    Shuffle,
+    alt,
+    repeat,
+    seq,
+    shuffle,
+    walk,
+)
+
+
+def unfinishable(rules: dict[str, Expr]) -> set[str]:
+    users: dict[str, list[str]] = {name: [] for name in rules}
+    for name, expr in rules.items():
+        for part in walk(expr):
+            if isinstance(part, Rule):
+                users[part.name].append(name)
+    dead, pending = set(rules), list(rules)
+    while pending:
+        if (name := pending.pop()) in dead and _can_finish(rules[name], dead):
+            dead.remove(name)
+            pending += users[name]
+    return dead
+
+
+def _can_finish(expr: Expr, dead: set[str]) -> bool:
+    match expr:
+        case Rule(name):
+            return name not in dead
+        case Seq(items):
+            return all(_can_finish(item, dead) for item in items)
+        case Alt(items):
+            return any(_can_finish(item, dead) for item in items)
+        case Repeat(item, low, _):
+            return not low or _can_finish(item, dead)
+        case Shuffle(required, optional, other, _):
+            return _can_finish(Seq(required) if required else Alt((*optional, other)), dead)
+    return True
+
+
+def pruned(grammar: Grammar, dead: set[str]) -> Grammar:
+    """Without the `dead` rules, and without those that only they use."""
+    if not dead:
+        return grammar
+    reached: dict[str, None] = {}
+    pending: list[str] = []
+
+    def prune(expr: Expr) -> Expr:
+        match expr:
+            case Rule(name) if name in dead:
+                return NOTHING
+            case Seq(items):
+                return seq(*map(prune, items))
+            case Alt(items):
+                return alt(*map(prune, items))
+            case Repeat(item, low, high):
+                return repeat(prune(item), low, high)
+            case Shuffle(required, optional, other, separator):
+                return shuffle(map(prune, required), map(prune, optional), prune(other), separator)
+        return expr
+
+    def keep(expr: Expr) -> Expr:
+        expr = prune(expr)
+        for part in walk(expr):
+            if isinstance(part, Rule) and part.name not in reached:
+                reached[part.name] = None
+                pending.append(part.name)
+        return expr
+
+    root = keep(grammar.root)
+    return Grammar(root, {name: keep(grammar.rules[name]) for name in pending}, grammar.origins)

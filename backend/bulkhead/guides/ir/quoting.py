@@ -1,0 +1,79 @@
+"""How the characters of a JSON string are spelt between its quotes."""
+
+import json
+from functools import lru_cache
+
+from bulkhead.guides.ir.expressions import (
+    ANY_TEXT,
+    UNICODE,
+    Alt,
+    And,
+    Chars,
+    Expr,
+    Not,
+    Quoted,
+    Ranges,
+    Repeat,
+    Seq,
+    Text,
+    Words,
+    alt,
+    chars,
+    every,
+    negate,
+    ranges_of,
+    repeat,
+    seq,
+    without,
+    words,
+)
+from bulkhead.guides.ir.regex import translate
+
+QUOTE, BACKSLASH = Text('"'), Text("\\")
+_ESCAPED: Ranges = ((0, 0x1F), *ranges_of('"\\'))
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+RAW = Chars(without(UNICODE, _ESCAPED))
+ESCAPE = translate(
+    r'["\\/bfnrt]|u(?:[0-9a-cefA-CEF]H|[dD][0-7]|[dD][89abAB]HH\\u[dD][c-fC-F])HH'.replace("H", "[0-9a-fA-F]")
+).expr
+"""What may follow a backslash: one character, never half of a surrogate pair."""
+
+
+def dumps(value: object) -> str:
+    return _ENCODER.encode(value)
+
+
+def content(string: Quoted) -> Expr:
+    return every(string.item, repeat(Chars(UNICODE), string.low, string.high))
+
+
+def quoted(string: Quoted) -> Expr:
+    if string.item == ANY_TEXT:
+        return seq(QUOTE, repeat(alt(RAW, seq(BACKSLASH, ESCAPE)), string.low, string.high), QUOTE)
+    return seq(QUOTE, spelt(content(string)), QUOTE)
+
+
+@lru_cache(4096)
+def spelt(expr: Expr) -> Expr:
+    """Each character has the one spelling of `json.dumps`, so that no other can slip past a complement."""
+    match expr:
+        case Text(text):
+            return Text(dumps(text)[1:-1])
+        case Words(texts):
+            return words(dumps(text)[1:-1] for text in texts)
+        case Chars(ranges):
+            escaped = [chr(code) for low, high in without(ranges, RAW.ranges) for code in range(low, high + 1)]
+            escapes = words(dumps(character)[2:-1] for character in escaped)
+            return alt(chars(without(ranges, _ESCAPED)), seq(BACKSLASH, escapes))
+        case Seq(items):
+            return seq(*map(spelt, items))
+        case Alt(items):
+            return alt(*map(spelt, items))
+        case And(items):
+            return every(*map(spelt, items))
+        case Not(item):
+            return every(spelt(ANY_TEXT), negate(spelt(item)))
+        case Repeat(item, low, high):
+            return repeat(spelt(item), low, high)
+    raise TypeError(f"{type(expr).__name__} is not a regular expression")

@@ -1,0 +1,203 @@
+"""Starting, watching and ending helper processes. Everything here runs on the pool's event loop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+
+import psutil
+
+from bulkhead.guides.helper.messages import Close, HelperReply, Order, Setup
+
+log = logging.getLogger(__name__)
+
+FROZEN_SECONDS = 1.5
+"""A helper that owes a reply, and has neither run nor tried to for this long, is frozen."""
+SLOW_NICENESS = 15
+"""About 3% of a contended core. Idle priority would starve a heavy but honest guide for as long as the load lasts."""
+_START_SECONDS = 120
+_POLL_SECONDS = 0.025
+
+
+class Lost(Exception):
+    """In place of the replies of a helper that ended. Its text says how: "crashed", "froze" or "took too long"."""
+
+
+Callback = Callable[[HelperReply | Lost], None]
+
+
+class Helper:
+    def __init__(self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.alive = True
+        self.cpu_limit = float("inf")
+        """Seconds of processor time for one order."""
+        self.answers = 0
+        """How many matchers it holds."""
+        self._process = psutil.Process(pid)
+        self._writer = writer
+        self._orders: list[Order] = []
+        self._owed: deque[Callback] = deque()
+        self._replies = 0
+        self._spent = 0.0
+        self._owing = asyncio.Event()
+        self._tasks = [asyncio.create_task(self._read(reader)), asyncio.create_task(self._watch())]
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def idle(self) -> bool:
+        return not self._owed and not self.answers
+
+    @property
+    def spent(self) -> float:
+        """About how much processor time the current order has taken."""
+        return self._spent
+
+    def send(self, order: Order, callback: Callback | None = None) -> None:
+        """Orders given in one turn of the event loop travel together. All but `Close` get a reply."""
+        if not self.alive:
+            if callback:
+                asyncio.get_running_loop().call_soon(callback, Lost("crashed"))
+            return
+        if not self._orders:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._orders.append(order)
+        if callback and not isinstance(order, Close):
+            self._owed.append(callback)
+            self._owing.set()
+
+    def demote(self) -> None:
+        """For good: an unprivileged process cannot be given its priority back."""
+        with contextlib.suppress(psutil.Error):
+            self._process.nice(max(SLOW_NICENESS, self._process.nice()))
+
+    def end(self, how: str = "was ended") -> None:
+        if not self.alive:
+            return
+        self.alive = False
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
+        self._writer.transport.abort()
+        for task in self._tasks:
+            task.cancel()
+        if self._owed:
+            log.warning("A guide helper %s with %d orders open", how, len(self._owed))
+        while self._owed:
+            self._owed.popleft()(Lost(how))
+
+    def _flush(self) -> None:
+        orders, self._orders = self._orders, []
+        if self.alive:
+            self._writer.write(pickle.dumps(orders))
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            while True:
+                size = int.from_bytes(await reader.readexactly(4))
+                for reply in pickle.loads(await reader.readexactly(size)):
+                    self._replies, self._spent = self._replies + 1, 0.0
+                    if self.alive:
+                        self._owed.popleft()(reply)
+        self.end("crashed")
+
+    async def _watch(self) -> None:
+        """Budgets count processor time, so that a busy machine does not make a guide guilty."""
+        with contextlib.suppress(psutil.Error):
+            while True:
+                await self._owing.wait()
+                replies = self._replies
+                await asyncio.sleep(_POLL_SECONDS)
+                if not self._owed:
+                    self._owing.clear()
+                elif replies == self._replies:
+                    await self._watch_one_order()
+        self.end("crashed")
+
+    async def _watch_one_order(self) -> None:
+        replies, start, active = self._replies, self._cpu_seconds(), time.monotonic()
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if replies != self._replies:
+                return
+            spent = self._cpu_seconds() - start
+            if spent > self._spent or self._process.status() == psutil.STATUS_RUNNING:
+                self._spent, active = spent, time.monotonic()
+            if spent > self.cpu_limit:
+                self.end("took too long")
+            elif time.monotonic() - active > FROZEN_SECONDS:
+                self.end("froze")
+
+    def _cpu_seconds(self) -> float:
+        times = self._process.cpu_times()
+        return float(times.user + times.system)
+
+
+class Zygote:
+    """Forks helpers on demand, and is itself replaced if it dies or freezes."""
+
+    def __init__(self, setup: Setup, shared_descriptor: int) -> None:
+        self._setup = setup
+        self._shared_descriptor = shared_descriptor
+        self._started: asyncio.Task[socket.socket] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def fork(self) -> Helper:
+        """Raises OSError if no helper can be had."""
+        for _ in range(3):
+            if not self._started:
+                self._started = asyncio.create_task(self._start())
+            started = self._started
+            try:
+                return await self._fork(await asyncio.shield(started))
+            except (OSError, EOFError, psutil.Error) as error:
+                failure = error
+                if started is self._started:
+                    log.warning("The guide helpers' parent is gone or frozen (%r); starting another", error)
+                    self.close()
+        raise OSError(f"no guide helper could be started ({failure!r})")
+
+    def close(self) -> None:
+        """The helpers die with it."""
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        if (started := self._started) and started.done() and not started.cancelled() and not started.exception():
+            started.result().close()
+        self._process = self._started = None
+
+    async def _start(self) -> socket.socket:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        descriptors = (theirs.fileno(), self._shared_descriptor)
+        # A fork copies no threads, so no library may start any.
+        single = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        environment = os.environ | single | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+        with theirs, open(os.memfd_create("setup"), "w+b") as setup:
+            pickle.dump(self._setup, setup)
+            setup.seek(0)
+            command = [sys.executable, "-m", "bulkhead.guides.helper.zygote", *map(str, descriptors)]
+            self._process = subprocess.Popen(command, stdin=setup, env=environment, pass_fds=descriptors)
+        ours.setblocking(False)
+        if not await asyncio.wait_for(asyncio.get_running_loop().sock_recv(ours, 16), _START_SECONDS):
+            raise OSError("it exited while starting")
+        return ours
+
+    async def _fork(self, control: socket.socket) -> Helper:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(control, [b"f"], [theirs.fileno()])
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        try:
+            pid = int.from_bytes(await asyncio.wait_for(reader.readexactly(4), 2 * FROZEN_SECONDS))
+            return Helper(pid, reader, writer)
+        except BaseException:
+            writer.transport.abort()
+            raise

@@ -1,0 +1,1 @@
+"""Plain values that the layers exchange. Nothing here imports torch."""

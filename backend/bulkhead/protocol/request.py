@@ -1,0 +1,54 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from bulkhead.errors import Failure
+from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead_render.guide import Guide
+
+FinishReason = Literal["stop", "length"]
+
+
+class Logprobs(NamedTuple):
+    """Under the mask, but before penalties, biases and temperature."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+@dataclass
+class Output:
+    """What one sample added. `text` may lag behind `token_ids`, by part of a character or of a stop string."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or stop token that ended it."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Exactly one update of a request is final, whatever happens."""
+
+    outputs: tuple[Output, ...] = ()
+    final: bool = False
+    error: Failure | None = None
+    cancelled: bool = False
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    emit: Callable[[Update], None]
+    """Called on the engine's thread, so it must not block."""
+    guide: Guide | None = None
+    markers: tuple[str, ...] = ()
+    """Special tokens that stay in the text."""

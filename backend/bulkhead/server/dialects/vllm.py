@@ -1,0 +1,140 @@
+"""From the `llm` model's input tensors to a job for the engine."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bulkhead.errors import GuideError, RequestError
+from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
+from bulkhead.server.tensors import RequestInputs
+from bulkhead_render import Guide, Prompt, Renderer, parse_guide, parse_request
+from bulkhead_render.inputs import as_bool, as_int, as_object, load_json, shown
+
+_TEXT_MAX_TOKENS = 16  # vLLM's default
+_GUIDE_KEYS = ("structured_outputs", "guided_decoding")
+_GUIDE_TYPES = {
+    "json": "json_object",
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf_grammar": "grammar",
+    "choice": "choice",
+    "structural_tag": "structural_tag",
+}
+_HARMLESS = (
+    "spaces_between_special_tokens",
+    "output_kind",
+    "output_text_buffer_length",
+    "flat_logprobs",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    token_ids: list[int]
+    params: SamplingParams
+    guide: Guide | None
+    stream: bool
+    echo: str = ""
+    """What goes in front of `text_output`."""
+    chat: Prompt | None = None
+    adopted: bool = False
+    """Whether a chat's ids were taken as they came."""
+    hides_logprobs: bool = False
+    """They are computed only for their sum."""
+
+
+def decode(inputs: RequestInputs, renderer: Renderer) -> Job:
+    for name, what in (("image", "images"), ("embedding_request", "embeddings")):
+        if any(inputs.tensors.get(name, ())):
+            raise RequestError(f"{name} was given, but {what} are not supported")
+    body = inputs.text("chat_request")
+    job = _decode_text(inputs, renderer) if body is None else _decode_chat(body, inputs, renderer)
+    if guide := guide_from_tensors(inputs):
+        if job.guide:
+            raise GuideError("guided_decoding_guide_type cannot be combined with another guide or with tools")
+        if job.chat:
+            raise GuideError("a chat_request takes its guide in response_format or structured_outputs")
+        job = replace(job, guide=guide)
+    if inputs.flag("return_cumulative_logprob") and job.params.logprobs is None and not job.chat:
+        job = replace(job, params=replace(job.params, logprobs=0), hides_logprobs=True)
+    return job
+
+
+def _decode_chat(body: str, inputs: RequestInputs, renderer: Renderer) -> Job:
+    if "text_input" in inputs.tensors:
+        raise RequestError("give either chat_request or text_input, not both")
+    if stray := [name for name in ("sampling_parameters",) if name in inputs.tensors] + [
+        key for key in inputs.parameters if key in SamplingParams.__dataclass_fields__ or key in _GUIDE_KEYS
+    ]:
+        raise RequestError(f"{stray[0]} cannot stand beside chat_request: put the settings inside it")
+    request = parse_request(body)
+    params = _chat_params(request.body)
+    stream = inputs.flag("stream", as_bool(request.body.get("stream") or False, "stream"))
+    # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
+    adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
+    prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist()) if adopt else renderer.render(request)
+    return Job(prompt.token_ids, params, prompt.guide, stream, chat=prompt, adopted=adopt)
+
+
+def _chat_params(body: Mapping[str, Any]) -> SamplingParams:
+    values = dict(body, logprobs=None)
+    if (most := body.get("max_completion_tokens")) is not None:
+        values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", 1, 2**31 - 1)
+    top = within(as_int(body.get("top_logprobs") or 0, "top_logprobs"), "top_logprobs", 0, MAX_LOGPROBS)
+    if as_bool(body.get("logprobs") or False, "logprobs"):
+        values["logprobs"] = top
+    elif top:
+        raise RequestError("top_logprobs needs logprobs to be true")
+    return SamplingParams.parse(values)
+
+
+def _decode_text(inputs: RequestInputs, renderer: Renderer) -> Job:
+    """The dialect of Triton's vLLM backend. Request parameters count only without the `sampling_parameters` tensor."""
+    text, given = inputs.text("text_input"), inputs.text("sampling_parameters")
+    if (text is None) == ("input_ids" not in inputs.tensors):
+        raise RequestError("give exactly one of chat_request, text_input and input_ids")
+    values = inputs.parameters if given is None else as_object(given.strip() or "{}", "sampling_parameters")
+    if given is not None and (dropped := [key for key in _GUIDE_KEYS if inputs.parameters.get(key)]):
+        raise GuideError(f"{dropped[0]} would be ignored beside sampling_parameters: put it inside")
+    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}
+    if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
+        raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
+
+    guides = [guide for key in _GUIDE_KEYS if values.get(key) and (guide := parse_guide(values[key], key))]
+    if len(guides) > 1:
+        raise GuideError("give either structured_outputs or guided_decoding, not both")
+    guided = guides or inputs.text("guided_decoding_guide_type")
+    # A request parameter cannot be a list or an object, so these may come as JSON text.
+    texts = {key: values[key] for key in ("stop_token_ids", "logit_bias") if isinstance(values.get(key), str)}
+    for key in ("stop", "bad_words"):
+        if given is None and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', str(values.get(key)), re.DOTALL):
+            texts[key] = values[key]
+    params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}})
+    if params.seed == -1:  # vLLM's other spelling of none
+        params = replace(params, seed=None)
+    if "max_tokens" not in values and not guided:
+        params = replace(params, max_tokens=max(_TEXT_MAX_TOKENS, params.min_tokens))
+
+    stream = inputs.flag("stream")
+    echoes = not inputs.flag("exclude_input_in_output", stream)
+    if stream and echoes:
+        raise RequestError("exclude_input_in_output cannot be false when stream is true")
+    token_ids = inputs.tensors["input_ids"].tolist() if text is None else renderer.encode(text)
+    return Job(token_ids, params, guides[0] if guides else None, stream, echo=text if text and echoes else "")
+
+
+def guide_from_tensors(inputs: RequestInputs) -> Guide | None:
+    """Spelt as for TensorRT-LLM, where an empty string is none."""
+    kind, source = (inputs.text("guided_decoding_guide_type") or "").strip(), inputs.text("guided_decoding_guide")
+    if not kind and not source:
+        return None
+    if kind not in _GUIDE_TYPES:
+        raise GuideError(f"guided_decoding_guide_type must be one of {', '.join(_GUIDE_TYPES)}, not {shown(kind)}")
+    if kind == "json" and source:
+        raise GuideError("guided_decoding_guide_type 'json' is any JSON object and takes no guide: use 'json_schema'")
+    if kind != "json" and source is None:
+        raise GuideError(f"guided_decoding_guide_type {kind!r} needs guided_decoding_guide")
+    return parse_guide({_GUIDE_TYPES[kind]: True if kind == "json" else source}, "guided_decoding_guide")

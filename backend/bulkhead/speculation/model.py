@@ -1,0 +1,55 @@
+"""A smaller model with the same tokens, which guesses greedily on its own cache under the target's block tables.
+
+Nothing here can make an answer wrong: a bad guess is only a short draft.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from bulkhead.model.batch import Batch, SampleRows, Span
+from bulkhead.model.runner import Runner
+from bulkhead.protocol.prompt import BLOCK_SIZE
+
+MAX_GUESSES = 4
+"""Each guess is a forward pass of its own, so long drafts do not pay."""
+
+Key = TypeVar("Key")
+
+
+def guess(runner: Runner, spans: Mapping[Key, Span], lengths: Mapping[Key, int]) -> dict[Key, list[int]]:
+    """Run `spans`, which keep the cache in step with the target's, then continue the sampled ones."""
+    guesses: dict[Key, list[int]] = {key: [] for key in spans}
+    while spans:
+        runner.forward(Batch.of(list(spans.values())))
+        sampled = {key: span for key, span in spans.items() if span.sampled}
+        tokens = runner.sample(_greedy(len(sampled))).tokens if sampled else []
+        spans = {}
+        for (key, span), token in zip(sampled.items(), tokens, strict=True):
+            if token < 0:
+                continue
+            guesses[key].append(token)
+            position = span.start + len(span.tokens)
+            if len(guesses[key]) < lengths[key] and position < len(span.blocks) * BLOCK_SIZE:
+                spans[key] = Span([token], position, span.blocks, sampled=1)
+    return guesses
+
+
+def _greedy(rows: int) -> SampleRows:
+    zeros, none = np.zeros(rows, np.float32), np.full(rows, -1, np.int32)
+    return SampleRows(
+        temperature=zeros,
+        top_k=none + 1,
+        top_p=zeros + 1,
+        min_p=zeros,
+        uniform=zeros,
+        drafts=none,
+        logprobs=none,
+        mask_rows=none,
+        masks=np.zeros((1, 1), np.int32),
+        adjust_starts=np.zeros(rows + 1, np.int32),
+        adjust_tokens=none[:0],
+        adjust_penalties=zeros[:0],
+        adjust_biases=zeros[:0],
+    )

@@ -1,0 +1,1 @@
+"""Chat templates, and the sandbox for those that requests bring."""
