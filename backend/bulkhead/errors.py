@@ -1,6 +1,7 @@
 """The tiers of error. Those that are the request's own fault come from `bulkhead_render`."""
 
-from typing import ClassVar
+import re
+from typing import ClassVar, NamedTuple
 
 from bulkhead_render.errors import GuideError, RenderError, RequestError, TemplateError
 
@@ -58,6 +59,39 @@ class StoppedError(ServerError):
 
 
 Failure = RenderError | ServerError
+
+
+class Tier(NamedTuple):
+    error: type[Failure]
+    label: str
+    """In Triton's metrics."""
+    triton_code: str
+    http_status: int
+    openai_code: str
+
+
+TIERS = {
+    tier.error.prefix: tier
+    for tier in (
+        Tier(RequestError, "request", "INVALID_ARG", 400, "invalid_request"),
+        Tier(TemplateError, "template", "INVALID_ARG", 400, "chat_template_error"),
+        Tier(GuideError, "guide", "INVALID_ARG", 400, "guided_decoding_error"),
+        Tier(BusyError, "overload", "UNAVAILABLE", 503, "server_busy"),
+        Tier(InternalError, "step", "INTERNAL", 500, "internal_error"),
+        Tier(StoppedError, "fatal", "UNAVAILABLE", 503, "engine_stopped"),
+    )
+}
+"""By the prefix of their messages."""
+_PREFIX = re.compile("|".join(TIERS))
+
+
+def parse_failure(message: str) -> Failure | None:
+    """A gRPC stream drops an error's code, so the tier is read from its prefix. None for Triton's own errors.
+
+    Only the first prefix counts: an ensemble may put words in front, and the rest may quote the request.
+    """
+    found = _PREFIX.search(message)
+    return TIERS[found[0]].error(message[found.end() :]) if found else None
 
 
 def first_line(error: BaseException) -> str:

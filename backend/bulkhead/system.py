@@ -8,7 +8,7 @@ import time
 
 
 def exit_with_parent() -> None:
-    """By polling: the kernel's own signal for this follows the parent's thread, which may end long before."""
+    """For Triton's stub, which we do not start. It polls, since PR_SET_PDEATHSIG follows the parent's thread."""
     parent = os.getppid()
 
     def watch() -> None:

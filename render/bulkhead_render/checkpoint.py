@@ -2,13 +2,13 @@
 
 import json
 import os
-import subprocess
+import socket
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from bulkhead_render.child import python_command
+from bulkhead_render.child import PythonChild
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,28 @@ def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
     if "transformers" in sys.modules:
         return _read(name, revision)
     # Importing transformers brings in torch where that is installed: seconds, and some 300 MB for good.
-    command = python_command(__name__, name, revision or "")
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
-    if child.returncode:
-        raise OSError(f"cannot load the tokenizer of {name}: its reader ended with status {child.returncode}")
-    reply = json.loads(child.stdout.splitlines()[-1])
+    child = PythonChild(__name__, name, revision or "")
+    try:
+        with child.socket.makefile("rb") as stream:
+            text = stream.read()
+        if status := child.process.wait():
+            raise OSError(f"cannot load the tokenizer of {name}: its reader ended with status {status}")
+    finally:
+        child.kill()
+    reply = json.loads(text)
     if "error" in reply:
         raise OSError(reply["error"])
     return Checkpoint(**reply)
 
 
-def main(name: str, revision: str) -> None:
+def main(parent: socket.socket, name: str, revision: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # to transformers, this means "not installed"
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     try:
         reply = asdict(_read(name, revision or None))
     except OSError as error:
         reply = {"error": str(error)}
-    print("\n" + json.dumps(reply))
+    parent.sendall(json.dumps(reply).encode())
 
 
 def _read(name: str, revision: str | None) -> Checkpoint:

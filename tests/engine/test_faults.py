@@ -33,12 +33,12 @@ class Sabotaged:
 
     def __init__(self, runner):
         self._runner, self.capacity = runner, runner.capacity
-        self.sample, self.copy_block = runner.sample, runner.copy_block
+        self.copy_block = runner.copy_block
         self.fault = lambda batch: None
 
-    def forward(self, batch):
+    def submit(self, batch):
         self.fault(batch)
-        self._runner.forward(batch)
+        return self._runner.submit(batch)
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from bulkhead.errors import BusyError, GuideError
-from bulkhead.gateway.http.failures import HttpError, worker_failure
+from bulkhead.errors import BusyError, GuideError, parse_failure
+from bulkhead.gateway.http.failures import HttpError
 from support import eventually
 from support.commands import chat
 
@@ -96,7 +96,7 @@ def test_the_process_holds_no_torch(gateway):
 
 
 def test_a_tier_is_found_by_the_first_prefix():
-    assert isinstance(worker_failure("in ensemble 'chat', Guided decoding error: 'Server busy: '"), GuideError)
-    assert isinstance(busy := worker_failure("Server busy: the queue is full"), BusyError)
+    assert isinstance(parse_failure("in ensemble 'chat', Guided decoding error: 'Server busy: '"), GuideError)
+    assert isinstance(busy := parse_failure("Server busy: the queue is full"), BusyError)
     assert HttpError.of(busy, "1").status == 503
-    assert worker_failure("Request for unknown model: 'llm' is not found") is None
+    assert parse_failure("Request for unknown model: 'llm' is not found") is None

@@ -71,7 +71,7 @@ def test_left_recursive_grammar():
     compiled = build(Guide("grammar", 'root ::= steps "."\nsteps ::= steps "," [1-3] | [1-3]'))
     assert [verdict(compiled, text) for text in ("1,2.", "1,.")] == ["allowed", "blocked"]
     with pytest.raises(GuideError, match="does not match the grammar"):
-        compiled.validate(judge().compiler.tokenizer.encode("1,2").ids)
+        compiled.validate(judge().compiler.tokens.tokenizer.encode("1,2").ids)
 
 
 def test_a_word_boundary_is_checked_at_the_end():

@@ -11,6 +11,7 @@ from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Batch, SampleRows,
 from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import operations, runners
 from bulkhead.model.cpu.library import libraries
+from bulkhead.model.linear import Linear
 from support.models import VOCABULARY, tiny_model
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -53,7 +54,7 @@ def test_linear(library, dtype, rows, depth, columns):
         torch.randn(columns),
         torch.randn(rows, depth).to(dtype),
     )
-    linear = operations.PackedLinear(library, operations.Arena(), weight, bias)
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, bias))
     result = linear(inputs.float())
     torch.testing.assert_close(result, inputs.float() @ weight.float().T + bias, atol=1e-3, rtol=1e-4)
     assert torch.equal(linear(inputs[-1:].float()), result[-1:]), "a row depends on its batch"
@@ -95,8 +96,8 @@ def test_fused_forward_with_dense_and_sparse_masks(library, dtype, family):
             weight.data = weight.data.to(dtype).to(dtype if kernels == "auto" else torch.float32)
         model.set_attn_implementation(IMPLEMENTATION)
         runner = runners.build(model.requires_grad_(False), Settings(model="tiny", kernels=kernels), library)
-        runner.forward(batch)
-        results.append(runner.sample(rows))
+        future = runner.submit(batch)
+        results.append(future.result(rows))
     assert all(allowed[row, token] for row, token in enumerate(results[0].tokens))
     native, reference = ([value for row in result.logprobs.values() for _, value in row.top] for result in results)
     assert native == pytest.approx(reference, abs=1e-4 if dtype == torch.float32 else 0.1)

@@ -4,14 +4,12 @@ import os
 import signal
 import time
 
-from tokenizers import Tokenizer
-
 
 class NoGuides:
     """Spares a test that uses no guide the seconds that importing xgrammar takes."""
 
     def __init__(self, vocabulary):
-        self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+        self.tokens = None
 
 
 class Faulty:
@@ -21,7 +19,7 @@ class Faulty:
         from bulkhead.guides.compiler import Compiler
 
         self._compiler = Compiler(vocabulary)
-        self.tokenizer = self._compiler.tokenizer
+        self.tokens = self._compiler.tokens
 
     def prepare(self, guide):
         return _Sabotaged(self._compiler, guide).prepare(guide)

@@ -61,14 +61,14 @@ def decode(runner, prompts, count):
     """Greedy tokens and their logprobs. The first step samples nothing, and the second mixes chunks of all sizes."""
     tables = scattered_blocks([len(prompt) + count for prompt in prompts], runner.capacity.blocks)
     half = len(prompts[0]) // 2
-    runner.forward(Batch.of([Span(prompts[0][:half], 0, tables[0], 0)]))
+    runner.submit(Batch.of([Span(prompts[0][:half], 0, tables[0], 0)]))
     sequences, done = [list(prompt) for prompt in prompts], [half] + [0] * (len(prompts) - 1)
     logprobs = []
     for _ in range(count):
         parts = zip(sequences, done, tables, strict=True)
-        runner.forward(Batch.of([Span(tokens[start:], start, table, 1) for tokens, start, table in parts]))
+        future = runner.submit(Batch.of([Span(tokens[start:], start, table, 1) for tokens, start, table in parts]))
         done = [len(tokens) for tokens in sequences]
-        sampled = runner.sample(sample_rows(len(prompts), logprobs=0))
+        sampled = future.result(sample_rows(len(prompts), logprobs=0))
         logprobs += [report.logprob for report in sampled.logprobs.values()]
         for tokens, token in zip(sequences, sampled.tokens, strict=True):
             tokens.append(token)

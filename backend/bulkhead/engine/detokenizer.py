@@ -2,41 +2,18 @@
 
 import codecs
 
-from tokenizers import Tokenizer
-
-from bulkhead.errors import ConfigError
 from bulkhead.protocol.sampling_params import SamplingParams
-from bulkhead.protocol.tokens import token_bytes
-
-
-class Lexicon:
-    """A model's tokens, as the engine needs them."""
-
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> None:
-        try:
-            pieces = token_bytes(tokenizer)
-        except ValueError as error:
-            raise ConfigError(f"the tokenizer is not supported: {error}") from None
-        self.tokenizer = tokenizer
-        self.pieces = pieces + [b""] * (size - len(pieces))
-        self.eos_ids = frozenset(token for token in eos_ids if token < size)
-        added = tokenizer.get_added_tokens_decoder()
-        self.specials = {token: entry.content for token, entry in added.items() if entry.special}
-
-    def spellings(self, word: str) -> set[tuple[int, ...]]:
-        """The usual tokens of a word, at the start of a text and after a space."""
-        forms = {word, word.lstrip(" "), " " + word.lstrip(" ")} - {"", " "} or {word}
-        return {tuple(self.tokenizer.encode(form, add_special_tokens=False).ids) for form in forms} - {()}
+from bulkhead.protocol.tokens import TokenTable
 
 
 class Detokenizer:
     """Works on each token's bytes, so it cannot lose a space, and holds back a character until it is whole."""
 
     def __init__(
-        self, lexicon: Lexicon, params: SamplingParams, stops: tuple[str, ...], markers: tuple[str, ...]
+        self, token_table: TokenTable, params: SamplingParams, stops: tuple[str, ...], markers: tuple[str, ...]
     ) -> None:
         self.stopped_by: str | None = None
-        self._lexicon = lexicon
+        self._token_table = token_table
         self._params = params
         self._stops = stops
         self._markers = markers
@@ -46,10 +23,10 @@ class Detokenizer:
 
     def add(self, token: int, may_stop: bool = True) -> str:
         """The text that is now certain."""
-        special = self._lexicon.specials.get(token)
+        special = self._token_table.specials.get(token)
         if special and self._params.skip_special_tokens and special not in self._markers:
             return ""
-        text = self._held + self._decoder.decode(self._lexicon.pieces[token])
+        text = self._held + self._decoder.decode(self._token_table.pieces[token])
         self._held = ""
         if not may_stop:
             return text

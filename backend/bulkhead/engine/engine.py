@@ -13,7 +13,6 @@ from functools import partial
 from tokenizers import Tokenizer
 
 from bulkhead.config.settings import Settings
-from bulkhead.engine.detokenizer import Lexicon
 from bulkhead.engine.drafts import Drafter
 from bulkhead.engine.generation import Generation
 from bulkhead.engine.requests import RequestTracker
@@ -25,6 +24,7 @@ from bulkhead.guides.pool.pool import GuidePool
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.model.runner import Runner
 from bulkhead.protocol.request import Request, Update
+from bulkhead.protocol.tokens import TokenTable
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Engine:
         guides: GuidePool | None = None,
     ) -> None:
         capacity = self.capacity = runner.capacity
-        self.lexicon = Lexicon(tokenizer, capacity.vocabulary, eos_ids)
+        self.token_table = TokenTable(tokenizer, capacity.vocabulary, eos_ids)
         self.stopped: StoppedError | None = None
         self._limit = capacity.sequences + settings.max_queued_seqs
         self._submitted = 0
@@ -105,7 +105,9 @@ class Engine:
         """Either raises, or sees to it that `request.emit` gets exactly one final update."""
         self._check(request)
         self.check_room(request.params.n)
-        samples = [Generation(request, index, self.lexicon, self.capacity.context) for index in range(request.params.n)]
+        samples = [
+            Generation(request, index, self.token_table, self.capacity.context) for index in range(request.params.n)
+        ]
         with self._admission:
             self.check_room(len(samples))
             self._submitted += len(samples)
@@ -161,7 +163,7 @@ class Engine:
             raise RequestError("the prompt is empty")
         if len(prompt) >= context:
             raise RequestError(f"the prompt has {len(prompt)} tokens, which leaves no room in the context of {context}")
-        banned = [token for word in params.bad_words for tokens in self.lexicon.spellings(word) for token in tokens]
+        banned = [token for word in params.bad_words for tokens in self.token_table.spellings(word) for token in tokens]
         named: dict[str, Iterable[int]] = {
             "the prompt": (min(prompt), max(prompt)),
             "logit_bias": params.logit_bias,

@@ -4,30 +4,31 @@ import secrets
 from collections import Counter
 from dataclasses import replace
 
-from bulkhead.engine.detokenizer import Detokenizer, Lexicon
+from bulkhead.engine.detokenizer import Detokenizer
 from bulkhead.engine.scheduler import Sequence
 from bulkhead.guides.pool.handles import MatcherHandle
 from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation.chain import Draft
 from bulkhead.speculation.ngram import Ngrams
 
 
 class Generation(Sequence):
-    def __init__(self, request: Request, index: int, lexicon: Lexicon, context: int) -> None:
+    def __init__(self, request: Request, index: int, token_table: TokenTable, context: int) -> None:
         super().__init__(list(request.prompt), ready=request.guide is None)
         params, guide = request.params, request.guide
         if guide and not guide.free_text:
             params = replace(params, stop=(), stop_token_ids=())
         if guide:  # the guide decides where an answer may end, and nothing else ends it early or prolongs it
-            biases = {token: bias for token, bias in params.logit_bias.items() if token not in lexicon.eos_ids}
+            biases = {token: bias for token, bias in params.logit_bias.items() if token not in token_table.eos_ids}
             params = replace(params, min_tokens=0, ignore_eos=False, logit_bias=biases)
         self.request = request
         self.params = params
         self.index = index
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.limit = min(params.max_tokens or context, context - len(request.prompt))
-        self.eos_ids = frozenset() if params.ignore_eos else lexicon.eos_ids
-        self.banned = [tokens for word in params.bad_words for tokens in lexicon.spellings(word)]
+        self.eos_ids = frozenset() if params.ignore_eos else frozenset(token_table.eos_ids)
+        self.banned = [tokens for word in params.bad_words for tokens in token_table.spellings(word)]
         self.counts: Counter[int] = Counter()
         self.prompt_tokens = frozenset(request.prompt if params.repetition_penalty != 1 else ())
         self.ngrams = Ngrams(() if guide else request.prompt)  # a guided answer's are in its helper
@@ -39,7 +40,7 @@ class Generation(Sequence):
         self.output = Output(index)
         """Not yet emitted."""
         self._stop_token: int | None = None
-        self._text = Detokenizer(lexicon, params, params.stop, request.markers)
+        self._text = Detokenizer(token_table, params, params.stop, request.markers)
 
     @property
     def generated(self) -> int:

@@ -61,11 +61,11 @@ class Stepper:
 
     def _compute(self, plan: StepPlan[Generation]) -> Sampled:
         batch = Batch.of(list(plan.values()))
-        self._runner.forward(batch)
+        future = self._runner.submit(batch)
         if not len(batch.sampled):
             return Sampled([], [], {})
         self._await_masks()
-        return self._runner.sample(sample_rows(plan, self._ledger.masks))
+        return future.result(sample_rows(plan, self._ledger.masks))
 
     def _shrink(self, plan: StepPlan[Generation]) -> dict[Generation, Failure]:
         """Out of memory: the newest sequence gives way, and steps are smaller for a while."""

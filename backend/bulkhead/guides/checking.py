@@ -3,12 +3,10 @@
 import atexit
 import json
 import os
-import subprocess
-import sys
 import threading
 from collections.abc import Iterable
 from functools import cache
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
 import psutil
@@ -16,6 +14,7 @@ import psutil
 from bulkhead.errors import ConfigError, GuideError
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.pool.slow_helpers import CPU_SECONDS
+from bulkhead_render.child import PythonChild
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import load_json
 from bulkhead_render.request.guide_fields import guide_source
@@ -70,13 +69,14 @@ class Checker:
     def __init__(self, model: str) -> None:
         self._model = model
         self._lock = threading.Lock()
-        self._process: psutil.Popen | None = None
+        self._child: PythonChild | None = None
         atexit.register(self._end)
 
     def check(self, guide: Guide, answers: list[str]) -> tuple[GuidePlan, list[Verdict]]:
         with self._lock:
             try:
-                process = self._process if self._process and self._process.poll() is None else self._start()
+                child = self._child if self._child and self._child.alive else self._start()
+                process = psutil.Process(child.process.pid)
                 self._connection.send((guide, answers))
                 replies = []
                 for index in range(len(answers) + 1):
@@ -90,25 +90,18 @@ class Checker:
             raise replies[-1]
         return replies[0], replies[1:]
 
-    def _start(self) -> psutil.Popen:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = psutil.Popen(
-                [sys.executable, "-P", "-m", "bulkhead.guides.verdicts", str(theirs.fileno()), self._model],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
+    def _start(self) -> PythonChild:
+        self._child = PythonChild("bulkhead.guides.verdicts", self._model)
+        self._connection = Connection(self._child.socket.detach())
         try:
             failure = self._connection.recv()
         except EOFError:
             failure = ConfigError("the guide compiler did not start; it needs the extra triton-bulkhead[engine]")
         if failure:
             raise failure
-        return self._process
+        return self._child
 
-    def _reply(self, process: psutil.Popen, task: str) -> Any:
+    def _reply(self, process: psutil.Process, task: str) -> Any:
         started = sum(process.cpu_times()[:2])
         while not self._connection.poll(0.1):
             if sum(process.cpu_times()[:2]) - started > CPU_SECONDS:
@@ -121,7 +114,7 @@ class Checker:
             raise GuideError(f"the grammar engine crashed when asked to {task}") from None
 
     def _end(self) -> None:
-        if self._process and self._process.poll() is None:
-            self._process.kill()
-            self._process.wait()
-        self._process = None
+        if self._child:
+            self._child.kill()
+            self._child.process.wait()
+        self._child = None

@@ -1,6 +1,6 @@
 """From a guide to masks and a final check.
 
-Schemas, regexes and choices become one kind of grammar (`grammar/`), which is written out for xgrammar, or for
+Schemas, regexes and choices become one kind of grammar (`ir/`), which is written out for xgrammar, or for
 llguidance where xgrammar could not enforce it or would be slow. EBNF and structural tags always go to xgrammar.
 """
 
@@ -25,7 +25,7 @@ from bulkhead.guides.ir.expressions import Grammar
 from bulkhead.guides.matcher import CompiledGuide, Matcher
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
-from bulkhead.guides.tokens import Tokens
+from bulkhead.guides.tokens import TokenMasks
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
@@ -49,8 +49,7 @@ class Compiler:
     """Does all its one-time work when built and runs no thread, so that a process can build it and then fork."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokens = Tokens(vocabulary)
-        self.tokenizer = self.tokens.tokenizer
+        self.tokens = TokenMasks(vocabulary)
         self._xgrammar = XgrammarEngine(self.tokens)
         self._llguidance: LlguidanceEngine | None = None
         if find_spec("llguidance"):

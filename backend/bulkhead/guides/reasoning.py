@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bulkhead.guides.matcher import Mask, Matcher, has
-from bulkhead.guides.tokens import Tokens, pack, unpack
+from bulkhead.guides.tokens import TokenMasks, pack, unpack
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide, Reasoning
 
@@ -27,7 +27,7 @@ class _Place:
 
 
 @lru_cache(maxsize=4)
-def _indents(tokens: Tokens) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
+def _indents(tokens: TokenMasks) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
     """For each token: its bytes of leading whitespace, the token for the rest (or -1), and whether it is all blank."""
     rests = [piece.lstrip() for piece in tokens.pieces]
     widths = np.array([len(piece) - len(rest) for piece, rest in zip(tokens.pieces, rests, strict=True)])
@@ -37,12 +37,12 @@ def _indents(tokens: Tokens) -> tuple[NDArray[np.int64], NDArray[np.int64], NDAr
 
 
 @lru_cache(maxsize=256)
-def _completing(tokens: Tokens, delimiter: bytes, seen: bytes) -> list[int]:
+def _completing(tokens: TokenMasks, delimiter: bytes, seen: bytes) -> list[int]:
     return [id for id, piece in enumerate(tokens.pieces) if delimiter in seen + piece]
 
 
 @lru_cache(maxsize=256)
-def _continuing(tokens: Tokens, rest: bytes) -> list[int]:
+def _continuing(tokens: TokenMasks, rest: bytes) -> list[int]:
     return [
         id for id, piece in enumerate(tokens.pieces) if piece and (rest.startswith(piece) or piece.startswith(rest))
     ]
@@ -51,7 +51,9 @@ def _continuing(tokens: Tokens, rest: bytes) -> list[int]:
 class ReasoningBlock:
     """What the matchers of one guide share. Delimiters are found in the text, as the output parser finds them."""
 
-    def __init__(self, guide: Guide, reasoning: Reasoning, tokens: Tokens, new_inner: Callable[[], Matcher]) -> None:
+    def __init__(
+        self, guide: Guide, reasoning: Reasoning, tokens: TokenMasks, new_inner: Callable[[], Matcher]
+    ) -> None:
         if not reasoning.close or not (reasoning.open or reasoning.opened):
             raise GuideError("the delimiters of the reasoning block must not be empty")
         self.tokens = tokens

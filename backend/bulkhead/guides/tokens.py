@@ -1,7 +1,7 @@
-"""A vocabulary's tokens as bytes, and sets of tokens as masks."""
+"""Sets of tokens as masks."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from bulkhead.guides.matcher import Mask
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.protocol.tokens import token_bytes
+from bulkhead.protocol.tokens import TokenTable
 
 # To xgrammar, special token 7 is the text "\x1e7\x1f". A structural tag can spell that, a JSON string cannot hold it,
 # and ordinary tokens cannot imitate it, because those with the first byte are masked under a structural tag.
@@ -29,17 +29,12 @@ def unpack(mask: Mask) -> NDArray[np.bool_]:
     return np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
 
 
-class Tokens:
+class TokenMasks(TokenTable):
+    """The token table, with the sets of tokens that guides need."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
-        self.size = vocabulary.size
-        self.eos_ids = vocabulary.eos_ids
-        added = self.tokenizer.get_added_tokens_decoder()
-        self.special_ids = {token.content: id for id, token in added.items() if token.special and id < self.size}
-        pieces = token_bytes(self.tokenizer)[: self.size]
-        self.pieces = pieces + [b""] * (self.size - len(pieces))
-        for text, id in self.special_ids.items():
-            self.pieces[id] = text.encode()
+        super().__init__(Tokenizer.from_str(vocabulary.tokenizer_json), vocabulary.size, vocabulary.eos_ids)
+        self.special_ids = {text: id for id, text in self.specials.items()}
         self.ordinary = np.array([bool(piece) for piece in self.pieces])
         self.ordinary[[*self.special_ids.values(), *self.eos_ids]] = False
         self.by_piece = {piece: id for id, piece in enumerate(self.pieces) if self.ordinary[id]}
@@ -51,9 +46,6 @@ class Tokens:
         allowed = np.zeros(self.size, np.bool_)
         allowed[list(ids)] = True
         return pack(allowed)
-
-    def join(self, tokens: Sequence[int]) -> bytes:
-        return b"".join(self.pieces[token] for token in tokens)
 
     def unmarked(self, text: str) -> str:
         """`text` with each special token by its name."""

@@ -1,6 +1,6 @@
 """What serving would do with a given JSON answer, worked out in this process and without a model's weights."""
 
-import sys
+import socket
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -12,7 +12,6 @@ from bulkhead.guides.checking import Verdict
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.system import exit_with_parent
 
 _LONGEST_PIECE = 12
 
@@ -63,10 +62,9 @@ class Judge:
 
 def serve(connection: Connection, model: str) -> None:
     """Answer `checking.Checker`: each guide with its plan, and then each of its answers with a verdict."""
-    exit_with_parent()
     try:
         judge = Judge(load_vocabulary(model))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ConfigError) as error:
         connection.send(ConfigError(f"cannot load the tokenizer of {model!r}: {str(error).splitlines()[0]}"))
         return
     connection.send(None)
@@ -82,6 +80,6 @@ def serve(connection: Connection, model: str) -> None:
             connection.send(error)
 
 
-if __name__ == "__main__":
+def main(parent: socket.socket, model: str) -> None:
     with suppress(EOFError, ConnectionError):  # the caller has gone
-        serve(Connection(int(sys.argv[1])), sys.argv[2])
+        serve(Connection(parent.detach()), model)

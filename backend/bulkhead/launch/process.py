@@ -52,15 +52,7 @@ def run(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
 
 
 async def load_renderer(settings: Settings) -> Renderer:
-    def load() -> Renderer:
-        # The tokenizer is read in a child. It inherits this mask, so Ctrl-C does not make it print a traceback.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            return settings.renderer()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    renderer = await asyncio.to_thread(load)
+    renderer = await asyncio.to_thread(settings.renderer)
     return_freed_memory()
     return renderer
 

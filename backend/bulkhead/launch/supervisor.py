@@ -18,7 +18,6 @@ _RESTART_ATTEMPTS = 3
 
 class Supervisor:
     def __init__(self, launch: Callable[[], Triton]) -> None:
-        """Use it on the main thread, which outlives the server."""
         self._launch = launch
         self._triton = launch()
 

@@ -1,11 +1,9 @@
 """One run of the local Triton server."""
 
 import contextlib
-import ctypes
 import json
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,13 +20,13 @@ import psutil
 from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
+from bulkhead_render.child import Child
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 DRAIN_SECONDS = 30
 _EXIT_SECONDS = 10
 _IDLE_SECONDS = 3
 _IDLE_CPU_SECONDS = 0.1
-_PR_SET_PDEATHSIG = 1
 # Triton's complaints about a missing GPU, and a leak report that the kernel compiler prints whenever a stub exits.
 _NOISE = re.compile(
     r"CUDA driver|CudaDriverHelper|NVML|DCGM|pinned system memory|nanobind|^ - (leaked|\.\.\.)|^Signal \(15\)"
@@ -49,8 +47,6 @@ class Endpoints:
 
 
 class Triton:
-    """Create it on a thread that outlives it: the server is killed when that thread ends."""
-
     def __init__(self, repository: Path, endpoints: Endpoints, overrides: Mapping[str, Any]) -> None:
         installation = Installation()
         self._endpoints = endpoints
@@ -74,18 +70,15 @@ class Triton:
         environment = installation.environment()
         environment[OVERRIDES_VARIABLE] = json.dumps(with_environment(overrides))
         environment[STOP_FILE_VARIABLE] = str(self._folder / "stop")
-        prctl = ctypes.CDLL(None).prctl
-        self.process = subprocess.Popen(
+        self._child = Child(
             [installation.server, *options],
             env=environment,
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            process_group=0,  # so that Ctrl-C comes to us alone, and we stop it in order
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
+        self.process = self._child.process
         self._relay = threading.Thread(target=self._relay_log, name="triton-log", daemon=True)
         self._relay.start()
 
@@ -136,7 +129,7 @@ class Triton:
                 self._wait_while_working(_EXIT_SECONDS)
         finally:
             self._note_family()
-            self.process.kill()
+            self._child.kill()
             self.process.wait()
             for member in self._family:
                 with contextlib.suppress(psutil.Error):

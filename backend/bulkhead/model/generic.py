@@ -1,6 +1,7 @@
 """Runs transformers' own model code on a flat batch and a paged cache."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from bulkhead.model import sampling
 from bulkhead.model.attention import PagedCache
 from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.model.runner import Capacity
+from bulkhead.model.runner import Capacity, StepFuture
 
 
 class GenericRunner:
@@ -23,28 +24,25 @@ class GenericRunner:
         self._model = model
         self._device = model.device
         self._cache = cache
-        self._sample = sample
+        self._sample = torch.inference_mode()(sample)
 
     @torch.inference_mode()
     def copy_block(self, source: int, target: int) -> None:
         self._cache.copy_block(source, target)
 
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> None:
+    def submit(self, batch: Batch) -> StepFuture:
         tokens, positions, sampled = (
             torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)
             for array in (batch.tokens, batch.positions, batch.sampled)
         )
         self._cache.begin(batch)
         # Through the causal-LM wrapper, not lm_head, so that a family's logit scaling and capping apply.
-        self._logits = self._model(
+        logits = self._model(
             input_ids=tokens[None],
             position_ids=positions[None],
             use_cache=False,
             logits_to_keep=sampled,
             paged_cache=self._cache,
         ).logits[0]
-
-    @torch.inference_mode()
-    def sample(self, rows: SampleRows) -> Sampled:
-        return self._sample(self._logits, rows)
+        return StepFuture(partial(self._sample, logits))

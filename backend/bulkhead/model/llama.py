@@ -7,30 +7,20 @@ from typing import Any
 import torch
 
 from bulkhead.model.attention import Variant
-
-
-@dataclass(frozen=True)
-class Projection:
-    weight: torch.Tensor  # [out, in]
-    bias: torch.Tensor | None
-
-    @classmethod
-    def of(cls, *linears: Any) -> "Projection":
-        biases = [linear.bias for linear in linears if linear.bias is not None]
-        return cls(torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
+from bulkhead.model.linear import Linear
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: torch.Tensor
-    qkv: Projection
+    qkv: Linear
     query_norm: torch.Tensor | None
     key_norm: torch.Tensor | None
     variant: Variant
-    output: Projection
+    output: Linear
     mlp_norm: torch.Tensor
-    gate_up: Projection
-    down: Projection
+    gate_up: Linear
+    down: Linear
 
 
 def is_llama_shaped(config: Any) -> bool:
@@ -47,14 +37,14 @@ def take_layers(model: Any) -> Iterator[Layer]:
         shared_window = model.config.sliding_window if model.config.model_type == "mistral" else None
         yield Layer(
             attention_norm=layer.input_layernorm.weight,
-            qkv=Projection.of(attention.q_proj, attention.k_proj, attention.v_proj),
+            qkv=Linear.fused(attention.q_proj, attention.k_proj, attention.v_proj),
             query_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
             key_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
             variant=Variant(attention.scaling, getattr(attention, "sliding_window", shared_window)),
-            output=Projection.of(attention.o_proj),
+            output=Linear.fused(attention.o_proj),
             mlp_norm=layer.post_attention_layernorm.weight,
-            gate_up=Projection.of(mlp.gate_proj, mlp.up_proj),
-            down=Projection.of(mlp.down_proj),
+            gate_up=Linear.fused(mlp.gate_proj, mlp.up_proj),
+            down=Linear.fused(mlp.down_proj),
         )
 
 

@@ -1,5 +1,6 @@
 """The seam between the engine and a device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,19 +23,27 @@ class Capacity:
     free_rows: int
     """About how many tokens double the cost of a one-token step. Below it, drafts are nearly free."""
     asynchronous: bool = False
-    """Whether `forward` returns while the device works, which leaves the processor to the masks."""
+    """Whether `submit` returns while the device works, which leaves the processor to the masks."""
+
+
+@dataclass(frozen=True)
+class StepFuture:
+    """A forward pass that may still be running. It is valid until the runner's next `submit`."""
+
+    result: Callable[[SampleRows], Sampled]
+    """Waits for the pass, and chooses a token for each sampled row. It is not called for a batch that has none.
+
+    The rows come only now, so that their masks can be filled while the device works.
+    """
 
 
 class Runner(Protocol):
-    """A model and its KV cache. `forward` and `sample` may raise MemoryError or DeviceLostError, and be retried."""
+    """A model and its KV cache. A step may raise MemoryError or DeviceLostError, and may be tried again."""
 
     capacity: Capacity
 
     def copy_block(self, source: int, target: int) -> None:
         """In every layer. It allocates nothing, so it fails only with the device."""
 
-    def forward(self, batch: Batch) -> None:
-        """Write the batch's keys and values to the cache, and get ready to sample `batch.sampled`."""
-
-    def sample(self, rows: SampleRows) -> Sampled:
-        """Choose a token for each sampled row of the last batch. Not called when there is none."""
+    def submit(self, batch: Batch) -> StepFuture:
+        """Start the forward pass, which writes the batch's keys and values to the cache."""

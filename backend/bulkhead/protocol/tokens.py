@@ -2,12 +2,38 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from bulkhead.errors import ConfigError
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class TokenTable:
+    """A model's tokens. `size` is the width of its logits, which may differ from the tokenizer's length."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Iterable[int]) -> None:
+        try:
+            pieces = token_bytes(tokenizer)[:size]
+        except ValueError as error:
+            raise ConfigError(f"the tokenizer is not supported: {error}") from None
+        self.tokenizer = tokenizer
+        self.size = size
+        self.pieces = pieces + [b""] * (size - len(pieces))
+        self.eos_ids = tuple(token for token in eos_ids if token < size)
+        added = tokenizer.get_added_tokens_decoder()
+        self.specials = {token: entry.content for token, entry in added.items() if entry.special and token < size}
+
+    def join(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.pieces[token] for token in tokens)
+
+    def spellings(self, word: str) -> set[tuple[int, ...]]:
+        """The usual tokens of a word, at the start of a text and after a space."""
+        forms = {word, word.lstrip(" "), " " + word.lstrip(" ")} - {"", " "} or {word}
+        return {tuple(self.tokenizer.encode(form, add_special_tokens=False).ids) for form in forms} - {()}
 
 
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:

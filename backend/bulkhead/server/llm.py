@@ -85,11 +85,11 @@ class TritonPythonModel:
     def _submit(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
         self._engine.check_room(1)
         if inputs.dialect == "tensorrt_llm":
-            jobs = tensorrt.decode(inputs, self._renderer, self._engine.lexicon)
+            jobs = tensorrt.decode(inputs, self._renderer, self._engine.token_table)
             exchange.responses = tensorrt.TensorRTResponder(jobs, inputs).responses
         else:
             jobs = [vllm.decode(inputs, self._renderer)]
-            reply = VllmResponder(jobs[0], inputs, self._model_name, self._engine.lexicon)
+            reply = VllmResponder(jobs[0], inputs, self._model_name, self._engine.token_table)
             exchange.responses = lambda updates: [reply.tensors(updates)]
         exchange.stream = jobs[0].stream
         if exchange.stream and not inputs.decoupled:

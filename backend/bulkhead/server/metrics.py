@@ -13,7 +13,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.engine.engine import Engine
-from bulkhead.errors import BusyError, GuideError, InternalError, RequestError, StoppedError, TemplateError
+from bulkhead.errors import TIERS
 from bulkhead.protocol.request import Update
 from bulkhead.server.outbox import Outbox
 
@@ -44,14 +44,6 @@ _HISTOGRAMS = {
     "generated": ("vllm:request_generation_tokens", "A request's generated tokens.", _COUNTS),
     "samples": ("vllm:request_params_n", "A request's n.", [1, 2, 5, 10, 20]),
     "compile": ("bulkhead:guide_compile_seconds", "Until a guide that was not cached is ready or refused.", _SECONDS),
-}
-_TIERS = {
-    GuideError.prefix: "guide",
-    TemplateError.prefix: "template",
-    RequestError.prefix: "request",
-    BusyError.prefix: "overload",
-    InternalError.prefix: "step",
-    StoppedError.prefix: "fatal",
 }
 
 
@@ -113,8 +105,10 @@ class EngineMetrics:
             self._create(key, name, description, kinds.COUNTER if name.endswith("_total") else kinds.GAUGE)
         for key, (name, description, buckets) in _HISTOGRAMS.items():
             self._create(key, name, description, kinds.HISTOGRAM, buckets=[round(bound, 4) for bound in buckets])
-        for prefix, tier in _TIERS.items():
-            self._create(prefix, "bulkhead:failed_requests_total", "Requests that failed.", kinds.COUNTER, tier=tier)
+        for prefix, tier in TIERS.items():
+            self._create(
+                prefix, "bulkhead:failed_requests_total", "Requests that failed.", kinds.COUNTER, tier=tier.label
+            )
         self._create("cancelled", "bulkhead:cancelled_requests_total", "Requests cancelled or stopped.", kinds.COUNTER)
 
     def _create(
@@ -134,7 +128,7 @@ class EngineMetrics:
     def _publish(self) -> None:
         stats = self._engine.stats()
         values = {key: getattr(stats, key) for key in _STATS}
-        values |= {prefix: self._outbox.failures[prefix] for prefix in _TIERS}
+        values |= {prefix: self._outbox.failures[prefix] for prefix in TIERS}
         values["cancelled"] = self._outbox.cancellations
         for key, value in values.items():
             # Gauges too move by differences: `set` would hold the GIL, and this way several instances add up.

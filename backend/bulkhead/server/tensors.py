@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from bulkhead.errors import Failure, InternalError, RenderError, RequestError
+from bulkhead.errors import TIERS, Failure, RequestError
 from bulkhead_render.inputs import shown
 
 Tensors = dict[str, np.ndarray]
@@ -87,11 +87,8 @@ def error_response(error: Failure | None, request_id: str) -> Any:
     """None is a cancellation. The message ends with the id, since tritonclient's stream callback drops an error's."""
     if error is None:
         code, message = pb_utils.TritonError.CANCELLED, "Request cancelled"
-    elif isinstance(error, RenderError):
-        code, message = pb_utils.TritonError.INVALID_ARG, str(error)
     else:
-        code = pb_utils.TritonError.INTERNAL if isinstance(error, InternalError) else pb_utils.TritonError.UNAVAILABLE
-        message = str(error)
+        code, message = getattr(pb_utils.TritonError, TIERS[error.prefix].triton_code), str(error)
     if request_id:
         message += f" (request id {shown(request_id)})"
     message = message.encode(errors="backslashreplace").decode().replace("\0", "\\0")

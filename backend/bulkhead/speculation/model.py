@@ -22,9 +22,9 @@ def guess(runner: Runner, spans: Mapping[Key, Span], lengths: Mapping[Key, int])
     """Run `spans`, which keep the cache in step with the target's, then continue the sampled ones."""
     guesses: dict[Key, list[int]] = {key: [] for key in spans}
     while spans:
-        runner.forward(Batch.of(list(spans.values())))
+        future = runner.submit(Batch.of(list(spans.values())))
         sampled = {key: span for key, span in spans.items() if span.sampled}
-        tokens = runner.sample(_greedy(len(sampled))).tokens if sampled else []
+        tokens = future.result(_greedy(len(sampled))).tokens if sampled else []
         spans = {}
         for (key, span), token in zip(sampled.items(), tokens, strict=True):
             if token < 0:

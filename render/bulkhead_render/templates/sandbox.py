@@ -5,15 +5,12 @@ in a helper of its own at idle priority, where it neither takes the engine's cor
 """
 
 import json
-import os
 import signal
-import socket
-import subprocess
 import threading
 import time
 from typing import Any
 
-from bulkhead_render.child import python_command
+from bulkhead_render.child import PythonChild
 from bulkhead_render.errors import TemplateError
 from bulkhead_render.templates.template import TemplateFacts
 
@@ -28,28 +25,15 @@ class _OutOfTime(Exception):
     pass
 
 
-class _Helper:
+class _Helper(PythonChild):
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
-        with theirs, open(lifeline, "rb"):
-            self._process = subprocess.Popen(
-                python_command("bulkhead_render.templates.sandbox_worker", str(lifeline)),
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                pass_fds=[lifeline],
-                start_new_session=True,  # Ctrl-C is for the parent, which still has requests to drain
-            )
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+        super().__init__("bulkhead_render.templates.sandbox_worker")
 
     def ask(self, job: dict[str, Any], seconds: float) -> dict[str, Any]:
-        self._socket.settimeout(max(seconds, 0.001))
+        self.socket.settimeout(max(seconds, 0.001))
         try:
-            self._socket.sendall(json.dumps(job).encode() + b"\n")
-            with self._socket.makefile("rb") as replies:
+            self.socket.sendall(json.dumps(job).encode() + b"\n")
+            with self.socket.makefile("rb") as replies:
                 line = replies.readline()
         except TimeoutError:
             raise _OutOfTime from None
@@ -57,16 +41,14 @@ class _Helper:
             line = b""
         if line.endswith(b"\n"):
             return json.loads(line)
-        if (status := self._process.wait()) == -signal.SIGPROF:
+        if (status := self.process.wait()) == -signal.SIGPROF:
             raise _OutOfTime
         raise TemplateError(f"the process that ran the template ended with status {status}")
 
     def stop(self) -> None:
-        self._process.kill()
-        self._socket.close()
-        os.close(self._lifeline)
+        self.kill()
         # On a busy machine an idle-priority process is slow even to die, and the request should not wait for that.
-        threading.Thread(target=self._process.wait, daemon=True).start()
+        threading.Thread(target=self.process.wait, daemon=True).start()
 
 
 class Sandbox:

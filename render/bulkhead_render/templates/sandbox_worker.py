@@ -1,11 +1,10 @@
-"""The process in which requests' own templates run. It answers each JSON line on stdin with one on stdout."""
+"""The process in which requests' own templates run. It answers each line of JSON with another."""
 
-import fcntl
 import json
 import os
 import resource
 import signal
-import sys
+import socket
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
@@ -20,11 +19,12 @@ OUTPUT_ALLOWANCE = 1 << 20
 _compiled = lru_cache(maxsize=16)(LocalTemplate)
 
 
-def main(lifeline: str) -> None:
-    _die_with_parent(int(lifeline))
+def main(parent: socket.socket) -> None:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT, MEMORY_LIMIT))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for line in sys.stdin.buffer:
+    for line in parent.makefile("rb"):
         job = json.loads(line)
         if job["cpu_seconds"] is None:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
@@ -32,19 +32,7 @@ def main(lifeline: str) -> None:
         signal.setitimer(signal.ITIMER_PROF, job["cpu_seconds"] or 0)
         reply = _run(job, OUTPUT_ALLOWANCE + 4 * len(line))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), flush=True)
-
-
-def _die_with_parent(lifeline: int) -> None:
-    """The parent's end of this pipe closes however it dies, and the kernel then sends SIGIO, which is fatal.
-
-    PR_SET_PDEATHSIG would fire as soon as the thread that started this process ended.
-    """
-    for number in (signal.SIGIO, signal.SIGPROF):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        parent.sendall(json.dumps(reply).encode() + b"\n")
 
 
 def _run(job: dict[str, Any], output_limit: int) -> dict[str, Any]:

@@ -81,11 +81,11 @@ def test_the_warm_up_stays_within_small_limits():
 def test_an_index_out_of_range_never_reaches_the_device(span):
     runner = build(small_model("gpt2"), kernels="torch")
     with pytest.raises(ValueError, match="is outside 0 to"):
-        runner.forward(Batch.of([span]))
-    runner.forward(Batch.of([Span([1], 0, [0], 1)]))
+        runner.submit(Batch.of([span]))
+    future = runner.submit(Batch.of([Span([1], 0, [0], 1)]))
     with pytest.raises(ValueError, match="is outside 0 to"):
-        runner.sample(sample_rows(1, adjustments=[{VOCABULARY: (1, 1)}]))
-    assert runner.sample(sample_rows(1)).tokens[0] >= 0
+        future.result(sample_rows(1, adjustments=[{VOCABULARY: (1, 1)}]))
+    assert future.result(sample_rows(1)).tokens[0] >= 0
 
 
 @pytest.mark.parametrize(
@@ -193,8 +193,8 @@ def test_a_step_waits_for_the_device_once():
     with pytest.warns(UserWarning) as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            runner.forward(Batch.of([Span([1, 2, 3], 0, [0], 1)]))
-            runner.sample(rows)
+            future = runner.submit(Batch.of([Span([1, 2, 3], 0, [0], 1)]))
+            future.result(rows)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1

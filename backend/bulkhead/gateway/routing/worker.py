@@ -11,8 +11,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
-from bulkhead.errors import Failure, ServerError, StoppedError
-from bulkhead.gateway.http.failures import worker_failure
+from bulkhead.errors import Failure, ServerError, StoppedError, parse_failure
 from bulkhead.gateway.routing.prefixes import PrefixIndex
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors, infer_request
 
@@ -126,7 +125,7 @@ class Worker:
         return OutputTensors(message.infer_response)
 
     def _failure(self, message: str) -> Failure:
-        if failure := worker_failure(message):
+        if failure := parse_failure(message):
             return failure
         if "Stub process" in message:
             # Triton takes a second to say so to each request in its queue, so do not wait for a probe's turn.

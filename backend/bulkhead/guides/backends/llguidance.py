@@ -6,7 +6,7 @@ import llguidance
 
 from bulkhead.guides.matcher import Mask, has
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.guides.tokens import Tokens
+from bulkhead.guides.tokens import TokenMasks
 from bulkhead_render.errors import GuideError
 
 _LIMITS = llguidance.LLParserLimits(
@@ -24,7 +24,7 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: TokenMasks) -> None:
         self.eos_token_id = tokens.eos_ids[0]
         self.tokens = [piece if tokens.ordinary[id] else b"\xff<%d>" % id for id, piece in enumerate(tokens.pieces)]
 
@@ -37,7 +37,7 @@ def _reason(native: llguidance.LLMatcher) -> str:
 
 
 class LlguidanceEngine:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: TokenMasks) -> None:
         self._tokens = tokens
         self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(_Vocabulary(tokens)), eos_token=list(tokens.eos_ids)
@@ -52,7 +52,7 @@ class LlguidanceEngine:
 
 
 class LlguidanceGrammar:
-    def __init__(self, start: llguidance.LLMatcher, tokens: Tokens, length: int) -> None:
+    def __init__(self, start: llguidance.LLMatcher, tokens: TokenMasks, length: int) -> None:
         self._start = start
         self._tokens = tokens
         self._length = length
@@ -65,7 +65,7 @@ class LlguidanceGrammar:
 
 
 class LlguidanceMatcher:
-    def __init__(self, native: llguidance.LLMatcher, tokens: Tokens) -> None:
+    def __init__(self, native: llguidance.LLMatcher, tokens: TokenMasks) -> None:
         self._native = native
         self._tokens = tokens
 

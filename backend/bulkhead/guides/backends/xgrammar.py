@@ -9,7 +9,7 @@ import xgrammar
 
 from bulkhead.guides.matcher import Mask, has
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.guides.tokens import MARK, Tokens, marked
+from bulkhead.guides.tokens import MARK, TokenMasks, marked
 from bulkhead_render.errors import GuideError
 
 RULE_CACHE_BYTES = 64 << 20
@@ -36,7 +36,7 @@ def _quiet() -> Iterator[None]:
 
 
 class XgrammarEngine:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: TokenMasks) -> None:
         self._tokens = tokens
         pieces = list(tokens.pieces)
         for id in tokens.special_ids.values():
@@ -62,7 +62,7 @@ class XgrammarEngine:
 
 
 class XgrammarGrammar:
-    def __init__(self, compiled: xgrammar.CompiledGrammar, tokens: Tokens, usable: Mask, has_markers: bool) -> None:
+    def __init__(self, compiled: xgrammar.CompiledGrammar, tokens: TokenMasks, usable: Mask, has_markers: bool) -> None:
         self.compiled = compiled
         self.tokens = tokens
         self.usable = usable

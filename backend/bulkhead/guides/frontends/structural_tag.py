@@ -9,7 +9,7 @@ from bulkhead.guides.backends.ebnf import EbnfWriter
 from bulkhead.guides.backends.wide_classes import guard_wide_classes
 from bulkhead.guides.frontends.text import regex_grammar
 from bulkhead.guides.plan import GuidePlan, Part
-from bulkhead.guides.tokens import MARK, Tokens, marked
+from bulkhead.guides.tokens import MARK, TokenMasks, marked
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import as_object, load_json, shown
@@ -18,7 +18,7 @@ _LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes")
 _FREE_TEXT = ("any_text", "triggered_tags", "dispatch")
 
 
-def plan_structural_tag(guide: Guide, tokens: Tokens) -> GuidePlan:
+def plan_structural_tag(guide: Guide, tokens: TokenMasks) -> GuidePlan:
     tag = as_object(guide.source, "the structural tag", GuideError)
     if "format" not in tag and isinstance(tag.get("structures"), list):
         tags = [_from_legacy(structure) for structure in tag["structures"]]
@@ -43,7 +43,7 @@ def _each(value: Any) -> list[Any]:
 class _Rewriter:
     """What is malformed in a tag's own structure passes through, for xgrammar to name."""
 
-    def __init__(self, guide: Guide, tokens: Tokens, tag: dict[str, Any]) -> None:
+    def __init__(self, guide: Guide, tokens: TokenMasks, tag: dict[str, Any]) -> None:
         self._guide, self._tokens = guide, tokens
         text = json.dumps(tag, ensure_ascii=False)
         spelt = (name for name in guide.markers if json.dumps(name, ensure_ascii=False)[1:-1] in text)

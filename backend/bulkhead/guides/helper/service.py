@@ -16,7 +16,6 @@ from bulkhead.guides.helper import messages
 from bulkhead.guides.helper.messages import Advance, Advanced, Close, HelperReply, Order, Prepare, Prepared, Refused
 from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.protocol.tokens import token_bytes
 from bulkhead.speculation.chain import Draft, propose
 from bulkhead.speculation.ngram import Ngrams
 from bulkhead_render.inputs import shown
@@ -30,8 +29,7 @@ _FORCED_CHARACTERS = 256
 
 class HelperService:
     def __init__(self, compiler: "Compiler", setup: messages.Setup, shared: messages.Shared) -> None:
-        self.pieces = token_bytes(compiler.tokenizer)
-        self.eos_ids = setup.vocabulary.eos_ids
+        self.tokens = compiler.tokens
         self.encode = lru_cache(4096)(self._encode)
         self._compiler = compiler
         self._shared = shared
@@ -95,10 +93,10 @@ class HelperService:
 
     def _encode(self, text: str) -> tuple[int, ...]:
         """As in mid-text: after a NUL, which takes the space that some tokenizers put before a text."""
-        tokens = self._compiler.tokenizer.encode("\0" + text, add_special_tokens=False).ids
+        tokens = self.tokens.tokenizer.encode("\0" + text, add_special_tokens=False).ids
         wanted = text.encode()
         for skipped in range(min(3, len(tokens))):
-            if b"".join(self.pieces[token] for token in tokens[skipped:]) == wanted:
+            if self.tokens.join(tokens[skipped:]) == wanted:
                 return tuple(tokens[skipped:])
         return ()
 
@@ -118,7 +116,7 @@ class _Answer:
     def advance(self, order: Advance) -> Draft | None:
         """Fill the masks and return the draft; or return None, for an answer that is complete and valid."""
         for token in order.tokens:
-            if token in self._service.eos_ids:
+            if token in self._service.tokens.eos_ids:
                 self._guide.validate(self._tokens)
                 return None
             self._accept(token)
@@ -146,7 +144,7 @@ class _Answer:
         return self._service.encode(text) if text else ()
 
     def allows(self, token: int) -> bool:
-        return token not in self._service.eos_ids and has(self._masks[self._depth], token)
+        return token not in self._service.tokens.eos_ids and has(self._masks[self._depth], token)
 
     def step(self, token: int) -> None:
         self._accept(token)
@@ -158,14 +156,14 @@ class _Answer:
             raise GuideError(f"the guide refused token {token} after {self._tail()}, though its mask allowed it")
 
     def _nothing_but_eos(self, mask: np.ndarray) -> bool:
-        eos_ids = self._service.eos_ids
+        eos_ids = self._service.tokens.eos_ids
         if np.count_nonzero(mask) > len(eos_ids):
             return False
         allowed = sum(word.bit_count() for word in mask[mask != 0].view(np.uint32).tolist())
         return allowed == sum(has(mask, token) for token in eos_ids)
 
     def _tail(self) -> str:
-        return shown(b"".join(self._service.pieces[token] for token in self._tokens[-8:]).decode(errors="replace"))
+        return shown(self._service.tokens.join(self._tokens[-8:]).decode(errors="replace"))
 
 
 def _send(connection: socket.socket, replies: list[HelperReply]) -> None:

@@ -1,6 +1,5 @@
 """The parent of all helpers. It pays for the imports and the vocabulary once; a fork then shares that memory."""
 
-import ctypes
 import gc
 import os
 import pickle
@@ -16,18 +15,14 @@ from bulkhead.guides.helper.messages import Setup, Shared
 from bulkhead.guides.helper.service import HelperService
 from bulkhead.system import return_freed_memory
 
-_PR_SET_PDEATHSIG = 1
 
-
-def main(control: socket.socket, shared_descriptor: int) -> None:
+def main(control: socket.socket, shared_descriptor: str) -> None:
     """Fork a helper for each socket that arrives on `control`. The helper's first words on it are its pid."""
-    _die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, but open requests still drain
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, but open requests still drain
     sys.modules["triton"] = None  # type: ignore[assignment]  # xgrammar would load this GPU compiler: 100 MB, unused
     setup: Setup = pickle.load(sys.stdin.buffer)
     compiler = pkgutil.resolve_name(setup.compiler)(setup.vocabulary)
-    service = HelperService(compiler, setup, Shared(setup, shared_descriptor))
+    service = HelperService(compiler, setup, Shared(setup, int(shared_descriptor)))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # xgrammar's bindings would spend seconds on a backtrace first
     gc.freeze()  # or each helper's collector would copy every page
@@ -46,15 +41,6 @@ def main(control: socket.socket, shared_descriptor: int) -> None:
 
 
 def _become_helper(memory_bytes: int) -> None:
-    _die_with_parent()
     limit = psutil.Process().memory_info().vms + memory_bytes
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

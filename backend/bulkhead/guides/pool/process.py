@@ -6,8 +6,6 @@ import logging
 import os
 import pickle
 import socket
-import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from collections.abc import Callable
 import psutil
 
 from bulkhead.guides.helper.messages import Close, HelperReply, Order, Setup
+from bulkhead_render.child import PythonChild
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +147,7 @@ class Zygote:
         self._setup = setup
         self._shared_descriptor = shared_descriptor
         self._started: asyncio.Task[socket.socket] | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: PythonChild | None = None
 
     async def fork(self) -> Helper:
         """Raises OSError if no helper can be had."""
@@ -167,28 +166,29 @@ class Zygote:
 
     def close(self) -> None:
         """The helpers die with it."""
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        if (started := self._started) and started.done() and not started.cancelled() and not started.exception():
-            started.result().close()
-        self._process = self._started = None
+        if self._child:
+            self._child.kill()
+            self._child.process.wait()
+        self._child = self._started = None
 
     async def _start(self) -> socket.socket:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        descriptors = (theirs.fileno(), self._shared_descriptor)
         # A fork copies no threads, so no library may start any.
         single = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        environment = os.environ | single | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-        with theirs, open(os.memfd_create("setup"), "w+b") as setup:
+        with open(os.memfd_create("setup"), "w+b") as setup:
             pickle.dump(self._setup, setup)
             setup.seek(0)
-            command = [sys.executable, "-m", "bulkhead.guides.helper.zygote", *map(str, descriptors)]
-            self._process = subprocess.Popen(command, stdin=setup, env=environment, pass_fds=descriptors)
-        ours.setblocking(False)
-        if not await asyncio.wait_for(asyncio.get_running_loop().sock_recv(ours, 16), _START_SECONDS):
+            self._child = PythonChild(
+                "bulkhead.guides.helper.zygote",
+                str(self._shared_descriptor),
+                pass_fds=[self._shared_descriptor],
+                stdin=setup,
+                env=os.environ | single | {"CUDA_VISIBLE_DEVICES": ""},
+            )
+        control = self._child.socket
+        control.setblocking(False)
+        if not await asyncio.wait_for(asyncio.get_running_loop().sock_recv(control, 16), _START_SECONDS):
             raise OSError("it exited while starting")
-        return ours
+        return control
 
     async def _fork(self, control: socket.socket) -> Helper:
         ours, theirs = socket.socketpair()

@@ -10,7 +10,8 @@ from bulkhead.model.batch import Batch, Sampled, SampleRows
 from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
-from bulkhead.model.runner import Capacity
+from bulkhead.model.linear import Linear, WeightFormat
+from bulkhead.model.runner import Capacity, StepFuture
 
 
 def can_fuse(config: Any) -> bool:
@@ -25,19 +26,19 @@ class FusedRunner:
     def __init__(self, library: native.Library, model: Any, cache: operations.NativeCache, capacity: Capacity) -> None:
         self.capacity = capacity
         self._library = library
-        self._is_bf16 = model.dtype == torch.bfloat16
+        self._format = WeightFormat.of(model.dtype)
         self._arena = operations.Arena()
         self._cache = cache
         self._held: list[object] = []  # what the native structures point to
 
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
-        packed_embedding = self._pack(llama.Projection(embedding, None))
+        packed_embedding = self._pack(Linear(embedding))
         tied = embedding.data_ptr() == head.data_ptr()
         layers = [self._describe(layer, index, cache) for index, layer in enumerate(llama.take_layers(model))]
         self._layers = (native.LlamaLayer * len(layers))(*layers)
         self._model = native.Llama(
             packed_embedding,
-            packed_embedding if tied else self._pack(llama.Projection(head, None)),
+            packed_embedding if tied else self._pack(Linear(head)),
             ctypes.addressof(self._layers),
             self._hold(model.model.norm.weight),
             self._hold(llama.rotations(model, capacity.context)),
@@ -50,15 +51,16 @@ class FusedRunner:
     def copy_block(self, source: int, target: int) -> None:
         self._cache.copy_block(source, target)
 
-    def forward(self, batch: Batch) -> None:
+    def submit(self, batch: Batch) -> StepFuture:
         if len(batch.tokens) > len(self._stream):
             raise ValueError(f"a batch of {len(batch.tokens)} tokens is over the limit of {len(self._stream)}")
         sampled = (batch.sampled, len(batch.sampled))
-        self._library.call("forward", self._is_bf16, self._model, native.Batch.of(batch), *sampled, self._stream)
+        self._library.call("forward", self._format, self._model, native.Batch.of(batch), *sampled, self._stream)
+        return StepFuture(self._sample)
 
-    def sample(self, rows: SampleRows) -> Sampled:
+    def _sample(self, rows: SampleRows) -> Sampled:
         logits, described = self._logits[: len(rows.temperature)], native.SampleRows.of(rows)
-        self._library.call("logits", self._is_bf16, self._model, self._stream, described, logits)
+        self._library.call("logits", self._format, self._model, self._stream, described, logits)
         return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
 
     def _describe(self, layer: llama.Layer, index: int, cache: operations.NativeCache) -> native.LlamaLayer:
@@ -67,15 +69,15 @@ class FusedRunner:
             return gate_then_up.unflatten(0, (2, -1, self._library.panel_width // 2)).transpose(0, 1).flatten(0, 2)
 
         bias = layer.gate_up.bias
-        gate_up = llama.Projection(interleaved(layer.gate_up.weight), None if bias is None else interleaved(bias))
+        gate_up = Linear(interleaved(layer.gate_up.weight), None if bias is None else interleaved(bias))
         return native.LlamaLayer(
             *map(self._pack, (layer.qkv, layer.output, gate_up, layer.down)),
             cache.describe(index, layer.variant),
             *map(self._hold, (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm)),
         )
 
-    def _pack(self, projection: llama.Projection) -> native.Matrix:
-        linear = operations.PackedLinear(self._library, self._arena, projection.weight, projection.bias)
+    def _pack(self, layer: Linear) -> native.Matrix:
+        linear = operations.PackedLinear(self._library, self._arena, layer)
         self._held.append(linear)
         return linear.matrix
 

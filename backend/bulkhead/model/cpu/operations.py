@@ -13,6 +13,7 @@ from bulkhead.model.attention import Variant
 from bulkhead.model.batch import Batch, Sampled, SampleRows
 from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import library as native
+from bulkhead.model.linear import Linear, WeightFormat
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 CHUNK = 16
@@ -41,16 +42,16 @@ class Arena:
 class PackedLinear(torch.nn.Module):
     """In place of `torch.nn.Linear`. The layout is that of `Matrix` in kernels/matmul.h."""
 
-    def __init__(self, library: native.Library, arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(self, library: native.Library, arena: Arena, layer: Linear) -> None:
         super().__init__()
+        weight, bias, self._format = layer.weight, layer.bias, layer.format
         self._library = library
         self._columns, depth = weight.shape
         extra_columns, self._extra_depth = -self._columns % library.panel_width, -depth % CHUNK
         if extra_columns or self._extra_depth:
             weight = functional.pad(weight, (0, self._extra_depth, 0, extra_columns))
         panels = weight.unflatten(0, (-1, library.panel_width)).unflatten(2, (-1, 2))  # [panel, column, pair, 2]
-        self._is_bf16 = weight.dtype == torch.bfloat16
-        panels = panels.permute(0, 2, 1, 3) if self._is_bf16 else panels.permute(0, 2, 3, 1)
+        panels = panels.permute(0, 2, 1, 3) if self._format is WeightFormat.BFLOAT16 else panels.permute(0, 2, 3, 1)
         self._weights = arena.empty(panels.shape, weight.dtype).copy_(panels)
         self._bias = None if bias is None else functional.pad(bias.float(), (0, extra_columns))
         self.matrix = native.Matrix(native.address(self._weights), native.address(self._bias), *weight.shape)
@@ -59,7 +60,7 @@ class PackedLinear(torch.nn.Module):
         rows = functional.pad(inputs.flatten(0, -2).float(), (0, self._extra_depth)).contiguous()
         out = torch.empty(len(rows), self.matrix.columns, dtype=torch.float32)
         if len(rows):
-            self._library.call("linear", self._is_bf16, self.matrix, rows, len(rows), out)
+            self._library.call("linear", self._format, self.matrix, rows, len(rows), out)
         return out[:, : self._columns].to(inputs.dtype).reshape(*inputs.shape[:-1], self._columns)
 
 
@@ -88,8 +89,8 @@ class NativeCache:
         sinks = None if variant.sinks is None else variant.sinks.float()
         inputs = [tensor.float().contiguous() for tensor in (queries, keys, values)]
         out = torch.empty_like(inputs[0])
-        is_bf16, description = self._store.dtype == torch.bfloat16, self.describe(layer, variant, sinks)
-        self._library.call("attention", is_bf16, description, native.Batch.of(self._batch), *inputs, out)
+        stored, description = WeightFormat.of(self._store.dtype), self.describe(layer, variant, sinks)
+        self._library.call("attention", stored, description, native.Batch.of(self._batch), *inputs, out)
         return out.to(queries.dtype)
 
 

@@ -19,6 +19,7 @@ from bulkhead.model.cpu import operations
 from bulkhead.model.cpu.fused import FusedRunner, can_fuse
 from bulkhead.model.cpu.library import Library, libraries
 from bulkhead.model.generic import GenericRunner
+from bulkhead.model.linear import Linear
 from bulkhead.model.runner import Capacity, Runner
 from bulkhead.model.sizing import fit_context
 from bulkhead.protocol.prompt import BLOCK_SIZE
@@ -93,4 +94,4 @@ def _pack_projections(library: Library, model: Any) -> None:
         for name, child in list(parent.named_children()):
             if isinstance(child, torch.nn.Linear | Conv1D):
                 weight = child.weight.T if isinstance(child, Conv1D) else child.weight
-                setattr(parent, name, operations.PackedLinear(library, arena, weight, child.bias))
+                setattr(parent, name, operations.PackedLinear(library, arena, Linear(weight, child.bias)))

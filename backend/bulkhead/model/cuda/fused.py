@@ -16,7 +16,8 @@ from bulkhead.model.cuda.graphs import Pass
 from bulkhead.model.cuda.kernels.attention import attend
 from bulkhead.model.cuda.kernels.layers import add_and_norm, gate, rotate_and_store
 from bulkhead.model.cuda.step import Step, buckets
-from bulkhead.model.runner import Capacity
+from bulkhead.model.linear import Linear
+from bulkhead.model.runner import Capacity, StepFuture
 
 
 class FusedRunner:
@@ -24,7 +25,7 @@ class FusedRunner:
         self.capacity = capacity
         self._device = device
         self._cache = cache
-        self._embedding, self._head = model.get_input_embeddings().weight, model.lm_head.weight
+        self._embedding, self._head = model.get_input_embeddings().weight, Linear(model.lm_head.weight)
         self._layers = list(llama.take_layers(model))
         self._norm, self._epsilon = model.model.norm.weight, float(model.config.rms_norm_eps)
         self._rotations = llama.rotations(model, capacity.context)
@@ -42,29 +43,25 @@ class FusedRunner:
         self._cache.copy_block(source, target)
 
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> None:
+    def submit(self, batch: Batch) -> StepFuture:
         bucket = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
         step = self._cache.steps.write(batch, bucket)
         hidden = self._graphs[bucket]() if bucket else self._run_layers(step)
         # Outside the graph, since the number of sampled rows does not follow from the number of tokens.
-        if len(batch.sampled):
-            self._logits = functional.linear(hidden.index_select(0, step.sampled), self._head)
+        logits = self._head(hidden.index_select(0, step.sampled))
+        return StepFuture(partial(self._sample, logits))
 
     @torch.inference_mode()
-    def sample(self, rows: SampleRows) -> Sampled:
-        return sampler.sample(self._device, self._logits, rows)
+    def _sample(self, logits: torch.Tensor, rows: SampleRows) -> Sampled:
+        return sampler.sample(self._device, logits, rows)
 
     def _run_layers(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]. Rows of padding hold anything, but no operation mixes them with the others."""
         stream, update = functional.embedding(step.tokens, self._embedding), None
         for layer, cache in zip(self._layers, self._cache.layers, strict=True):
             stream, normed = add_and_norm(stream, update, layer.attention_norm, self._epsilon)
-            queries = rotate_and_store(_project(normed, layer.qkv), cache, step, self._rotations, layer, self._epsilon)
-            update = _project(attend(queries, cache, step, layer.variant).flatten(1), layer.output)
+            queries = rotate_and_store(layer.qkv(normed), cache, step, self._rotations, layer, self._epsilon)
+            update = layer.output(attend(queries, cache, step, layer.variant).flatten(1))
             stream, normed = add_and_norm(stream, update, layer.mlp_norm, self._epsilon)
-            update = _project(gate(_project(normed, layer.gate_up)), layer.down)
+            update = layer.down(gate(layer.gate_up(normed)))
         return add_and_norm(stream, update, self._norm, self._epsilon)[1]
-
-
-def _project(inputs: torch.Tensor, projection: llama.Projection) -> torch.Tensor:
-    return functional.linear(inputs, projection.weight, projection.bias)

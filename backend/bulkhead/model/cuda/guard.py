@@ -1,11 +1,13 @@
 """What stands between the engine and any runner on a GPU."""
 
+from functools import partial
+
 import numpy as np
 
 from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.step import BUCKETS
-from bulkhead.model.runner import Runner
+from bulkhead.model.runner import Runner, StepFuture
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
@@ -21,7 +23,7 @@ class GuardedRunner:
         with self._device.in_use():
             self._runner.copy_block(source, target)
 
-    def forward(self, batch: Batch) -> None:
+    def submit(self, batch: Batch) -> StepFuture:
         capacity = self.capacity
         if len(batch.tokens) > capacity.batch_tokens or len(batch.block_tables) > capacity.sequences:
             raise ValueError(f"a batch is over {capacity.batch_tokens} tokens or {capacity.sequences} sequences")
@@ -29,12 +31,12 @@ class GuardedRunner:
         _check("position", batch.positions, capacity.context)
         _check("block", batch.block_tables, capacity.blocks)
         with self._device.in_use():
-            self._runner.forward(batch)
+            return StepFuture(partial(self._sample, self._runner.submit(batch)))
 
-    def sample(self, rows: SampleRows) -> Sampled:
+    def _sample(self, future: StepFuture, rows: SampleRows) -> Sampled:
         _check("token", rows.adjust_tokens, self.capacity.vocabulary)
         with self._device.in_use():
-            return self._runner.sample(rows)
+            return future.result(rows)
 
     def warm_up(self) -> None:
         """Compile every kernel that a request can need, and prove that the largest step fits. Writes to block 0."""
@@ -43,8 +45,8 @@ class GuardedRunner:
         # Tiles and splits change only at powers of two.
         for tokens in {min(1 << power, most) for power in range(BUCKETS[-1].bit_length())} | {most}:
             lengths = [min(capacity.context, tokens - start) for start in range(0, tokens, capacity.context)]
-            self.forward(Batch.of([Span([0] * n, 0, [0] * (n // BLOCK_SIZE + 1), sampled=1) for n in lengths]))
-            self.sample(_demanding_rows(len(lengths), capacity.vocabulary))
+            future = self.submit(Batch.of([Span([0] * n, 0, [0] * (n // BLOCK_SIZE + 1), sampled=1) for n in lengths]))
+            future.result(_demanding_rows(len(lengths), capacity.vocabulary))
 
 
 def _check(name: str, indices: np.ndarray, limit: int) -> None:

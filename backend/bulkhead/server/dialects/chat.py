@@ -5,16 +5,16 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from bulkhead.engine.detokenizer import Lexicon
 from bulkhead.protocol.request import Output
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import CallArguments, CallStart, Content, Delta, Prompt, Thought
 
 Json = dict[str, Any]
 
 
 class Completion:
-    def __init__(self, prompt: Prompt, samples: int, stream: bool, model: str, lexicon: Lexicon) -> None:
-        self._lexicon = lexicon
+    def __init__(self, prompt: Prompt, samples: int, stream: bool, model: str, token_table: TokenTable) -> None:
+        self._token_table = token_table
         self._stream = stream
         self._parsers = [prompt.parser() for _ in range(samples)]
         self._begun: set[int] = set()
@@ -61,11 +61,11 @@ class Completion:
 
     def _logprobs(self, output: Output) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            piece = self._lexicon.pieces[token]
+            piece = self._token_table.pieces[token]
             return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
 
         pairs = list(zip(output.token_ids, output.logprobs, strict=True))
-        if output.finish_reason == "stop" and pairs[-1][0] in self._lexicon.eos_ids:
+        if output.finish_reason == "stop" and pairs[-1][0] in self._token_table.eos_ids:
             pairs.pop()
         return {
             "content": [

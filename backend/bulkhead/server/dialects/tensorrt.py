@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bulkhead.engine.detokenizer import Lexicon
 from bulkhead.errors import RequestError
 from bulkhead.protocol.request import Output, Update
 from bulkhead.protocol.sampling_params import MAX_SAMPLES, MAX_TOKEN_IDS, MAX_WORD_LENGTH, SamplingParams, within
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.dialects.vllm import Job, guide_from_tensors
 from bulkhead.server.dialects.vllm_responses import merged
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
@@ -30,7 +30,7 @@ _LACKING = {
 """Refused unless they are all zero, false or empty, which is how clients say that they want none."""
 
 
-def decode(inputs: RequestInputs, renderer: Renderer, lexicon: Lexicon) -> list[Job]:
+def decode(inputs: RequestInputs, renderer: Renderer, token_table: TokenTable) -> list[Job]:
     """A job for each row of the batch."""
     if inputs.parameters:
         raise RequestError(f"this model has no input named {shown(next(iter(inputs.parameters)))}")
@@ -42,13 +42,13 @@ def decode(inputs: RequestInputs, renderer: Renderer, lexicon: Lexicon) -> list[
                 raise RequestError(f"{name} was given, but {what} not supported")
     count = len(inputs.tensors["text_input"])
     rows = [{name: np.split(tensor, count)[row] for name, tensor in inputs.tensors.items()} for row in range(count)]
-    jobs = [_decode_row(replace(inputs, tensors=row), renderer, lexicon) for row in rows]
+    jobs = [_decode_row(replace(inputs, tensors=row), renderer, token_table) for row in rows]
     if len({job.stream for job in jobs}) > 1:
         raise RequestError("stream must be the same for every row of a batch")
     return jobs
 
 
-def _decode_row(row: RequestInputs, renderer: Renderer, lexicon: Lexicon) -> Job:
+def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable) -> Job:
     if (beams := _value(row, "beam_width")) not in (None, 0, 1):
         raise RequestError(f"beam_width is {beams}, but beam search is not supported")
     guide = guide_from_tensors(row)
@@ -59,10 +59,10 @@ def _decode_row(row: RequestInputs, renderer: Renderer, lexicon: Lexicon) -> Job
     if (samples := _value(row, "num_return_sequences")) is not None:
         values["n"] = within(samples, "num_return_sequences", 1, MAX_SAMPLES)
     values |= {"top_k": _value(row, "top_k") or None, "top_p": _value(row, "top_p") or None}
-    values |= {"bad_words": row.texts("bad_words"), "logit_bias": _biases(row, lexicon)}
+    values |= {"bad_words": row.texts("bad_words"), "logit_bias": _biases(row, token_table)}
     values["logprobs"] = 0 if row.flag("return_log_probs") else None
     try:
-        params = SamplingParams.parse(values | _endings(row, lexicon))
+        params = SamplingParams.parse(values | _endings(row, token_table))
     except RequestError as error:
         first, _, rest = error.reason.partition(" ")
         raise RequestError(f"stop_words {rest}" if first == "stop" else error.reason) from None
@@ -82,18 +82,20 @@ def _value(row: RequestInputs, name: str) -> Any:
     return next(iter(values), None)
 
 
-def _endings(row: RequestInputs, lexicon: Lexicon) -> dict[str, Any]:
+def _endings(row: RequestInputs, token_table: TokenTable) -> dict[str, Any]:
     """As in TensorRT-LLM, a stop word stays in the text, and `end_id` takes the place of the model's own (-1: none)."""
     words = row.texts("stop_words")
-    tokens = [token for token, spelling in lexicon.specials.items() if spelling in words]  # the text never has these
+    tokens = [
+        token for token, spelling in token_table.specials.items() if spelling in words
+    ]  # the text never has these
     end = _value(row, "end_id")
-    replaces_eos = end is not None and end not in lexicon.eos_ids
-    if replaces_eos and within(end, "end_id", -1, len(lexicon.pieces) - 1) >= 0:
+    replaces_eos = end is not None and end not in token_table.eos_ids
+    if replaces_eos and within(end, "end_id", -1, len(token_table.pieces) - 1) >= 0:
         tokens.append(end)
     return {"stop": words, "include_stop_str_in_output": True, "stop_token_ids": tokens, "ignore_eos": replaces_eos}
 
 
-def _biases(row: RequestInputs, lexicon: Lexicon) -> dict[int, float]:
+def _biases(row: RequestInputs, token_table: TokenTable) -> dict[int, float]:
     """Each token of a word gets the word's weight."""
     words, weights = row.texts("embedding_bias_words"), row.tensors.get("embedding_bias_weights", np.empty(0)).tolist()
     if not any(words):
@@ -105,7 +107,7 @@ def _biases(row: RequestInputs, lexicon: Lexicon) -> dict[int, float]:
     biases: dict[int, float] = {}
     for word, weight in zip(words, weights, strict=True):
         within(weight, "embedding_bias_weights", -100, 100)
-        for token in lexicon.tokenizer.encode(word, add_special_tokens=False).ids:
+        for token in token_table.tokenizer.encode(word, add_special_tokens=False).ids:
             biases[token] = min(max(biases.get(token, 0) + weight, -100), 100)
     return biases
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bulkhead.engine.detokenizer import Lexicon
 from bulkhead.protocol.request import Output, Update
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.dialects.chat import Completion
 from bulkhead.server.dialects.vllm import Job
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
@@ -25,15 +25,15 @@ _ON_REQUEST = (
 class VllmResponder:
     """Each tensor has one element for each sample. When streaming, text, logprobs and counts are deltas."""
 
-    def __init__(self, job: Job, inputs: RequestInputs, model: str, lexicon: Lexicon) -> None:
+    def __init__(self, job: Job, inputs: RequestInputs, model: str, token_table: TokenTable) -> None:
         self.job = job
-        self._lexicon = lexicon
+        self._token_table = token_table
         self._names = inputs.wanted & {"text_output", *(name for name in _ON_REQUEST if inputs.flag(f"return_{name}"))}
         self._reasons = ["None"] * job.params.n
         self._cumulative = np.zeros(job.params.n, dtype=np.float32)
         self._completion = None
         if job.chat and "chat_response" in inputs.wanted:
-            self._completion = Completion(job.chat, job.params.n, job.stream, model, lexicon)
+            self._completion = Completion(job.chat, job.params.n, job.stream, model, token_table)
 
     def tensors(self, updates: Sequence[Update]) -> Tensors:
         outputs = merged(updates, self.job.params.n)
@@ -73,7 +73,7 @@ class VllmResponder:
         return json.dumps(positions)
 
     def _decoded(self, token: int) -> str:
-        return self._lexicon.pieces[token].decode(errors="replace")
+        return self._token_table.pieces[token].decode(errors="replace")
 
 
 def merged(updates: Sequence[Update], samples: int) -> list[Output]:

@@ -10,12 +10,14 @@ namespace {
 std::mutex busy;  // the pool and the static scratch serve one call at a time
 Pool* pool = nullptr;
 
+enum WeightFormat { FLOAT32, BFLOAT16 };  // as in linear.py
+
 // Calls body(Weight{}) with the element type of weights and cache.
 template <class Body>
-int guarded(int is_bf16, Body body) {
+int guarded(int format, Body body) {
   std::lock_guard lock(busy);
   try {
-    is_bf16 ? body(bf16{}) : body(float{});
+    format == BFLOAT16 ? body(bf16{}) : body(float{});
     return 0;
   } catch (const std::bad_alloc&) {
     return 1;
@@ -33,8 +35,8 @@ EXPORT int set_threads(int threads) {
 }
 
 // in: [rows][matrix.depth]; out: [rows][matrix.columns]
-EXPORT int linear(int is_bf16, const Matrix* matrix, const float* in, int rows, float* out) {
-  return guarded(is_bf16, [&](auto weight) {
+EXPORT int linear(int format, const Matrix* matrix, const float* in, int rows, float* out) {
+  return guarded(format, [&](auto weight) {
     static Scratch scratch;
     const Tiles<decltype(weight)> left(scratch, rows, matrix->depth);
     each_token(*pool, rows, [&](int row) { left.set_row(row, in + size_t(row) * matrix->depth); });
@@ -43,9 +45,9 @@ EXPORT int linear(int is_bf16, const Matrix* matrix, const float* in, int rows, 
 }
 
 // queries and out: [token][heads][head_size]; keys and values: [token][kv_heads][head_size]
-EXPORT int attention(int is_bf16, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
+EXPORT int attention(int format, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
                      const float* values, float* out) {
-  return guarded(is_bf16, [&](auto cached) {
+  return guarded(format, [&](auto cached) {
     const size_t width = layer->heads * layer->head_size, kv_width = layer->kv_heads * layer->head_size;
     each_token(*pool, batch->size, [&](int token) {
       write_cache<decltype(cached)>(*layer, batch->slots[token], keys + token * kv_width, values + token * kv_width);
@@ -55,13 +57,13 @@ EXPORT int attention(int is_bf16, const Attention* layer, const Batch* batch, co
   });
 }
 
-EXPORT int forward(int is_bf16, const Llama* model, const Batch* batch, const int32_t* sampled, int count, float* stream) {
-  return guarded(is_bf16,
+EXPORT int forward(int format, const Llama* model, const Batch* batch, const int32_t* sampled, int count, float* stream) {
+  return guarded(format,
                  [&](auto weight) { llama_forward<decltype(weight)>(*pool, *model, *batch, sampled, count, stream); });
 }
 
-EXPORT int logits(int is_bf16, const Llama* model, const float* stream, const SampleRows* rows, float* out) {
-  return guarded(is_bf16, [&](auto weight) {
+EXPORT int logits(int format, const Llama* model, const float* stream, const SampleRows* rows, float* out) {
+  return guarded(format, [&](auto weight) {
     llama_logits<decltype(weight)>(*pool, *model, stream, rows->count, rows->masks, rows->mask_rows, rows->mask_words,
                                    out);
   });
@@ -69,7 +71,7 @@ EXPORT int logits(int is_bf16, const Llama* model, const float* stream, const Sa
 
 // logits: [rows.count][stride], padded to whole panels
 EXPORT int sample(const SampleRows* rows, const float* logits, int stride, int vocabulary, int32_t* tokens) {
-  return guarded(false, [&](auto) {
+  return guarded(FLOAT32, [&](auto) {
     pool->run(rows->count,
               [&](int row) { tokens[row] = sample_row(*rows, row, logits + size_t(row) * stride, vocabulary); });
   });
