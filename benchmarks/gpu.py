@@ -23,6 +23,7 @@ from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine
 from bulkhead.model.cuda import runners
 from bulkhead.model.cuda.device import Device
+from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render import Guide
@@ -105,7 +106,9 @@ def with_engine(engine: Engine, guide: Guide | None, prompts: Prompts, tokens: i
     updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
     for seed, prompt in enumerate(prompts):
         engine.submit(
-            Request(prompt, SamplingParams(max_tokens=tokens, ignore_eos=True, seed=seed), updates.put, guide)
+            Request(
+                TokenPrompt(prompt), SamplingParams(max_tokens=tokens, ignore_eos=True, seed=seed), updates.put, guide
+            )
         )
     generated = finished = 0
     while finished < len(prompts):

@@ -94,5 +94,12 @@ def parse_failure(message: str) -> Failure | None:
     return TIERS[found[0]].error(message[found.end() :]) if found else None
 
 
+def too_many_sequences(sequences: int, limit: int) -> RequestError:
+    return RequestError(
+        f"the request asks for {sequences} sequences (n for each prompt), but this server holds at most {limit} "
+        "(max_num_seqs and max_queued_seqs); split it"
+    )
+
+
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

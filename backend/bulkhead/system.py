@@ -1,10 +1,44 @@
-"""What long-lived processes do about their parent and their memory."""
+"""What a long-lived process needs of the operating system: its limits, its parent and its memory."""
 
 import contextlib
 import ctypes
+import math
 import os
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    for text in _cgroup_files("", "cpu.max"):
+        quota, period = text.split()
+        if quota.isdecimal():
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def usable_memory() -> int:
+    """In bytes, within the container's limit."""
+    limits = [*_cgroup_files("", "memory.max"), *_cgroup_files("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def _cgroup_files(controller: str, name: str) -> Iterator[str]:
+    """A file's text in this process's cgroup and in each above it. The controller of cgroup v2 is the empty one."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+                with contextlib.suppress(OSError):  # a container sees its own group as the root
+                    yield (_CGROUPS / controller / folder / name).read_text().strip()
 
 
 def exit_with_parent() -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bulkhead_render.errors import TemplateError
 from bulkhead_render.families.profiles import PROFILES
 from bulkhead_render.inputs import shown
 from bulkhead_render.parsing.call_formats import FORMAT_NAMES
@@ -32,3 +33,10 @@ class RenderOptions:
         for name in _FLAGS:
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {shown(value)}")
+
+    def check_request_template(self) -> None:
+        if not self.trust_request_chat_template:
+            raise TemplateError(
+                "a request may bring its own chat_template only if the server runs with "
+                "--trust-request-chat-template (the option trust_request_chat_template)"
+            )

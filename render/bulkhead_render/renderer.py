@@ -129,11 +129,8 @@ class Renderer:
     def _admitted(self, body: Body) -> ChatRequest:
         """The request, after the checks that hold for an estimate too."""
         request = body if isinstance(body, ChatRequest) else parse_request(body)
-        if request.chat_template is not None and not self.options.trust_request_chat_template:
-            raise TemplateError(
-                "a request may bring its own chat_template only if the server runs with "
-                "--trust-request-chat-template (the option trust_request_chat_template)"
-            )
+        if request.chat_template is not None:
+            self.options.check_request_template()
         self._check_arguments(request)
         # Templates may drop parts of the assistant's turns, so those do not count yet.
         length = sum(len(message.text) for message in request.messages if message.role != "assistant")

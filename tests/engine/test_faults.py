@@ -1,15 +1,15 @@
 """Whatever goes wrong, only the guilty request fails, and nothing is left behind."""
 
+import contextlib
 import json
 import time
 
+import psutil
 import pytest
 
 from bulkhead.config.settings import Settings
 from bulkhead.errors import BusyError, StoppedError
-from bulkhead.guides.pool import compile_cache as planner
-from bulkhead.guides.pool import process
-from bulkhead.guides.pool import slow_helpers as isolation
+from bulkhead.guides.pool import compile_cache, process, slow_helpers
 from bulkhead.model.loading import load_runner
 from bulkhead.model.runner import DeviceLostError
 from bulkhead_render import Guide
@@ -65,7 +65,7 @@ def faulty_engine(runner):
 @pytest.fixture
 def engine(faulty_engine, runner, monkeypatch):
     monkeypatch.setattr(process, "FROZEN_SECONDS", 0.5)
-    monkeypatch.setattr(isolation, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(slow_helpers, "CPU_SECONDS", 0.5)
     yield faulty_engine
     runner.fault = lambda batch: None
     assert_nothing_left(faulty_engine)
@@ -101,7 +101,8 @@ def innocents(engine):
 )
 def test_a_fault_in_a_helper_fails_only_its_request(engine, expected, fault, cause):
     before, guilty, after = innocents(engine), Call(engine, PROMPT, guide(fault), n=2), innocents(engine)
-    assert guilty.error.startswith("Guided decoding error: ") and cause in guilty.error
+    tier = "Internal error: " if fault.endswith("raise") else "Guided decoding error: "  # an exception is our own fault
+    assert guilty.error.startswith(tier) and cause in guilty.error
     assert not any(output.finish_reason for update in guilty.updates for output in update.outputs)
     assert [call.text for call in before + after] == expected * 2
 
@@ -121,19 +122,66 @@ def test_a_slow_guide_is_served(engine, expected, fault):
 
 
 def test_quick_guides_pass_a_slow_compile_and_a_slow_mask(engine, expected, monkeypatch):
-    monkeypatch.setattr(isolation, "CPU_SECONDS", 600)
-    monkeypatch.setattr(planner, "DEADLINE_SECONDS", 4)
-    slow = [Call(engine, PROMPT, guide(fault)) for fault in ("prepare spin", "fill_mask slow")]
+    """Each slow one is known to be at work before the quick one comes, and would keep a shared helper for good."""
+    monkeypatch.setattr(slow_helpers, "CPU_SECONDS", 600)
+    monkeypatch.setattr(compile_cache, "DEADLINE_SECONDS", 6)
+    slow = [Call(engine, PROMPT, guide(f"{stage} spin {stage}")) for stage in ("prepare", "fill_mask")]
+    eventually(lambda: len(spinning_helpers()) == 2)
     assert Call(engine, PROMPT, guide("never seen before")).text == expected[0]
-    assert not any(update.final for call in slow for update in call.updates)
-    engine.cancel(slow[1].request)
-    assert slow[1].wait().cancelled and "took too long" in slow[0].error
+    assert not any(call.ended for call in slow)
+    assert "took too long" in slow[0].error
+    end_slow_calls(engine, slow[1:])
 
 
-def test_a_refusal_is_remembered_but_one_for_slowness_expires(engine, monkeypatch):
-    monkeypatch.setattr(planner, "_RETRY_SECONDS", 0)
-    compiles = engine.guides.planner.compile_seconds
-    for bad, tries in ((Guide("regex", "(unclosed"), 1), (guide("compile crash"), 2)):
+def spinning_helpers():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.nice() >= process.SLOW_NICENESS and child.status() == psutil.STATUS_RUNNING:
+                found.append(child)
+    return found
+
+
+def end_slow_calls(engine, calls):
+    for call in calls:
+        engine.cancel(call.request)
+        call.wait()
+    eventually(lambda: [helper.kill() for helper in spinning_helpers()] == [] and not engine.stats().matchers)
+
+
+@pytest.mark.parametrize("tenant", [("other",), ()], ids=["another tenant", "the same"])
+def test_one_clients_slow_guides_do_not_shut_out_anothers(engine, expected, monkeypatch, tenant):
+    monkeypatch.setattr(slow_helpers, "CPU_SECONDS", 600)
+    monkeypatch.setattr(slow_helpers, "MAX_HELPERS", 2)
+    hogs = [Call(engine, PROMPT, guide(f"fill_mask spin {index} {tenant}")) for index in range(2)]
+    eventually(lambda: len(spinning_helpers()) == 2)
+    assert Call(engine, PROMPT, guide(f"compile slow {tenant}"), tenant).text == expected[0]
+    assert not any(call.ended for call in hogs)
+    end_slow_calls(engine, hogs)
+
+
+def test_slowness_is_logged_and_counted_and_expires(engine, monkeypatch, caplog):
+    caplog.set_level("INFO", "bulkhead")
+    before, compiles = engine.stats().slow_guides, engine.guides.compile_cache.compile_seconds
+    for seconds, trials in ((300, 1), (0, 2)):
+        monkeypatch.setattr(compile_cache, "SLOW_SECONDS", seconds)
+        compiles.clear()
+        for _ in range(2):
+            assert Call(engine, PROMPT, guide(f"compile slow {seconds}")).reason == "stop"
+        assert len(compiles) == trials
+    assert engine.stats().slow_guides - before == caplog.text.count("runs at low priority: compiling it took") == 3
+
+
+def test_a_helper_that_is_killed_at_work_demotes_no_guide(engine, expected, tmp_path):
+    before = engine.stats().slow_guides
+    assert Call(engine, PROMPT, guide(f"fill_mask crash-once {tmp_path}/crashed")).text == expected[0]
+    assert (tmp_path / "crashed").exists() and engine.stats().slow_guides == before
+
+
+def test_a_refusal_is_remembered_but_not_a_crash_or_a_fault_of_ours(engine, monkeypatch):
+    monkeypatch.setattr(compile_cache, "_RETRY_SECONDS", 0)
+    compiles = engine.guides.compile_cache.compile_seconds
+    for bad, tries in ((Guide("regex", "(unclosed"), 1), (guide("compile crash"), 2), (guide("prepare raise"), 2)):
         compiles.clear()
         assert Call(engine, PROMPT, bad).error == Call(engine, PROMPT, bad).error != "None"
         assert len(compiles) == tries
@@ -168,10 +216,11 @@ def test_out_of_memory_preempts_and_retries(engine, runner, expected):
 
 
 def test_a_failing_draft_model_costs_only_its_guesses(folder, runner, expected):
-    draft_runner = Sabotaged(load_runner(Settings(model=str(folder), device="cpu")))
-    draft_runner.fault = lambda batch: 1 / 0
-    engine = make_engine(runner=runner, draft_runner=draft_runner, compiler="support.compilers:NoGuides")
+    draft_runner, attempts = Sabotaged(load_runner(Settings(model=str(folder), device="cpu"))), []
+    draft_runner.fault = lambda batch: attempts.append(batch) or 1 / 0
+    engine = make_engine(runner=runner, draft_runner=draft_runner, compiler="support.compilers:NoGuides", proposers=())
     assert Call(engine, PROMPT, max_tokens=60, ignore_eos=True).text == expected[1]
+    assert len(attempts) == 60 and engine.stats().drafted_tokens == 0
     engine.close()
 
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 import pytest
 
 from bulkhead.config.settings import Settings
+from bulkhead.engine.sequence import MaskState
 from bulkhead.model.loading import load_draft_runner, load_runner
-from bulkhead.speculation.chain import Budget, propose
+from bulkhead.speculation.chain import DraftBudget, propose
 from bulkhead.speculation.ngram import Ngrams
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render import Guide, Reasoning
@@ -78,14 +79,28 @@ def test_the_chained_proposers_leave_the_answers_as_they_are(engine, undrafted):
     assert answers(engine) == undrafted
 
 
-def test_masks_that_are_filled_during_the_forward_pass_give_the_same_answers(runner, undrafted, monkeypatch):
+@pytest.mark.parametrize("patience", [5, 0], ids=["in time", "late"])
+def test_masks_that_are_filled_during_the_forward_pass_give_the_same_answers(runner, undrafted, monkeypatch, patience):
     monkeypatch.setattr(runner, "capacity", replace(runner.capacity, asynchronous=True, free_rows=0))
-    engine = make_engine(runner=runner)
+    monkeypatch.setattr("bulkhead.engine.engine._PATIENCE_SECONDS", patience)
+    engine, submit, overlapped = make_engine(runner=runner), runner.submit, []
+    send, held = engine.guides.send, []
+
+    def send_after_the_pass_began(requests, closed):
+        held.append((requests, closed)) if engine._masks.any_in(MaskState.DUE_IN_STEP) else send(requests, closed)
+
+    def submit_then_fill(batch):
+        future = submit(batch)
+        overlapped.extend(held)
+        while held:
+            send(*held.pop(0))
+        return future
+
+    monkeypatch.setattr(engine.guides, "send", send_after_the_pass_began)
+    monkeypatch.setattr(runner, "submit", submit_then_fill)
     try:
         assert answers(engine) == undrafted
-        monkeypatch.setattr("bulkhead.engine.engine._PATIENCE_SECONDS", 0)
-        assert answers(engine) == undrafted
-        assert_nothing_left(engine)
+        assert len(overlapped) >= 5
     finally:
         engine.close()
 
@@ -133,4 +148,4 @@ def test_a_draft_chains_forced_text_and_lookup_and_ends_at_an_illegal_token():
             self.depth += 1
 
     rates = dict.fromkeys(["forced", "forced-end", *(f"ngram-{length}" for length in range(1, 7))], 1.0)
-    assert propose(Budget(16, 0.5, rates), Ngrams([2, 3, 4, 5, 9, 8, 0]), walk=Walk()).tokens == [1, 2, 3, 4, 9]
+    assert propose(DraftBudget(16, 0.5, rates), Ngrams([2, 3, 4, 5, 9, 8, 0]), walk=Walk()).tokens == [1, 2, 3, 4, 9]

@@ -6,10 +6,12 @@ from support.commands import started
 
 
 @pytest.fixture(scope="session")
-def gateway(server):
+def gateway(server, tmp_path_factory):
     """`bulkhead gateway` in front of the one shared worker."""
     flags = [f"--worker={server.grpc_address}", "--trust-request-chat-template", "--served-model-name=small"]
-    with started("gateway", *flags, "--max-body-mb=4", key="open-sesame") as command:
+    keys = tmp_path_factory.mktemp("keys") / "keys.json"
+    keys.write_text('{\r\n"red": "red-key", "blue": " blue-key"}', encoding="utf-8-sig")
+    with started("gateway", *flags, f"--api-keys={keys}", "--max-body-mb=4", key="open-sesame") as command:
         yield command.wait_until_ready()
 
 

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from bulkhead.gateway.apis.anthropic_answers import MessageWriter
 from bulkhead.gateway.apis.anthropic_requests import chat_body
+from bulkhead.protocol.answer import Finished, Started, Usage
+from bulkhead_render import CallArguments, CallStart, Content, Thought
 
 SCHEMA = {"type": "object", "properties": {"room": {"enum": ["kitchen", "porch"]}}, "required": ["room"]}
 LAMP = {"name": "light", "description": "Light a lamp.", "input_schema": SCHEMA}
@@ -123,16 +125,14 @@ def test_thinking_goes_to_the_template():
 
 
 def test_each_block_closes_before_the_next_opens_however_chunks_are_cut():
-    deltas = [
-        {"reasoning": "Hm"},
-        {"reasoning": ".", "content": "So:", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{"}}]},
-        {"content": "Done.", "tool_calls": [{"function": {"arguments": "}"}}]},
+    chunks = [
+        [Started(5), Thought("Hm")],
+        [Thought("."), Content("So:"), CallStart(0, "a", "f"), CallArguments(0, "{")],
+        [CallArguments(0, "}"), Content("Done."), CallStart(1, "b", "g"), Finished("stop", None, True)],
     ]
     writer, blocks, open_index = MessageWriter("llm", False), [], None
-    for delta in deltas:
-        choice = {"delta": delta, "finish_reason": "tool_calls" if delta is deltas[-1] else None, "stop_reason": None}
-        chunk = {"id": "chatcmpl-1", "choices": [choice], "usage": {"prompt_tokens": 5, "completion_tokens": 9}}
-        for event in writer.events(chunk, 5):
+    for chunk in chunks:
+        for event in writer.events(chunk, Usage(5, 9, 0) if chunk is chunks[-1] else None):
             if event["type"] == "content_block_start":
                 assert (open_index, event["index"]) == (None, len(blocks))
                 open_index = event["index"]
@@ -142,7 +142,9 @@ def test_each_block_closes_before_the_next_opens_however_chunks_are_cut():
                 blocks[-1][1] += list(event["delta"].values())[1]
             elif event["type"] == "content_block_stop":
                 open_index = None
-    assert blocks == [["thinking", "Hm."], ["text", "So:"], ["tool_use", "{}"], ["text", "Done."]]
+    assert blocks == [["thinking", "Hm."], ["text", "So:"], ["tool_use", "{}"], ["text", "Done."], ["tool_use", ""]]
+    whole = MessageWriter("llm", False).whole([event for chunk in chunks for event in chunk], Usage(5, 9, 0))
+    assert [block["type"] for block in whole["content"]] == [kind for kind, _ in blocks]
     assert (open_index, event["type"]) == (None, "message_stop")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead.gateway.routing.prefixes import PrefixIndex
-from bulkhead.gateway.routing.router import Ids, Router
+from bulkhead.gateway.routing.router import RoutedPrompt, Router
 from support.server import free_ports
 
 
@@ -20,7 +20,7 @@ class Known:
 
 
 def ids(length, first=0, exact=True):
-    return Ids.of(range(first, first + length), exact)
+    return RoutedPrompt.of(range(first, first + length), exact)
 
 
 @pytest.mark.parametrize(

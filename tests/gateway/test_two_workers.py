@@ -92,7 +92,7 @@ def test_a_full_worker_is_a_503_with_retry_after(both):
         assert "--trust-request-chat-template" in gateway.chat(chat(chat_template="Hi"))[1]["error"]["message"]
         hogs = [gateway.send("/v1/chat/completions", chat(n=54, **ENDLESS)) for _ in range(4)]
         eventually(lambda: (status := other.status())["waiting"] + status["running"] == 216)
-        with gateway.open("/v1/chat/completions", chat(stream=True)) as response:
+        with gateway.open("/v1/chat/completions", chat(n=54, **ENDLESS)) as response:
             assert (response.status, response.getheader("Retry-After")) == (503, "1")
             assert b"Server busy: " in response.read()
         assert gateway.call("/health")[0] == 200

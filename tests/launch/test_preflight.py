@@ -3,9 +3,11 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from argparse import Namespace
 
 import pytest
 
+from bulkhead.cli.options import gateway_options
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.launch import preflight
@@ -53,10 +55,31 @@ def test_a_mistyped_key_gets_one_line(tmp_path):
         ([], "--model"),
         ([f"--model={SMOL}", "--set=dtype"], "KEY=VALUE"),
         ([f"--model={SMOL}", "--api-key="], "the API key is empty"),
+        ([f"--model={SMOL}", "--allow-origin=example.com"], "such as https://"),
     ],
 )
 def test_a_bad_flag_gets_one_line(flags, cause):
     assert cause in refusal("--worker=127.0.0.1:1", *flags, command="gateway")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"a": "s3cret", "b": "s3cret"}', "'a' and 'b' are the same"),
+        ('{"a": "s3cret", "a": "other"}', "the same name"),
+        ('{"a": "s3cret", "b": ""}', "'b' is empty"),
+        ('{"a b": "s3cret"}', "name of API key number 1"),
+        ('["s3cret"]', "must be a JSON object"),
+        ("a=s3cret", "not valid JSON"),
+        ("{}", "one or more"),
+    ],
+)
+def test_bad_keys_are_refused_without_being_quoted(text, cause, monkeypatch):
+    monkeypatch.setenv("BULKHEAD_API_KEYS", text)
+    flags = Namespace(api_keys=None, api_key=None, max_body_mb=1, model=None, served_model_name=None)
+    with pytest.raises(ConfigError, match=cause) as raised:
+        gateway_options(flags, Settings(model=SMOL), "llm")
+    assert "s3cret" not in str(raised.value)
 
 
 def test_a_missing_libpython_is_named(monkeypatch, tmp_path):

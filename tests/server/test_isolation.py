@@ -4,7 +4,7 @@ import json
 import re
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -53,13 +53,16 @@ def test_over_http_a_bad_request_is_a_400_streamed_or_not(server, body, prefix, 
         assert status == 400 and prefix in answer and cause in answer
 
 
-def test_an_endless_template_fails_alone(server):
+@pytest.mark.parametrize("key", ["chat_template", r"chat\u005ftemplate"])
+def test_endless_templates_fail_alone_however_their_key_is_spelt(server, key):
+    """More of them than there are threads for ordinary requests, and all ahead of the good one on its stream."""
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    with ThreadPoolExecutor() as threads:
-        stuck = threads.submit(server.chat, chat(chat_template=endless))
-        assert_valid(server.chat(guided())[1])
-        status, message = stuck.result()
-    assert status == 400 and message.startswith(TEMPLATE)
+    body = json.dumps(chat(chat_template=endless)).replace("chat_template", key)
+    with server.stream() as (client, answers):
+        for each in [body] * 4 + [chat(max_tokens=1)]:
+            client.async_stream_infer("llm", inputs_of({"chat_request": each}))
+        (good, _), *bad = (answers.get(timeout=120) for _ in range(5))
+    assert good and all(error.message().startswith(TEMPLATE) for _, error in bad)
 
 
 def guide_processes(server):
@@ -110,14 +113,27 @@ def test_cancelling_a_grpc_stream_ends_the_generation(server):
     assert server.status()["generated_tokens"] - before < 200
 
 
+def unread_bytes(client_port):
+    """What the server has written to that connection and could not send."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    return sum(int(row[4].partition(":")[0], 16) for row in rows if row[2].endswith(f":{client_port:04X}"))
+
+
 def test_a_client_that_stops_reading_and_then_vanishes_costs_the_others_nothing(server):
-    body = json.dumps({"chat_request": json.dumps(ENDLESS | {"logprobs": True, "top_logprobs": 20}), "stream": True})
+    wordy = ENDLESS | {"n": 32, "logprobs": True, "top_logprobs": 20}
+    body, sizes = json.dumps({"chat_request": json.dumps(wordy), "stream": True}), [0]
+
+    def its_socket_is_full():
+        time.sleep(1)
+        sizes.append(unread_bytes(reader.getsockname()[1]))
+        return sizes[-1] == sizes[-2] > 0
+
     with socket.socket() as reader:
         reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         reader.connect(("127.0.0.1", server.endpoints.http))
         head = f"POST /v2/models/llm/generate_stream HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         reader.sendall((head + body).encode())
         assert reader.recv(12) == b"HTTP/1.1 200"
-        time.sleep(1)
+        eventually(its_socket_is_full, 90)
         assert_valid(server.chat(guided())[1])
-        assert server.status()["running"] == 1
+        assert server.status()["running"] == 32

@@ -13,7 +13,10 @@ class NoGuides:
 
 
 class Faulty:
-    """The real compiler, except for a schema whose title is "STAGE FAULT", such as "rollback crash"."""
+    """The real compiler, except for a schema whose title is "STAGE FAULT", such as "rollback crash".
+
+    More words after those make it another guide with the same fault.
+    """
 
     def __init__(self, vocabulary):
         from bulkhead.guides.compiler import Compiler
@@ -45,7 +48,11 @@ class _Sabotaged:
         return call
 
 
-def _strike(fault, arguments, result):
+def _strike(title, arguments, result):
+    fault, _, detail = title.partition(" ")
+    if fault == "crash-once" and not os.path.exists(detail):
+        open(detail, "w").close()
+        fault = "crash"
     if fault == "raise":
         raise RuntimeError("injected")
     if fault == "crash":

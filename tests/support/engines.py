@@ -5,8 +5,10 @@ from functools import cache
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine, start_guides
+from bulkhead.fairness.tenant import Tenant
 from bulkhead.guides.helper.messages import Setup
 from bulkhead.model.loading import load_runner
+from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render import Renderer
@@ -34,11 +36,12 @@ def chat_ids(text):
 class Call:
     """A submitted request, greedy unless told otherwise. Reading its result waits for it."""
 
-    def __init__(self, engine, prompt, guide=None, **params):
+    def __init__(self, engine, prompt, guide=None, tenant=(), **params):
         self.updates = []
         self._final = threading.Event()
         ids = chat_ids(prompt) if isinstance(prompt, str) else prompt
-        self.request = Request(ids, SamplingParams.parse({"temperature": 0, **params}), self._emit, guide)
+        params = SamplingParams.parse({"temperature": 0, **params})
+        self.request = Request(TokenPrompt(ids), params, self._emit, guide, tenant=Tenant(*tenant))
         engine.submit(self.request)
 
     def _emit(self, update):
@@ -50,6 +53,10 @@ class Call:
         assert self._final.wait(120), "no final update"
         assert [update.final for update in self.updates].count(True) == 1
         return self.updates[-1]
+
+    @property
+    def ended(self):
+        return self._final.is_set()
 
     def outputs(self, index=0):
         assert self.wait().error is None, str(self.wait().error)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bulkhead.gateway.service import Options
 
 KEY_VARIABLE = "BULKHEAD_API_KEY"
+KEYS_VARIABLE = "BULKHEAD_API_KEYS"
 _SWITCHES = {
     "trust-request-chat-template": "let a request bring its own chat template",
     "strict-template-kwargs": "refuse a chat_template_kwargs key that the template never reads (default: on)",
@@ -46,6 +47,19 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     group.add_argument("--port", type=int, default=9000, help="(default: %(default)s)")
     group.add_argument("--api-key", metavar="KEY", help=f"require this key (default: ${KEY_VARIABLE}, or none)")
+    group.add_argument(
+        "--api-keys",
+        type=Path,
+        metavar="FILE",
+        help=f'a JSON object of named keys, each a tenant: {{"search": "KEY"}} (default: the JSON in ${KEYS_VARIABLE})',
+    )
+    group.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages of this origin call the gateway, or * for all; give it once for each",
+    )
     group.add_argument("--max-body-mb", type=int, default=16, metavar="N", help="1 to 32 (default: %(default)s)")
     group.add_argument(
         "--log-level", choices=("info", "warning", "error"), default="info", help="info logs each request"
@@ -61,15 +75,42 @@ def overrides(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model: str) -> "Options":
+    from bulkhead.gateway.http.keys import ApiKeys
+    from bulkhead.gateway.http.origins import normal_origin
     from bulkhead.gateway.service import Options
 
     if not 1 <= args.max_body_mb <= 32:
         raise ConfigError(f"--max-body-mb must be between 1 and 32, not {args.max_body_mb}")
-    key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
-    if key is not None and not key.strip():  # an unset shell variable must not leave the server open
-        raise ConfigError("the API key is empty")
     names = [*settings.served_model_name, settings.model, args.model or settings.model, worker_model, "llm"]
-    return Options(args.host, args.port, list(dict.fromkeys(names)), key and key.strip(), args.max_body_mb << 20)
+    keys, origins = ApiKeys(_named_keys(args)), [normal_origin(origin) for origin in args.allow_origin]
+    return Options(args.host, args.port, list(dict.fromkeys(names)), keys, origins, args.max_body_mb << 20)
+
+
+def _named_keys(args: argparse.Namespace) -> dict[str, Any]:
+    from bulkhead.config.settings import read_text
+
+    keys: dict[str, Any] = {}
+    if args.api_keys:
+        keys = _key_table(read_text(args.api_keys), str(args.api_keys))
+    elif text := os.environ.get(KEYS_VARIABLE):
+        keys = _key_table(text, KEYS_VARIABLE)
+    single = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
+    if single is not None and keys.setdefault("default", single) != single:
+        raise ConfigError(f"two API keys are named 'default': that is the name of --api-key and ${KEY_VARIABLE}")
+    return keys
+
+
+def _key_table(text: str, source: str) -> dict[str, Any]:
+    """Its errors never quote the text."""
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)
+    except ValueError as error:
+        raise ConfigError(f"{source} is not valid JSON: {error}") from None
+    if not isinstance(pairs, tuple) or not pairs:
+        raise ConfigError(f'{source} must be a JSON object with one or more named keys, such as {{"search": "KEY"}}')
+    if len(dict(pairs)) < len(pairs):
+        raise ConfigError(f"{source} gives two keys the same name")
+    return dict(pairs)
 
 
 def announce(options: "Options", details: str) -> None:
@@ -77,7 +118,7 @@ def announce(options: "Options", details: str) -> None:
 
     url = f"http://{with_port(Endpoints(options.host).local_host, options.port)}/v1"
     body = {"model": "llm", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}
-    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if options.api_key else ""
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if options.api_keys else ""
     print(f"Ready: {options.names[0]} on {url} ({details})")
     print(
         f"  curl {url}/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     engine, model_json = find_engine(repository, args.worker_model)
     settings = load_settings(model_json, overrides)
     gateway = options.gateway_options(args, settings, engine)
-    triton_host = args.triton_host or ("127.0.0.1" if gateway.api_key else args.host)
+    triton_host = args.triton_host or ("127.0.0.1" if gateway.api_keys else args.host)
     endpoints = Endpoints(triton_host, args.http_port, args.grpc_port, args.metrics_port)
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": args.metrics_port}
     preflight.check_ports({"--port": (args.host, args.port)} | {flag: (triton_host, ports[flag]) for flag in ports})

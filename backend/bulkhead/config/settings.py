@@ -46,6 +46,7 @@ class Settings(BaseModel):
     kv_cache_tokens: int | None = Field(None, ge=16)
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enable_prefix_caching: bool = True
+    step_timeout_seconds: float | None = Field(None, ge=1, le=86400)
 
     proposers: tuple[Literal["forced", "ngram"], ...] = ("forced", "ngram")
     draft_model: str | None = None
@@ -80,6 +81,11 @@ class Settings(BaseModel):
             raise ValueError("tensor parallelism is not supported; a model must fit one device")
         return value
 
+    def on_instance(self, kind: str) -> "Settings":
+        """`auto` follows the kind of the Triton instance, so that one for a GPU never quietly runs on the CPU."""
+        device = {"CPU": "cpu", "GPU": "cuda"}.get(kind, "auto")
+        return self.model_copy(update={"device": device}) if self.device == "auto" else self
+
     def renderer(self) -> Renderer:
         """The one renderer of these settings, for the `llm` model, the `render` model and the gateway alike."""
         options = {field.name: getattr(self, field.name) for field in fields(RenderOptions)}
@@ -95,7 +101,7 @@ def load_settings(
     path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
 ) -> Settings:
     """Read a `model.json`. The environment overrides it, and `overrides` both. `warn` logs the ignored keys."""
-    values = _with_paths_resolved(_our_keys(_json_object(_read(path), str(path)), str(path), warn), path.parent)
+    values = _with_paths_resolved(_our_keys(_json_object(read_text(path), str(path)), str(path), warn), path.parent)
     given = with_environment(overrides or {}) if environment else dict(overrides or {})
     outside = _our_keys(given, "settings", warn)
     values = {key: value for key, value in values.items() if given.get(key, value) is not None}  # null is the default
@@ -111,7 +117,7 @@ def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return _json_object(os.environ.get(OVERRIDES_VARIABLE, "").strip() or "{}", OVERRIDES_VARIABLE) | dict(overrides)
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -151,7 +157,7 @@ def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]
         ):
             values[key] = os.path.abspath(found)
     if isinstance(template := values.get("chat_template"), str) and "{" not in template:
-        values["chat_template"] = _read(file := folder / os.path.expanduser(template))
+        values["chat_template"] = read_text(file := folder / os.path.expanduser(template))
         if not values["chat_template"].strip():
             raise ConfigError(f"the chat template {file} is empty")
     return values

@@ -1,1 +1,4 @@
-"""The batched executor. It knows nothing of Triton."""
+"""The batched executor. It knows nothing of Triton.
+
+A request goes: engine -> admission -> requests and masks -> scheduler -> step -> generation.
+"""

@@ -1,6 +1,6 @@
 """The KV cache's blocks: who holds each, and which prefix a full one stands for."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ class BlockContent(NamedTuple):
 
     digest: bytes
     parent: bytes
-    """The hash of the block before it; empty for the first."""
+    """The hash of the block before it; for the first, the prompt's salt."""
     tokens: Sequence[int]
 
 
@@ -46,9 +46,14 @@ class BlockPool:
         same = [ours == theirs for ours, theirs in zip(tokens, self._contents[block].tokens, strict=False)]
         return block, [*same, False].index(False)
 
-    def take(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
+    def can_allocate(self, count: int, cached: Sequence[int] = (), released: Iterable[int] = ()) -> bool:
+        """Whether there is room to hold `cached` and `count` new blocks, were `released` let go first."""
+        freed = {block for block, times in Counter(released).items() if times == self._holders[block]}
+        return count + sum(block in self._idle or block in freed for block in cached) <= self.free + len(freed)
+
+    def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold `cached` and `count` new blocks; or nothing, if there is no room."""
-        if count + sum(block in self._idle for block in cached) > self.free:
+        if not self.can_allocate(count, cached):
             return None
         for block in cached:
             self._idle.pop(block, None)

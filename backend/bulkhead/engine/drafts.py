@@ -9,7 +9,7 @@ from bulkhead.model.batch import Span
 from bulkhead.model.runner import Capacity, DeviceLostError, Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation import model
-from bulkhead.speculation.chain import NO_DRAFT, Budget, Draft, propose
+from bulkhead.speculation.chain import NO_DRAFT, Draft, DraftBudget, propose
 from bulkhead.speculation.policy import DraftPolicy
 
 log = logging.getLogger(__name__)
@@ -25,25 +25,25 @@ class Drafter:
         self._capacity = capacity
         self._draft_runner = draft_runner
 
-    def budget(self, sample: Generation, running: int) -> Budget:
+    def budget(self, generation: Generation, running: int) -> DraftBudget:
         # A busy GPU gains more from running while the masks are filled than from waiting for drafts.
         if self._capacity.asynchronous and running > self._capacity.free_rows // 2:
             return NO_DRAFT
-        return self._policy.budget(_group(sample), running, sample.room)
+        return self._policy.budget(_group(generation), running, generation.room)
 
-    def adopt(self, sample: Generation, draft: Draft) -> None:
-        sample.guesses, sample.draft = draft, list(draft.tokens[: draft.length])
+    def adopt(self, generation: Generation, draft: Draft) -> None:
+        generation.guesses, generation.draft = draft, list(draft.tokens[: draft.length])
 
-    def draft_unguided(self, sample: Generation, chosen: Sequence[int], hint: Sequence[int], running: int) -> None:
-        sample.ngrams.extend(chosen)
-        self.adopt(sample, propose(self.budget(sample, running), sample.ngrams, hint))
+    def draft_unguided(self, generation: Generation, chosen: Sequence[int], hint: Sequence[int], running: int) -> None:
+        generation.ngrams.extend(chosen)
+        self.adopt(generation, propose(self.budget(generation, running), generation.ngrams, hint))
 
-    def score(self, sample: Generation, span: Span, chosen: Sequence[int]) -> None:
+    def score(self, generation: Generation, span: Span, chosen: Sequence[int]) -> None:
         self.drafted += span.sampled - 1
         self.accepted += len(chosen) - 1
-        if sample.guesses.tokens:
-            self._policy.score(_group(sample), sample.guesses, chosen)
-        self.adopt(sample, Draft())
+        if generation.guesses.tokens:
+            self._policy.score(_group(generation), generation.guesses, chosen)
+        self.adopt(generation, Draft())
 
     def copy_block(self, source: int, target: int) -> None:
         if self._draft_runner:
@@ -54,12 +54,14 @@ class Drafter:
         if not self._draft_runner:
             return {}
         spans, lengths = {}, {}
-        for sample, span in ran.items():
-            end = len(sample.tokens) if span.sampled else span.start + len(span.tokens)
-            goes_on = span.sampled and sample.room > 1 and not sample.done and end <= len(span.blocks) * BLOCK_SIZE
+        for generation, span in ran.items():
+            end = len(generation.tokens) if span.sampled else span.start + len(span.tokens)
+            goes_on = (
+                span.sampled and generation.room > 1 and not generation.done and end <= len(span.blocks) * BLOCK_SIZE
+            )
             end -= bool(span.sampled and not goes_on)
-            spans[sample] = Span(sample.tokens[span.start : end], span.start, span.blocks, int(goes_on))
-            lengths[sample] = self._guesses_worth_making(self.budget(sample, running))
+            spans[generation] = Span(generation.tokens[span.start : end], span.start, span.blocks, int(goes_on))
+            lengths[generation] = self._guesses_worth_making(self.budget(generation, running))
         try:
             return model.guess(self._draft_runner, spans, lengths)
         except DeviceLostError:
@@ -69,11 +71,11 @@ class Drafter:
             return {}
 
     @staticmethod
-    def _guesses_worth_making(budget: Budget) -> int:
+    def _guesses_worth_making(budget: DraftBudget) -> int:
         """A guess costs a pass of the draft model, taken to be a third of the target's."""
         rate, worth = budget.rates.get("model", 0), max(budget.threshold, 1 / 3)
         return min(budget.length, sum(rate**depth >= worth for depth in range(1, model.MAX_GUESSES + 1)))
 
 
-def _group(sample: Generation) -> tuple[bool, bool]:
-    return sample.request.guide is not None, sample.params.temperature == 0
+def _group(generation: Generation) -> tuple[bool, bool]:
+    return generation.request.guide is not None, generation.params.temperature == 0

@@ -1,35 +1,42 @@
 """The engine: a thread that steps for as long as there is work, and the thread-safe calls that feed it."""
 
-import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from tokenizers import Tokenizer
 
 from bulkhead.config.settings import Settings
+from bulkhead.engine.admission import Admission
 from bulkhead.engine.drafts import Drafter
-from bulkhead.engine.generation import Generation
+from bulkhead.engine.generation import Generation, GenerationSetup
+from bulkhead.engine.masks import STALL_SECONDS, MaskTracker
 from bulkhead.engine.requests import RequestTracker
-from bulkhead.engine.scheduler import Scheduler
-from bulkhead.engine.step import Stepper
-from bulkhead.errors import BusyError, ConfigError, RequestError, StoppedError
+from bulkhead.engine.scheduler import Scheduler, SchedulerConfig
+from bulkhead.engine.sequence import MaskState
+from bulkhead.engine.step import StepExecutor
+from bulkhead.engine.watchdog import Watchdog
+from bulkhead.errors import ConfigError
 from bulkhead.guides.helper.messages import Setup
 from bulkhead.guides.pool.pool import GuidePool
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.model.runner import Runner
-from bulkhead.protocol.request import Request, Update
+from bulkhead.protocol.request import Request
 from bulkhead.protocol.tokens import TokenTable
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 0.02
-"""How long a step waits for the masks of quick guides, before their samples sit it out."""
+"""How long a step waits for the masks of quick guides, before it goes on without their sequences."""
+_IDLE_BEAT_SECONDS = 0.25
+_JOIN_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Stats:
     generated_tokens: int
     drafted_tokens: int
     accepted_tokens: int
+    slow_guides: int
 
 
 def start_guides(
@@ -76,133 +84,116 @@ class Engine:
     ) -> None:
         capacity = self.capacity = runner.capacity
         self.token_table = TokenTable(tokenizer, capacity.vocabulary, eos_ids)
-        self.stopped: StoppedError | None = None
-        self._limit = capacity.sequences + settings.max_queued_seqs
-        self._submitted = 0
-        self._admission = threading.Lock()
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._unopened: set[Request] = set()
-
+        self.max_sequences = capacity.sequences + settings.max_queued_seqs
         self.guides = guides or start_guides(settings, tokenizer, capacity.vocabulary, eos_ids)
-        speculation = Drafter(settings, capacity, draft_runner)
-        scheduler: Scheduler[Generation] = Scheduler(
-            capacity.blocks, capacity.sequences, settings.enable_prefix_caching, speculation.lookahead
-        )
-        self._ledger: RequestTracker = RequestTracker(
-            scheduler, speculation, self.guides, overlap=capacity.asynchronous
-        )
-        self._executor = Stepper(runner, self._ledger, partial(self._await_masks, in_step=True))
+        self._admission = Admission(self.max_sequences)
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+        self._drafter = drafter = Drafter(settings, capacity, draft_runner)
+        caching, attention_tokens = settings.enable_prefix_caching, capacity.attention_tokens
+        config = SchedulerConfig(capacity.blocks, capacity.sequences, caching, drafter.lookahead, attention_tokens)
+        self._scheduler: Scheduler[Generation] = Scheduler(config)
+        self._masks = masks = MaskTracker(self.guides, overlap=capacity.asynchronous)
+        self._requests = requests = RequestTracker(self._scheduler, drafter, masks, self._admission.emit)
+        self._executor = StepExecutor(runner, self._scheduler, drafter, masks, requests, self._await_masks_in_step)
         quick_helpers = min(4, 1 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
         try:
-            self.guides.connect(lambda answers: self._inbox.put(partial(self._ledger.take, answers)), quick_helpers)
+            self.guides.connect(lambda replies: self._inbox.put(partial(requests.on_masks, replies)), quick_helpers)
         except OSError as error:
             self.guides.close()
             raise ConfigError(str(error)) from error
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        timeout = settings.step_timeout_seconds or capacity.step_timeout_seconds
+        self._watchdog = Watchdog(timeout, partial(self._report_hang, timeout))
         self._thread.start()
+
+    @property
+    def stopped(self) -> bool:
+        return self._admission.stop_reason is not None
+
+    def check_capacity(self, sequences: int = 1) -> None:
+        """Raises StoppedError, or RequestError for more sequences than could ever be open together."""
+        self._admission.check(sequences)
 
     def submit(self, request: Request) -> None:
         """Either raises, or sees to it that `request.emit` gets exactly one final update."""
-        self._check(request)
-        self.check_room(request.params.n)
-        samples = [
-            Generation(request, index, self.token_table, self.capacity.context) for index in range(request.params.n)
-        ]
-        with self._admission:
-            self.check_room(len(samples))
-            self._submitted += len(samples)
-            self._unopened.add(request)
-            self._inbox.put(partial(self._open, request, samples))
-
-    def check_room(self, samples: int) -> None:
-        if self.stopped:
-            raise self.stopped
-        if samples > self._limit:
-            raise RequestError(f"n is {samples}, but this server holds at most {self._limit} sequences")
-        if self._submitted - self._ledger.retired + samples > self._limit:
-            raise BusyError(f"the queue is full ({self._limit} sequences); try again later")
+        self.check_capacity(request.params.n)
+        setup = GenerationSetup(request, self.token_table, self.capacity.context)
+        generations = [Generation(setup, index) for index in range(request.params.n)]
+        add = partial(self._inbox.put, partial(self._requests.add, request, generations))
+        self._admission.admit(request, generations, add, self.cancel)
 
     def cancel(self, request: Request) -> None:
-        self._inbox.put(partial(self._ledger.cancel, request))
+        self._inbox.put(partial(self._requests.cancel, request))
 
     def stats(self) -> Stats:
-        ledger, scheduler = self._ledger, self._ledger.scheduler
+        requests, scheduler = self._requests, self._scheduler
         return Stats(
-            waiting=len(scheduler.waiting),
+            waiting=scheduler.num_waiting,
             running=len(scheduler.running),
             blocks_used=scheduler.pool.size - scheduler.pool.free,
             blocks=scheduler.pool.size,
             matchers=self.guides.matchers,
             preemptions=scheduler.preemptions,
-            prompt_tokens=ledger.prompt_tokens,
-            cached_tokens=ledger.cached_tokens,
-            generated_tokens=ledger.generated_tokens,
-            drafted_tokens=ledger.speculation.drafted,
-            accepted_tokens=ledger.speculation.accepted,
+            prompt_tokens=requests.prompt_tokens,
+            cached_tokens=requests.cached_tokens,
+            generated_tokens=requests.generated_tokens,
+            drafted_tokens=self._drafter.drafted,
+            accepted_tokens=self._drafter.accepted,
+            slow_guides=self.guides.compile_cache.slow_guides,
         )
 
     def stop(self, reason: str = "the server is shutting down") -> None:
         """Fail every open request and every later one."""
-        with self._admission:
-            self.stopped = self.stopped or StoppedError(reason)
+        self._admission.stop(reason)
+        self._watchdog.close()
         self._inbox.put(lambda: None)
 
     def close(self, drain_seconds: float = 0) -> None:
         """Let open requests finish for up to `drain_seconds`, and fail those that remain."""
         deadline = time.monotonic() + drain_seconds
-        while self._submitted > self._ledger.retired and not self.stopped and time.monotonic() < deadline:
+        while len(self._admission) and time.monotonic() < deadline:
             time.sleep(0.02)
         self.stop()
-        self._thread.join()
+        self._thread.join(_JOIN_SECONDS)  # it may hang
         self.guides.close()
-
-    def _check(self, request: Request) -> None:
-        """No value that a client chose may reach the model unchecked."""
-        prompt, params, context = request.prompt, request.params, self.capacity.context
-        if not prompt:
-            raise RequestError("the prompt is empty")
-        if len(prompt) >= context:
-            raise RequestError(f"the prompt has {len(prompt)} tokens, which leaves no room in the context of {context}")
-        banned = [token for word in params.bad_words for tokens in self.token_table.spellings(word) for token in tokens]
-        named: dict[str, Iterable[int]] = {
-            "the prompt": (min(prompt), max(prompt)),
-            "logit_bias": params.logit_bias,
-            "stop_token_ids": params.stop_token_ids,
-            "bad_words": banned,
-        }
-        for name, tokens in named.items():
-            for token in tokens:
-                if not 0 <= token < self.capacity.vocabulary:
-                    raise RequestError(f"{name} has the token id {token}, outside 0 to {self.capacity.vocabulary - 1}")
-
-    def _open(self, request: Request, samples: list[Generation]) -> None:
-        self._unopened.remove(request)
-        self._ledger.open(request, samples)
 
     def _run(self) -> None:
         try:
             while not self.stopped:
-                self._await_masks()
-                if not self._executor.step():
-                    self._inbox.get()()
+                self._read_inbox(MaskState.DUE_BEFORE_STEP)
+                self._masks.mark_stalled()
+                if not self.stopped and not self._executor.step():
+                    self._take(STALL_SECONDS if self._masks.any_in(MaskState.LATE) else _IDLE_BEAT_SECONDS)
         except BaseException as error:
             log.exception("The engine stopped")
             self.stop(f"{type(error).__name__}: {error}")
-        # The ledger may be in any state, so this path relies on as little of it as it can.
-        update = Update(final=True, error=self.stopped)
-        for request in [*self._ledger.requests, *self._unopened]:
-            with contextlib.suppress(Exception):
-                request.emit(update)
 
-    def _await_masks(self, in_step: bool = False) -> None:
-        """Read the inbox. Before a step, wait for masks that come with drafts; inside one, for the rest."""
-        ledger, deadline = self._ledger, time.monotonic() + _PATIENCE_SECONDS
-        if in_step and not ledger.expected:
+    def _await_masks_in_step(self) -> None:
+        self._watchdog.beat()
+        if self._masks.any_in(MaskState.DUE_IN_STEP):
+            self._read_inbox(MaskState.DUE_IN_STEP)
+
+    def _read_inbox(self, due: MaskState) -> None:
+        """Take what has come, and wait briefly for the masks that are `due`."""
+        self._watchdog.beat()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(self._inbox.qsize()):  # no more, or a flood of requests could keep every step from starting
+            self._take(0)
+        while self._masks.any_in(due) and (left := deadline - time.monotonic()) > 0:
+            self._take(left)
+        self._masks.stop_waiting(due)
+        self._requests.flush()
+
+    def _take(self, timeout: float) -> None:
+        try:
+            call = self._inbox.get(timeout=timeout)
+        except queue.Empty:
             return
-        with contextlib.suppress(queue.Empty):
-            while True:
-                waits = any(sample.ready == in_step for sample in ledger.expected)
-                self._inbox.get(timeout=max(0, deadline - time.monotonic()) if waits else 0)()
-                ledger.flush()
-        ledger.expected -= {sample for sample in ledger.expected if sample.ready == in_step}
-        ledger.flush()
+        call()
+        self._requests.flush()
+
+    def _report_hang(self, timeout: float) -> None:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        log.error("The engine's thread hangs at\n%s", "".join(traceback.format_stack(frame)))
+        self.stop(f"a step has hung for {timeout:g} s (step_timeout_seconds)")

@@ -1,59 +1,78 @@
 """One of a request's `n` answers, and the rules that end it."""
 
+import copy
 import secrets
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from bulkhead.engine.detokenizer import Detokenizer
-from bulkhead.engine.scheduler import Sequence
-from bulkhead.guides.pool.handles import MatcherHandle
+from bulkhead.engine.penalties import Penalties
+from bulkhead.engine.sequence import Sequence
+from bulkhead.errors import RequestError
+from bulkhead.guides.pool.handles import MatcherHandle, guide_key
 from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
+from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation.chain import Draft
 from bulkhead.speculation.ngram import Ngrams
 
 
+class GenerationSetup:
+    """What a request's generations have in common. It is checked and built once, off the engine's thread."""
+
+    def __init__(self, request: Request, token_table: TokenTable, context: int) -> None:
+        prompt = request.prompt.token_ids
+        bad_words = [tokens for word in request.params.bad_words for tokens in token_table.spellings(word)]
+        _check(request, [token for word in bad_words for token in word], token_table.size, context)
+        self.request = request
+        self.token_table = token_table
+        self.params = params = _under_guide(request, token_table)
+        self.max_tokens = min(params.max_tokens or context, context - len(prompt))
+        self.eos_ids = frozenset(() if params.ignore_eos else token_table.eos_ids)
+        self.penalties = Penalties(params, prompt, self.eos_ids, bad_words)
+        self.hashes = request.prompt.block_hashes()
+        self.ngrams = Ngrams(() if request.guide else prompt)  # a guided answer's are in its helper
+        self.guide_key = guide_key(request.guide) if request.guide else b""
+
+
 class Generation(Sequence):
-    def __init__(self, request: Request, index: int, token_table: TokenTable, context: int) -> None:
-        super().__init__(list(request.prompt), ready=request.guide is None)
-        params, guide = request.params, request.guide
-        if guide and not guide.free_text:
-            params = replace(params, stop=(), stop_token_ids=())
-        if guide:  # the guide decides where an answer may end, and nothing else ends it early or prolongs it
-            biases = {token: bias for token, bias in params.logit_bias.items() if token not in token_table.eos_ids}
-            params = replace(params, min_tokens=0, ignore_eos=False, logit_bias=biases)
+    def __init__(self, setup: GenerationSetup, index: int) -> None:
+        request, params = setup.request, setup.params
+        super().__init__(
+            request.prompt,
+            setup.max_tokens,
+            request.tenant,
+            params.priority,
+            samples=params.n,
+            sampling_cost=0 if params.logprobs is None else 1,
+            hashes=setup.hashes.copy(),
+        )
         self.request = request
         self.params = params
         self.index = index
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
-        self.limit = min(params.max_tokens or context, context - len(request.prompt))
-        self.eos_ids = frozenset() if params.ignore_eos else frozenset(token_table.eos_ids)
-        self.banned = [tokens for word in params.bad_words for tokens in token_table.spellings(word)]
-        self.counts: Counter[int] = Counter()
-        self.prompt_tokens = frozenset(request.prompt if params.repetition_penalty != 1 else ())
-        self.ngrams = Ngrams(() if guide else request.prompt)  # a guided answer's are in its helper
+        self.eos_ids = setup.eos_ids
+        self.penalties = setup.penalties
+        self.logit_changes = setup.penalties.initial
+        self.ngrams = copy.copy(setup.ngrams)
         self.guesses = Draft()
-        self.cursor: MatcherHandle | None = None
+        self.matcher = request.guide and MatcherHandle(
+            request.guide, setup.guide_key, request.prompt.token_ids, request.tenant, id(request)
+        )
         self.mask_row: int | None = None
         """The first of its masks, one for the next token and one after each draft token; None until they come."""
+        self.has_last_token = False
         self.done = False
+        """A guided answer is done only after its last token has been validated."""
         self.output = Output(index)
         """Not yet emitted."""
         self._stop_token: int | None = None
-        self._text = Detokenizer(token_table, params, params.stop, request.markers)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
-
-    @property
-    def room(self) -> int:
-        return self.limit - self.generated
+        self._text = Detokenizer(setup.token_table, params, params.stop, request.markers)
 
     def append(self, token: int, logprobs: Logprobs | None, may_end: bool) -> FinishReason | None:
         """Take one more token, and say whether it is the last. `may_end`: the guide, if any, is satisfied before it."""
         self.tokens.append(token)
-        self.counts[token] += 1
+        self.logit_changes = self.penalties.after(self.logit_changes, token)
         self.output.token_ids.append(token)
         if logprobs:
             self.output.logprobs.append(logprobs)
@@ -75,3 +94,33 @@ class Generation(Sequence):
     def take_output(self) -> Output:
         output, self.output = self.output, Output(self.index)
         return output
+
+
+def _check(request: Request, banned: list[int], vocabulary: int, context: int) -> None:
+    """No value that a client chose may reach the model unchecked."""
+    prompt, params = request.prompt.token_ids, request.params
+    if not prompt:
+        raise RequestError("the prompt is empty")
+    if len(prompt) >= context:
+        raise RequestError(f"the prompt has {len(prompt)} tokens, which leaves no room in the context of {context}")
+    named: dict[str, Iterable[int]] = {
+        "the prompt": (min(prompt), max(prompt)),
+        "logit_bias": params.logit_bias,
+        "stop_token_ids": params.stop_token_ids,
+        "bad_words": banned,
+    }
+    for name, tokens in named.items():
+        for token in tokens:
+            if not 0 <= token < vocabulary:
+                raise RequestError(f"{name} has the token id {token}, outside 0 to {vocabulary - 1}")
+
+
+def _under_guide(request: Request, token_table: TokenTable) -> SamplingParams:
+    """The guide decides where an answer may end, and nothing else ends it early or prolongs it."""
+    params, guide = request.params, request.guide
+    if not guide:
+        return params
+    if not guide.free_text:
+        params = replace(params, stop=(), stop_token_ids=())
+    biases = {token: bias for token, bias in params.logit_bias.items() if token not in token_table.eos_ids}
+    return replace(params, min_tokens=0, ignore_eos=False, logit_bias=biases)

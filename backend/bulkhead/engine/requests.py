@@ -1,143 +1,119 @@
-"""The open requests, and every way that a sample goes on or ends. Only the engine's thread calls it."""
+"""Every way that a generation goes on or ends. Only the engine's thread calls it."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bulkhead.engine.drafts import Drafter
 from bulkhead.engine.generation import Generation
+from bulkhead.engine.masks import MaskTracker
 from bulkhead.engine.scheduler import Scheduler
 from bulkhead.errors import Failure
-from bulkhead.guides.matcher import has
-from bulkhead.guides.pool.handles import MaskRequest, Masks, MatcherHandle
-from bulkhead.guides.pool.pool import Answers, GuidePool
+from bulkhead.guides.pool.handles import MaskReplies, Masks
 from bulkhead.protocol.request import FinishReason, Request, Update
-
-log = logging.getLogger(__name__)
 
 
 class RequestTracker:
     def __init__(
-        self, scheduler: Scheduler[Generation], speculation: Drafter, guides: GuidePool, overlap: bool
+        self,
+        scheduler: Scheduler[Generation],
+        drafter: Drafter,
+        masks: MaskTracker,
+        emit: Callable[[Request, Update], None],
     ) -> None:
-        """With `overlap`, a sample that needs no draft runs while its mask is being filled."""
-        self.scheduler = scheduler
-        self.speculation = speculation
-        self.masks = guides.masks
-        self.requests: dict[Request, list[Generation]] = {}
-        self.expected: set[Generation] = set()
-        """Those whose masks should come at any moment."""
-        self.retired = self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
-        self._guides = guides
-        self._overlap = overlap
-        self._owners: dict[MatcherHandle, Generation] = {}
-        self._asks: list[MaskRequest] = []
-        self._closed: list[MatcherHandle] = []
-        self._news: dict[Request, None] = {}
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self._scheduler = scheduler
+        self._drafter = drafter
+        self._masks = masks
+        self._emit = emit
+        self._requests: dict[Request, list[Generation]] = {}
+        self._dirty: dict[Request, None] = {}
 
-    def open(self, request: Request, samples: list[Generation]) -> None:
-        self.requests[request] = samples
-        for sample in samples:
-            self.scheduler.add(sample)
-            if request.guide:
-                sample.cursor = MatcherHandle(request.guide, request.prompt)
-                self._owners[sample.cursor] = sample
-            self.proceed(sample, [], None, ())
+    def add(self, request: Request, generations: list[Generation]) -> None:
+        self._requests[request] = generations
+        for generation in generations:
+            self._scheduler.add(generation)
+            self.after_tokens(generation, [], None, ())
 
-    def proceed(self, sample: Generation, chosen: list[int], reason: FinishReason | None, hint: Sequence[int]) -> None:
-        """After `chosen` was appended: end the sample, or get its next draft and masks."""
+    def after_tokens(
+        self, generation: Generation, chosen: list[int], reason: FinishReason | None, hint: Sequence[int]
+    ) -> None:
+        """After `chosen` was appended: end the generation, or get its next draft and masks."""
+        generation.has_last_token = reason is not None
         if chosen:
-            self._news[sample.request] = None
-        running = max(1, len(self.scheduler.running))
-        if sample.cursor:
+            self._dirty[generation.request] = None
+        running = max(1, len(self._scheduler.running))
+        if generation.matcher:
             # Even after its last token: only the helper's validation can make a guided answer finish with "stop".
             if reason == "stop":  # by EOS, or by a stop word in free text; either stands where the guide could end
-                chosen = [*chosen[:-1], min(sample.eos_ids)]
-            budget = self.speculation.budget(sample, running)
-            self._asks.append(MaskRequest(sample.cursor, chosen, budget, hint))
-            sample.mask_row = None
-            sample.ready = self._overlap and sample.cursor.quick and not reason and not budget.length
-            if sample.cursor.quick:
-                self.expected.add(sample)
+                chosen = [*chosen[:-1], min(generation.eos_ids)]
+            self._masks.request(generation, generation.matcher, chosen, self._drafter.budget(generation, running), hint)
         elif reason:
-            self._finish(sample, reason)
+            self._finish(generation, reason)
         else:
-            self.speculation.draft_unguided(sample, chosen, hint, running)
+            self._drafter.draft_unguided(generation, chosen, hint, running)
 
-    def take(self, answers: Answers) -> None:
-        for cursor, answer in answers:
-            if not (sample := self._owners.get(cursor)):
+    def on_masks(self, replies: MaskReplies) -> None:
+        for matcher, reply in replies:
+            if not (generation := self._masks.owner(matcher)):
                 continue
-            self.expected.discard(sample)
-            if not isinstance(answer, Masks):
-                self.fail(sample.request, answer)
-            elif answer.complete or not sample.room:
-                self._finish(sample, "stop" if answer.complete else "length")
+            if not isinstance(reply, Masks):
+                self.fail(generation.request, reply)
+            elif reply.complete or not generation.room:
+                self._finish(generation, "stop" if reply.complete else "length")
             else:
-                sample.mask_row, sample.ready = answer.row, True
-                self.speculation.adopt(sample, answer.draft)
-
-    def may_end(self, sample: Generation, depth: int) -> bool:
-        """Whether the guide, if any, is satisfied after `depth` draft tokens."""
-        if sample.mask_row is None:
-            return True
-        return any(has(self.masks[sample.mask_row + depth], token) for token in sample.eos_ids)
+                self._masks.receive(generation, reply)
+                self._drafter.adopt(generation, reply.draft)
 
     def fail(self, request: Request, error: Failure) -> None:
-        self._abandon(request, Update(final=True, error=error))
+        self._abort(request, Update(final=True, error=error))
 
     def cancel(self, request: Request) -> None:
-        self._abandon(request, Update(final=True, cancelled=True))
+        self._abort(request, Update(final=True, cancelled=True))
 
     def flush(self) -> None:
-        """Send the helpers their asks, and the requests their news."""
-        if self._asks or self._closed:
-            self._guides.send(self._asks, self._closed)
-            self._asks, self._closed = [], []
-        news, self._news = self._news, {}
-        for request in news:
-            samples = self.requests[request]
-            final = all(sample.done for sample in samples)
-            outputs = [
-                sample.take_output() for sample in samples if sample.output.token_ids or sample.output.finish_reason
-            ]
-            if final:
+        """Send the helpers their mask requests, and the requests their new output."""
+        self._masks.flush()
+        dirty, self._dirty = self._dirty, {}
+        for request in dirty:
+            generations = self._requests[request]
+            # A last token waits for its finish reason, so that a stream and a whole answer treat it alike.
+            outputs = tuple(
+                each.take_output()
+                for each in generations
+                if each.output.finish_reason or (each.output.token_ids and not each.has_last_token)
+            )
+            if final := all(generation.done for generation in generations):
                 self._close(request)
-            _emit(request, Update(tuple(outputs), final, cached_tokens=samples[0].cached or 0))
+            if outputs:
+                self._emit(request, Update(outputs, final, cached_tokens=_cached_tokens(generations) or 0))
 
-    def _finish(self, sample: Generation, reason: FinishReason) -> None:
-        sample.finish(reason)
-        self._retire(sample)
-        self._news[sample.request] = None
+    def _finish(self, generation: Generation, reason: FinishReason) -> None:
+        generation.finish(reason)
+        self._retire(generation)
+        self._dirty[generation.request] = None
 
-    def _abandon(self, request: Request, update: Update) -> None:
-        if request not in self.requests:
+    def _abort(self, request: Request, update: Update) -> None:
+        if request not in self._requests:
             return
-        for sample in self.requests[request]:
-            if not sample.done:
-                self._retire(sample)
-        self._news.pop(request, None)
+        for generation in self._requests[request]:
+            if not generation.done:
+                self._retire(generation)
+        self._dirty.pop(request, None)
         self._close(request)
-        _emit(request, update)
+        self._emit(request, update)
 
-    def _retire(self, sample: Generation) -> None:
-        sample.done = True
-        self.scheduler.remove(sample)
-        self.expected.discard(sample)
-        if sample.cursor:
-            del self._owners[sample.cursor]
-            self._closed.append(sample.cursor)
+    def _retire(self, generation: Generation) -> None:
+        generation.done = True
+        self._scheduler.remove(generation)
+        self._masks.close(generation)
 
     def _close(self, request: Request) -> None:
-        samples = self.requests.pop(request)
-        self.retired += len(samples)
-        self.generated_tokens += sum(sample.generated for sample in samples)
-        if samples[0].cached is not None:
-            self.prompt_tokens += len(request.prompt)
-            self.cached_tokens += samples[0].cached
+        generations = self._requests.pop(request)
+        self.generated_tokens += sum(generation.generated for generation in generations)
+        if (cached := _cached_tokens(generations)) is not None:
+            self.prompt_tokens += len(request.prompt.token_ids)
+            self.cached_tokens += cached
 
 
-def _emit(request: Request, update: Update) -> None:
-    try:
-        request.emit(update)
-    except Exception:
-        log.exception("A request's listener failed")
+def _cached_tokens(generations: Sequence[Generation]) -> int | None:
+    """Of the first that ran, from which the others took the prompt."""
+    return min((each.cached for each in generations if each.cached is not None), default=None)

@@ -1,12 +1,16 @@
-"""One step at a time: schedule, run, verify, and tell each request. Only the engine's thread calls it."""
+"""One step: schedule, run, verify, and tell each request. Only the engine's thread calls it."""
 
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
+from bulkhead.engine.drafts import Drafter
 from bulkhead.engine.generation import Generation
+from bulkhead.engine.masks import MaskTracker
 from bulkhead.engine.requests import RequestTracker
 from bulkhead.engine.sampling_batch import sample_rows
-from bulkhead.engine.scheduler import StepPlan
+from bulkhead.engine.scheduler import Scheduler, StepPlan
+from bulkhead.engine.sequence import MaskState
 from bulkhead.errors import Failure, GuideError, InternalError, RequestError
 from bulkhead.model.batch import NOT_FINITE, Batch, Sampled
 from bulkhead.model.runner import DeviceLostError, Runner
@@ -14,12 +18,29 @@ from bulkhead.protocol.request import FinishReason
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Failures = dict[Generation, Failure]
 
-class Stepper:
-    def __init__(self, runner: Runner, ledger: RequestTracker, await_masks: Callable[[], None]) -> None:
+
+class _ModelError(Exception):
+    """The model raised its `__cause__`. Any other exception in a step is a fault of the engine, and stops it."""
+
+
+class StepExecutor:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler[Generation],
+        drafter: Drafter,
+        masks: MaskTracker,
+        requests: RequestTracker,
+        await_masks: Callable[[], None],
+    ) -> None:
         self._runner = runner
-        self._ledger = ledger
-        self._scheduler = ledger.scheduler
+        self._scheduler = scheduler
+        self._drafter = drafter
+        self._masks = masks
+        self._requests = requests
         self._await_masks = await_masks
         self._budget = runner.capacity.batch_tokens
 
@@ -30,84 +51,81 @@ class Stepper:
             return False
         for source, target in self._scheduler.copies:  # once: a retry could find the source overwritten
             self._runner.copy_block(source, target)
-            self._ledger.speculation.copy_block(source, target)
-        for sample in self._run(plan):
-            self._run_alone(sample, plan)
+            self._drafter.copy_block(source, target)
+        for generation in self._run(plan):
+            self._run_alone(generation, plan)
         return True
 
-    def _run_alone(self, sample: Generation, plan: StepPlan[Generation]) -> None:
+    def _run_alone(self, generation: Generation, plan: StepPlan[Generation]) -> None:
         """Only a request that fails again by itself, and without its draft, is to blame."""
-        span = plan[sample]
+        span = plan[generation]
         if drafted := max(0, span.sampled - 1):
             span = span._replace(tokens=span.tokens[:-drafted], sampled=1)
-        if not sample.done:
-            for failure in self._run({sample: span}).values():
-                self._scheduler.distrust(sample)
-                self._ledger.fail(sample.request, failure)
+        if not generation.done:
+            for failure in self._run({generation: span}).values():
+                self._scheduler.distrust(generation)
+                self._requests.fail(generation.request, failure)
 
-    def _run(self, plan: StepPlan[Generation]) -> dict[Generation, Failure]:
-        """Returns the samples that failed, which are left as they were."""
+    def _run(self, plan: StepPlan[Generation]) -> Failures:
+        """Returns the generations that failed, which are left as they were."""
         try:
             sampled = self._compute(plan)
-        except DeviceLostError:
-            raise
-        except MemoryError:
-            return self._shrink(plan)
-        except Exception as error:
-            log.exception("A step of %d sequences failed", len(plan))
-            return dict.fromkeys(plan, InternalError(f"the model failed on this request ({type(error).__name__})"))
+        except _ModelError as failure:
+            if isinstance(error := failure.__cause__, MemoryError):
+                return self._shrink(plan)
+            log.error("A step of %d sequences failed", len(plan), exc_info=error)
+            reason = f"the model failed on this request ({type(error).__name__})"
+            return {generation: InternalError(reason) for generation in plan}
         self._budget = min(self._budget + 1, self._runner.capacity.batch_tokens)
         return self._commit(plan, sampled)
 
     def _compute(self, plan: StepPlan[Generation]) -> Sampled:
-        batch = Batch.of(list(plan.values()))
-        future = self._runner.submit(batch)
-        if not len(batch.sampled):
+        future = _in_model(lambda: self._runner.submit(Batch.of(list(plan.values()))))
+        if not any(span.sampled for span in plan.values()):
             return Sampled([], [], {})
         self._await_masks()
-        return future.result(sample_rows(plan, self._ledger.masks))
+        return _in_model(lambda: future.result(sample_rows(plan, self._masks.rows)))
 
-    def _shrink(self, plan: StepPlan[Generation]) -> dict[Generation, Failure]:
-        """Out of memory: the newest sequence gives way, and steps are smaller for a while."""
+    def _shrink(self, plan: StepPlan[Generation]) -> Failures:
+        """Out of memory: the newest sequence is preempted, and steps are smaller for a while."""
         tokens = sum(len(span.tokens) for span in plan.values())
         log.warning("A step of %d tokens ran out of memory", tokens)
         if tokens == 1:
             return dict.fromkeys(plan, InternalError("out of memory, even for one token of this request alone"))
         self._budget = tokens // 2
-        if len(plan) > 1 and not (newest := list(plan)[-1]).done:
+        if len(plan) > 1 and not (newest := max(plan, key=lambda generation: generation.arrival)).done:
             self._scheduler.preempt(newest)
         return {}
 
-    def _commit(self, plan: StepPlan[Generation], sampled: Sampled) -> dict[Generation, Failure]:
-        failures: dict[Generation, Failure] = {}
+    def _commit(self, plan: StepPlan[Generation], sampled: Sampled) -> Failures:
+        failures: Failures = {}
         chosen: dict[Generation, tuple[list[int], FinishReason | None]] = {}
         ran: StepPlan[Generation] = {}
         end = 0
-        for sample, span in plan.items():
+        for generation, span in plan.items():
             rows, end = range(end, end + span.sampled), end + span.sampled
-            if sample.done:
+            if generation.done:
                 continue
             if not rows:
-                self._scheduler.advance(sample, span.start + len(span.tokens))
-            elif sample.cursor and sample.mask_row is None:
-                sample.ready = False  # its mask is late: the unmasked token is dropped, and it sits out
-                continue
+                self._scheduler.advance(generation, span.start + len(span.tokens))
+            elif generation.mask_state is not MaskState.READY:
+                continue  # its mask is late, so the unmasked token is dropped
             elif sampled.tokens[rows[0]] < 0:
-                failures[sample] = _no_token(sample, sampled.tokens[rows[0]])
+                failures[generation] = _no_token(generation, sampled.tokens[rows[0]])
                 continue
             else:
-                chosen[sample] = self._verify(sample, sampled, rows)
-                self._scheduler.advance(sample, len(sample.tokens) - 1)
-                self._ledger.speculation.score(sample, span, chosen[sample][0])
-            ran[sample] = span
+                chosen[generation] = self._verify(generation, sampled, rows)
+                self._scheduler.advance(generation, len(generation.tokens) - 1)
+                self._drafter.score(generation, span, chosen[generation][0])
+            ran[generation] = span
 
-        hints = self._ledger.speculation.hints(ran, len(self._scheduler.running))
-        for sample, (tokens, reason) in chosen.items():
-            self._ledger.proceed(sample, tokens, reason, hints.get(sample, ()))
-        self._ledger.flush()
+        hints = self._drafter.hints(ran, len(self._scheduler.running))
+        for generation, (tokens, reason) in chosen.items():
+            self._requests.after_tokens(generation, tokens, reason, hints.get(generation, ()))
+        self._requests.flush()
         return failures
 
-    def _verify(self, sample: Generation, sampled: Sampled, rows: range) -> tuple[list[int], FinishReason | None]:
+    def _verify(self, generation: Generation, sampled: Sampled, rows: range) -> tuple[list[int], FinishReason | None]:
         """Take each row's token for as long as the rows before it chose their draft tokens."""
         tokens: list[int] = []
         reason = None
@@ -115,16 +133,25 @@ class Stepper:
             if sampled.tokens[row] < 0:
                 break  # if the fault is real, the next step meets it in its first row
             tokens.append(sampled.tokens[row])
-            reason = sample.append(tokens[-1], sampled.logprobs.get(row), self._ledger.may_end(sample, depth))
+            reason = generation.append(tokens[-1], sampled.logprobs.get(row), self._masks.may_end(generation, depth))
             if reason or not sampled.confirmed[row]:
                 break
         return tokens, reason
 
 
-def _no_token(sample: Generation, code: int) -> Failure:
-    where = f"after {sample.generated} tokens"
+def _in_model(call: Callable[[], T]) -> T:
+    try:
+        return call()
+    except DeviceLostError:
+        raise
+    except Exception as error:
+        raise _ModelError from error
+
+
+def _no_token(generation: Generation, code: int) -> Failure:
+    where = f"after {generation.generated} tokens"
     if code == NOT_FINITE:
         return InternalError(f"the model's logits are NaN or infinite {where}")
-    if sample.cursor:
+    if generation.matcher:
         return GuideError(f"{where}, bad_words bans every token that the guide allows")
     return RequestError(f"{where}, bad_words and min_tokens leave no token to choose")

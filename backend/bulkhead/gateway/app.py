@@ -5,22 +5,26 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from bulkhead.fairness.executor import RenderExecutors
 from bulkhead.gateway.apis import chat, completions, messages
 from bulkhead.gateway.apis.context import Context
-from bulkhead.gateway.http.admission import Admission
-from bulkhead.gateway.http.endpoint import Answer, Endpoint, Handler, HttpRequest, encoded, is_anthropic
+from bulkhead.gateway.http.bodies import BodyReader
+from bulkhead.gateway.http.endpoint import Answer, Endpoint, Handler, HttpRequest
 from bulkhead.gateway.http.failures import HttpError, Json
-from bulkhead.gateway.lanes import Lanes
-from bulkhead.gateway.metrics import Metrics
+from bulkhead.gateway.http.keys import ApiKeys
+from bulkhead.gateway.http.metrics import GatewayMetrics
+from bulkhead.gateway.routing.collector import WorkerCollector
 from bulkhead.gateway.routing.dispatch import Dispatcher
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead.gateway.routing.router import Router
+from bulkhead.protocol.json_text import encoded
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
 
@@ -33,9 +37,11 @@ _POSTS = {
 }
 
 
-def create_app(names: Sequence[str], renderer: Renderer, pool: WorkerPool, admission: Admission) -> FastAPI:
-    metrics = Metrics(pool)
-    context = Context(names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), Lanes())
+def create_app(
+    names: Sequence[str], renderer: Renderer, pool: WorkerPool, keys: ApiKeys, bodies: BodyReader
+) -> Starlette:
+    metrics = GatewayMetrics(WorkerCollector(pool))
+    context = Context(names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), RenderExecutors())
     started = int(time.time())
 
     def card(name: str) -> Json:
@@ -71,19 +77,18 @@ def create_app(names: Sequence[str], renderer: Renderer, pool: WorkerPool, admis
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     def api(method: str, path: str, handler: Handler) -> Route:
-        return Route(path, Endpoint(path, handler, admission, metrics), methods=[method])
+        return Route(path, Endpoint(path, handler, keys, bodies, metrics), methods=[method])
 
     routes = [api("POST", path, partial(handler, context)) for path, handler in _POSTS.items()]
     routes += [api("GET", "/v1/models", models), api("GET", "/v1/models/{model:path}", model)]
-    return FastAPI(
+    return Starlette(
         routes=[*routes, Route("/health", health), Route("/metrics", scrape)],
         exception_handlers={HTTPException: _no_route},
-        openapi_url=None,
     )
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
     path = request.scope["path"]
     http_error = HttpError(error.status_code, "no_such_route", f"{error.detail}: {request.method} {shown(path)}")
-    body = http_error.for_anthropic(None) if is_anthropic(path) else http_error.for_openai()
-    return JSONResponse(body, error.status_code, error.headers)
+    return http_error.response(path, error.headers)

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import uvicorn
 
 from bulkhead.gateway.app import create_app
-from bulkhead.gateway.http.admission import Admission
-from bulkhead.gateway.http.listener import listen
+from bulkhead.gateway.http.bodies import BodyReader
+from bulkhead.gateway.http.keys import ApiKeys
+from bulkhead.gateway.http.listener import LimitedProtocol, listen
+from bulkhead.gateway.http.origins import OriginGuard, is_loopback
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead_render import Renderer
 
@@ -26,7 +28,8 @@ class Options:
     host: str
     port: int
     names: Sequence[str]
-    api_key: str | None
+    api_keys: ApiKeys
+    origins: Sequence[str]
     max_body_bytes: int
 
 
@@ -40,9 +43,11 @@ class _Server(uvicorn.Server):
 async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> AsyncIterator[None]:
     """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
     listener = listen(options.host, options.port, "--port")
+    bodies = BodyReader(options.max_body_bytes, max(1, len(options.api_keys)))
+    app = create_app(options.names, renderer, pool, options.api_keys, bodies)
     config = uvicorn.Config(
-        create_app(options.names, renderer, pool, Admission(options.api_key, options.max_body_bytes)),
-        http="httptools",
+        OriginGuard(app, options.origins, local_only=is_loopback(options.host) and not options.api_keys),
+        http=LimitedProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

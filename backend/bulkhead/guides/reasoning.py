@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bulkhead.guides.matcher import Mask, Matcher, has
 from bulkhead.guides.tokens import TokenMasks, pack, unpack
@@ -18,7 +17,7 @@ MAX_GAP = 8
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     phase: Literal["opening", "thinking", "gap", "answer"]
     seen: bytes = b""
     """The part of `open` or `close` that the text ends with, or the gap so far."""
@@ -26,26 +25,18 @@ class _Place:
     """The matcher that took the token which led here, and so must be rolled back with it."""
 
 
-@lru_cache(maxsize=4)
-def _indents(tokens: TokenMasks) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
-    """For each token: its bytes of leading whitespace, the token for the rest (or -1), and whether it is all blank."""
-    rests = [piece.lstrip() for piece in tokens.pieces]
-    widths = np.array([len(piece) - len(rest) for piece, rest in zip(tokens.pieces, rests, strict=True)])
-    rest_ids = np.array([tokens.by_piece.get(rest, -1) for rest in rests])
-    rest_ids = np.where(widths == 0, np.arange(tokens.size), np.where(tokens.ordinary, rest_ids, -1))
-    return widths, rest_ids, tokens.ordinary & np.array([not rest for rest in rests])
+@lru_cache(maxsize=256)
+def _completing(tokens: TokenMasks, delimiter: bytes, seen: bytes) -> set[int]:
+    """The tokens that hold `delimiter`, or end it after `seen`."""
+    rests = (delimiter[size:] for size in range(1, len(seen) + 1) if seen.endswith(delimiter[:size]))
+    return tokens.containing(delimiter).union(*map(tokens.starting_with, rests))
 
 
 @lru_cache(maxsize=256)
-def _completing(tokens: TokenMasks, delimiter: bytes, seen: bytes) -> list[int]:
-    return [id for id, piece in enumerate(tokens.pieces) if delimiter in seen + piece]
-
-
-@lru_cache(maxsize=256)
-def _continuing(tokens: TokenMasks, rest: bytes) -> list[int]:
-    return [
-        id for id, piece in enumerate(tokens.pieces) if piece and (rest.startswith(piece) or piece.startswith(rest))
-    ]
+def _continuing(tokens: TokenMasks, rest: bytes) -> set[int]:
+    """The tokens that begin `rest`, or begin with it."""
+    starts = tokens.starting_with(rest[:1])
+    return {id for id in starts if rest.startswith(tokens.pieces[id]) or tokens.pieces[id].startswith(rest)}
 
 
 class ReasoningBlock:
@@ -64,7 +55,7 @@ class ReasoningBlock:
         # The output parser drops all whitespace after `close`, so an answer that began with some would lose it.
         first = np.empty_like(tokens.ordinary_mask)
         new_inner().fill_mask(first)
-        self.has_gap = bool((unpack(first)[: tokens.size] & (_indents(tokens)[0] == 0)).any())
+        self.has_gap = bool((unpack(first)[: tokens.size] & (tokens.indents.widths == 0)).any())
         if not self.has_gap and guide.kind != "structural_tag":
             raise GuideError(
                 f"every answer to this {guide.kind} begins with whitespace, which is dropped after reasoning"
@@ -91,7 +82,7 @@ class ReasoningMatcher:
         self._tokens = block.tokens
         self._after = block.new_inner()
         # The start of `open` may also be the start of an answer, so an answer without reasoning has its own matcher.
-        self.places = [_Place("thinking") if block.opened else _Place("opening", inner=block.new_inner())]
+        self.places = [_Position("thinking") if block.opened else _Position("opening", inner=block.new_inner())]
         self.fed: list[int] = []
 
     def accept(self, token: int) -> bool:
@@ -118,14 +109,14 @@ class ReasoningMatcher:
             doubtful = [*_completing(tokens, block.close, place.seen), *block.markers]
         elif place.phase == "gap":
             self._after.fill_mask(mask)
-            widths, rest_ids, blank = _indents(tokens)
+            widths, rest_ids, blank = tokens.indents
             mask[:] = pack((unpack(mask)[rest_ids] & (rest_ids >= 0) | blank) & (widths <= MAX_GAP - len(place.seen)))
         else:
             mask[:] = 0
             if inner := self._guide_at(place):
                 inner.fill_mask(mask)
             if place.phase == "opening":
-                doubtful = _continuing(tokens, block.open[len(place.seen) :])
+                doubtful = [*_continuing(tokens, block.open[len(place.seen) :])]
         for token in doubtful:
             if allowed := self.accept(token):
                 self.rollback(1)
@@ -136,10 +127,10 @@ class ReasoningMatcher:
         place = self.places[-1]
         return (place.inner or self._after).forced_text() if place.phase == "answer" else ""
 
-    def _guide_at(self, place: _Place) -> Matcher | None:
+    def _guide_at(self, place: _Position) -> Matcher | None:
         return place.inner or (self._after if place.phase == "answer" else None)
 
-    def _step(self, place: _Place, token: int) -> tuple[_Place, int] | None:
+    def _step(self, place: _Position, token: int) -> tuple[_Position, int] | None:
         """The place after `token` and the token that an inner matcher took for it, or None if it is not allowed."""
         block, piece = self._block, self._tokens.pieces[token]
         ordinary = bool(self._tokens.ordinary[token])
@@ -153,10 +144,10 @@ class ReasoningMatcher:
             if text.startswith(block.open):
                 return self._think(text[len(block.open) :], token, 0)
             if block.open.startswith(text):
-                return _Place("opening", text, inner if inner and inner.accept(token) else None), token
-        return (_Place("answer", inner=inner), token) if inner and inner.accept(token) else None
+                return _Position("opening", text, inner if inner and inner.accept(token) else None), token
+        return (_Position("answer", inner=inner), token) if inner and inner.accept(token) else None
 
-    def _think(self, text: bytes, token: int, width: int) -> tuple[_Place, int] | None:
+    def _think(self, text: bytes, token: int, width: int) -> tuple[_Position, int] | None:
         close = self._block.close
         _, closed, rest = text.partition(close)
         if closed:
@@ -164,15 +155,15 @@ class ReasoningMatcher:
         matched = next(size for size in range(min(len(text), len(close)), -1, -1) if text.endswith(close[:size]))
         if matched < width and not self._tokens.ordinary[token]:
             return None
-        return _Place("thinking", close[:matched]), token
+        return _Position("thinking", close[:matched]), token
 
-    def _enter(self, gap: bytes, piece: bytes) -> tuple[_Place, int] | None:
+    def _enter(self, gap: bytes, piece: bytes) -> tuple[_Position, int] | None:
         """Go on with `piece`, after `close` and `gap`."""
         rest = piece.lstrip() if self._block.has_gap else piece
         gap += piece[: len(piece) - len(rest)]
         if len(gap) > MAX_GAP:
             return None
         if not rest:
-            return _Place("gap", gap) if self._block.has_gap else _Place("answer"), -1
+            return _Position("gap", gap) if self._block.has_gap else _Position("answer"), -1
         token = self._tokens.by_piece.get(rest, -1)
-        return (_Place("answer", inner=self._after), token) if self._after.accept(token) else None
+        return (_Position("answer", inner=self._after), token) if self._after.accept(token) else None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +30,21 @@ def unpack(mask: Mask) -> NDArray[np.bool_]:
     return np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
 
 
+class Indents(NamedTuple):
+    """For each token."""
+
+    widths: NDArray[np.int64]
+    """Its bytes of leading whitespace."""
+    rest_ids: NDArray[np.int64]
+    """The token for the rest, or -1."""
+    blank: NDArray[np.bool_]
+
+
 class TokenMasks(TokenTable):
-    """The token table, with the sets of tokens that guides need."""
+    """The token table, with the sets of tokens that guides need.
+
+    Every walk over the vocabulary is made here, once, so that no forked helper pays for one.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(Tokenizer.from_str(vocabulary.tokenizer_json), vocabulary.size, vocabulary.eos_ids)
@@ -40,7 +54,35 @@ class TokenMasks(TokenTable):
         self.by_piece = {piece: id for id, piece in enumerate(self.pieces) if self.ordinary[id]}
         self.ordinary_mask = pack(self.ordinary)
         self.eos_mask = self.mask_of(self.eos_ids)
-        self.marking_mask = self.mask_of(id for id, piece in enumerate(self.pieces) if MARK.encode() in piece)
+        self._joined = b"".join(self.pieces)
+        self._ends = np.cumsum([len(piece) for piece in self.pieces])
+        self._starts = np.concatenate([[0], self._ends[:-1]])
+        self.marking_mask = self.mask_of(self.containing(MARK.encode()))
+        self.indents = self._indents()
+
+    def containing(self, text: bytes) -> set[int]:
+        return set(self._find(text)[0].tolist())
+
+    def starting_with(self, text: bytes) -> set[int]:
+        ids, offsets = self._find(text)
+        return set(ids[offsets == 0].tolist())
+
+    def _find(self, text: bytes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each token that holds `text`, and where in the token."""
+        found, at = [], -1
+        while (at := self._joined.find(text, at + 1)) >= 0:
+            found.append(at)
+        places = np.array(found, np.int64)
+        ids = self._ends.searchsorted(places, side="right")
+        inside = places + len(text) <= self._ends[ids]
+        return ids[inside], (places - self._starts[ids])[inside]
+
+    def _indents(self) -> Indents:
+        rests = [piece.lstrip() for piece in self.pieces]
+        widths = self._ends - self._starts - np.array([len(rest) for rest in rests])
+        rest_ids = np.array([self.by_piece.get(rest, -1) for rest in rests])
+        rest_ids = np.where(widths == 0, np.arange(self.size), np.where(self.ordinary, rest_ids, -1))
+        return Indents(widths, rest_ids, self.ordinary & np.array([not rest for rest in rests]))
 
     def mask_of(self, ids: Iterable[int]) -> Mask:
         allowed = np.zeros(self.size, np.bool_)

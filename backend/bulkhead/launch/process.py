@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -28,6 +29,8 @@ def prepare(log_level: str) -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # or one client's 1,024 connections would be all
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("bulkhead").setLevel(log_level.upper())
 

@@ -20,19 +20,28 @@ class ModelDimensions:
     heads: int
     kv_heads: int
     head_size: int
+    layer_weights: int
+    """About how many weights of one layer a token passes through."""
 
     @classmethod
     def of(cls, config: Any) -> "ModelDimensions":
         text = config.get_text_config()
-        heads = text.num_attention_heads
+        heads, hidden = text.num_attention_heads, text.hidden_size
+        inner = getattr(text, "intermediate_size", 4 * hidden) * getattr(text, "num_experts_per_tok", 1)
         return cls(
             vocabulary=text.vocab_size,
             context=text.max_position_embeddings,
             layers=text.num_hidden_layers,
             heads=heads,
             kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-            head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+            head_size=getattr(text, "head_dim", None) or hidden // heads,
+            layer_weights=3 * hidden * (hidden + inner),
         )
+
+    @property
+    def attention_tokens(self) -> int:
+        """As in `Capacity`. A position takes two products for each head, at about half the speed of the dense ones."""
+        return max(1, self.layer_weights // (4 * self.heads * self.head_size))
 
     def block_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size * BLOCK_SIZE * dtype.itemsize

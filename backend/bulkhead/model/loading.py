@@ -41,7 +41,7 @@ def build_runner(model: Any, settings: Settings, device: torch.device) -> Runner
 
 def choose_device(settings: Settings, device_id: int) -> torch.device:
     if settings.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("device is 'cuda', but PyTorch sees no GPU")
+        raise ConfigError("a GPU was asked for, but PyTorch sees none: install its CUDA build, or set device to 'cpu'")
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     if on_gpu and device_id >= torch.cuda.device_count():
         raise ConfigError(f"the instance is on GPU {device_id}, but PyTorch sees only {torch.cuda.device_count()}")

@@ -22,6 +22,10 @@ class Capacity:
     sequences: int
     free_rows: int
     """About how many tokens double the cost of a one-token step. Below it, drafts are nearly free."""
+    attention_tokens: int
+    """About how long a context is when attending to it costs a token as much as the rest of the model does."""
+    step_timeout_seconds: float
+    """A step that takes longer has hung."""
     asynchronous: bool = False
     """Whether `submit` returns while the device works, which leaves the processor to the masks."""
 

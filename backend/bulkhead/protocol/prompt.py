@@ -1,16 +1,35 @@
-"""A prompt's blocks and their hashes."""
+"""A prompt as the prefix cache knows it: its tokens, and all else that decides whether a block can be reused."""
 
 import hashlib
+import json
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 BLOCK_SIZE = 16
 """Tokens in a block of the KV cache. The CPU kernels rely on this value."""
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
-    """Add the hash of each further full block. It covers all earlier blocks, and no client can forge a collision."""
-    for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
-        content = array("i", tokens[start : start + BLOCK_SIZE]).tobytes()
-        hashes.append(hashlib.blake2b((hashes[-1] if hashes else b"") + content, digest_size=16).digest())
-    return hashes
+@dataclass(frozen=True)
+class TokenPrompt:
+    token_ids: Sequence[int]
+    salt: bytes = b""
+    """Stands before the first block in the chain of hashes, so prompts with different salts share nothing."""
+
+    def extend_hashes(self, hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+        """Add the hash of each further full block of `tokens`, which are this prompt and its answer so far.
+
+        A hash covers all earlier blocks, and no client can forge a collision.
+        """
+        for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
+            content = array("i", tokens[start : start + BLOCK_SIZE]).tobytes()
+            hashes.append(hashlib.blake2b((hashes[-1] if hashes else self.salt) + content, digest_size=16).digest())
+        return hashes
+
+    def block_hashes(self) -> list[bytes]:
+        return self.extend_hashes([], self.token_ids)
+
+
+def prefix_salt(key: str, cache_salt: str | None) -> bytes:
+    """From the name of the tenant's key, and the request's own `cache_salt`."""
+    return hashlib.blake2b(json.dumps([key, cache_salt]).encode(), digest_size=16, person=b"salt").digest()

@@ -1,10 +1,12 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from bulkhead.errors import Failure
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render.guide import Guide
 
@@ -43,12 +45,32 @@ class Update:
     cached_tokens: int = 0
 
 
+def merge_outputs(updates: Sequence[Update]) -> list[Output]:
+    """One for each sample that has any, by index."""
+    parts: dict[int, list[Output]] = {}
+    for update in updates:
+        for output in update.outputs:
+            parts.setdefault(output.index, []).append(output)
+    return [
+        Output(
+            index,
+            "".join(part.text for part in parts[index]),
+            [token for part in parts[index] for token in part.token_ids],
+            [logprobs for part in parts[index] for logprobs in part.logprobs],
+            parts[index][-1].finish_reason,
+            parts[index][-1].stop_reason,
+        )
+        for index in sorted(parts)
+    ]
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
-    prompt: list[int]
+    prompt: TokenPrompt
     params: SamplingParams
     emit: Callable[[Update], None]
-    """Called on the engine's thread, so it must not block."""
+    """Called by one thread at a time, usually the engine's, so it must not block."""
     guide: Guide | None = None
     markers: tuple[str, ...] = ()
     """Special tokens that stay in the text."""
+    tenant: Tenant = field(default_factory=Tenant)

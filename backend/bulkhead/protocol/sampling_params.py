@@ -12,6 +12,7 @@ MAX_LOGPROBS = 20
 MAX_WORDS = 64
 MAX_WORD_LENGTH = 256
 MAX_TOKEN_IDS = 4096
+MAX_SALT_LENGTH = 1024
 
 _INT32 = 2**31 - 1
 _INTEGERS = {
@@ -21,6 +22,7 @@ _INTEGERS = {
     "top_k": (-1, _INT32),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "priority": (-(2**63), 2**63 - 1),
 }
 _NUMBERS = {
     "temperature": (0, 100),
@@ -70,6 +72,10 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    priority: int = 0
+    """Among one tenant's requests, the lower goes first."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "SamplingParams":
@@ -105,11 +111,20 @@ def _parse(key: str, value: Any) -> Any:
         return within(as_float(value, key), key, *_NUMBERS[key])
     if key in _FLAGS:
         return as_bool(value, key)
+    if key == "cache_salt":
+        return _salt(value)
     if key == "logit_bias":
         return _biases(value)
     if key == "stop_token_ids":
         return tuple(as_int(token, key) for token in _items(value, key, MAX_TOKEN_IDS))
     return _words(value, key)
+
+
+def _salt(value: Any) -> str:
+    salt = str(value) if type(value) is int else value
+    if not isinstance(salt, str) or not 0 < len(salt) <= MAX_SALT_LENGTH:  # the value is a secret, so it is not shown
+        raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters")
+    return salt
 
 
 def _items(value: Any, name: str, most: int) -> list[Any]:

@@ -38,7 +38,7 @@ class TritonPythonModel:
                 self._excludes_input = as_bool(parameters.get(_EXCLUDE, False), _EXCLUDE)
             except RequestError as error:
                 raise ConfigError(f"{where}: {error.reason}") from None
-        self._links: dict[str, RelayClient] = {}
+        self._relays: dict[str, RelayClient] = {}
         # Triton 2.51 lets go of a BLS response a moment after the call, on a thread without the GIL. Were that the
         # last reference, freeing the response's arrays there would crash the stub.
         self._answers: deque[Any] = deque(maxlen=512)
@@ -46,23 +46,23 @@ class TritonPythonModel:
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once also where the model is not decoupled, so that no request waits for another."""
-        for request in requests:
-            exchange = self._outbox.open(Sender(request), request.request_id())
-            with exchange.guard():
-                inputs = replace(RequestInputs.of(request), dialect=self._dialect, decoupled=self._decoupled)
+        for incoming in requests:
+            request = self._outbox.open(Sender(incoming), incoming.request_id())
+            with request.guard():
+                inputs = replace(RequestInputs.of(incoming), dialect=self._dialect, decoupled=self._decoupled)
                 if inputs.is_stop_order:
-                    self._outbox.cancel_by_id(exchange)
+                    self._outbox.cancel_by_id(request)
                     continue
                 if self._excludes_input:
                     rows = len(inputs.tensors.get("text_input", ())) or 1
                     inputs = replace(inputs, tensors={_EXCLUDE: np.ones(rows, dtype=bool), **inputs.tensors})
-                self._link().forward(inputs, exchange)
+                self._relay().forward(inputs, request)
 
     def finalize(self) -> None:
         self._outbox.close()
         self._answers.clear()
 
-    def _link(self) -> RelayClient:
+    def _relay(self) -> RelayClient:
         """A probe for each request leaves it to Triton to choose the version and the instance."""
         probe = pb_utils.InferenceRequest(
             model_name=self._model,
@@ -74,10 +74,10 @@ class TritonPythonModel:
         if answer.has_error():
             raise StoppedError(answer.error().message().removeprefix(StoppedError.prefix))
         instance = json.loads(pb_utils.get_output_tensor_by_name(answer, "status").as_numpy()[0])["instance"]
-        if instance not in self._links:
-            self._links = {name: link for name, link in self._links.items() if link.alive}
+        if instance not in self._relays:
+            self._relays = {name: relay for name, relay in self._relays.items() if relay.alive}
             try:
-                self._links[instance] = RelayClient(instance)
+                self._relays[instance] = RelayClient(instance)
             except OSError as error:
                 raise StoppedError(f"the model {self._model!r} cannot be reached ({error.strerror})") from None
-        return self._links[instance]
+        return self._relays[instance]

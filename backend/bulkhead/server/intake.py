@@ -1,40 +1,45 @@
 """The threads on which requests are parsed and rendered, so that `execute` can return at once."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 
-from bulkhead.errors import BusyError
-from bulkhead.server.outbox import OpenRequest
+from bulkhead.fairness.executor import RenderExecutors
+from bulkhead.fairness.tenant import openai_user
+from bulkhead.server.open_request import OpenRequest
 from bulkhead.server.tensors import RequestInputs
-
-_LARGE_BYTES = 64 << 10
+from bulkhead_render import ChatRequest, parse_request
 
 
 class Intake:
-    """Requests that may be slow to read have threads of their own, so the others never queue behind them."""
-
-    def __init__(self, handle: Callable[[RequestInputs, OpenRequest], None]) -> None:
+    def __init__(self, handle: Callable[[RequestInputs, ChatRequest | None, OpenRequest], None]) -> None:
         self._handle = handle
-        self._lanes = {slow: ThreadPoolExecutor(4 if slow else 2, "intake") for slow in (False, True)}
-        self._room = {False: threading.Semaphore(4096), True: threading.Semaphore(128)}
+        self._executors = RenderExecutors()
 
-    def submit(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
-        slow = _may_be_slow(inputs)
-        if not self._room[slow].acquire(blocking=False):
-            raise BusyError("too many requests are waiting to be read; try again later")
-        self._lanes[slow].submit(self._run, inputs, exchange, slow)
+    def submit(self, inputs: RequestInputs, request: OpenRequest) -> None:
+        self._queue(inputs, request, partial(self._parse, inputs, request), own_template=False)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.shutdown()
+        self._executors.close()
 
-    def _run(self, inputs: RequestInputs, exchange: OpenRequest, slow: bool) -> None:
-        with exchange.guard():
-            self._handle(inputs, exchange)
-        self._room[slow].release()
+    def _parse(self, inputs: RequestInputs, request: OpenRequest) -> None:
+        body = inputs.text("chat_request")
+        chat = None if body is None else parse_request(body)
+        if chat and not inputs.tenant.user:
+            inputs = replace(inputs, tenant=inputs.tenant._replace(user=openai_user(chat.body)))
+        if chat and chat.chat_template is not None:
+            self._queue(inputs, request, partial(self._handle, inputs, chat, request), own_template=True)
+        else:
+            self._handle(inputs, chat, request)
 
+    def _queue(self, inputs: RequestInputs, request: OpenRequest, work: Callable[[], None], own_template: bool) -> None:
+        def unless_cancelled() -> None:
+            if not request.cancelled:
+                work()
 
-def _may_be_slow(inputs: RequestInputs) -> bool:
-    texts = [b"".join(tensor) for tensor in inputs.tensors.values() if tensor.dtype == object]
-    return any(len(text) > _LARGE_BYTES or b'"chat_template"' in text for text in texts)
+        def report(future: Future[None]) -> None:
+            if error := future.exception():
+                request.fail(error)
+
+        self._executors.submit(inputs.tenant, unless_cancelled, inputs.size, own_template).add_done_callback(report)

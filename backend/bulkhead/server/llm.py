@@ -17,12 +17,14 @@ from bulkhead.server.dialects import tensorrt, vllm
 from bulkhead.server.dialects.vllm_responses import VllmResponder
 from bulkhead.server.intake import Intake
 from bulkhead.server.metrics import EngineMetrics
-from bulkhead.server.outbox import Built, OpenRequest, Outbox
+from bulkhead.server.open_request import Built, OpenRequest, Responder
+from bulkhead.server.outbox import Outbox
 from bulkhead.server.relay import RelayServer
 from bulkhead.server.startup import loading, model_settings
 from bulkhead.server.submission import Submission
 from bulkhead.server.tensors import RequestInputs, Sender, strings
 from bulkhead.system import return_freed_memory
+from bulkhead_render import ChatRequest
 
 _DRAIN_SECONDS = 20
 
@@ -31,8 +33,7 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with loading():
             settings = model_settings(args, warn=True)
-            if settings.device == "auto" and args["model_instance_kind"] == "CPU":
-                settings = settings.model_copy(update={"device": "cpu"})
+            settings = settings.on_instance(args["model_instance_kind"])
             self._settings = settings
             self._renderer = settings.renderer()
             self._engine = start_engine(settings, self._renderer, max(0, int(args["model_instance_device_id"])))
@@ -43,7 +44,7 @@ class TritonPythonModel:
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = EngineMetrics(labels, self._engine, self._outbox)
         self._intake = Intake(self._submit)
-        self._door = RelayServer(self._instance, self._outbox, self._accept)
+        self._relay = RelayServer(self._instance, self._outbox, self._accept)
         if stop_file := os.environ.get(STOP_FILE_VARIABLE):
             threading.Thread(target=self._stop_when_told, args=[stop_file], name="stop-watch", daemon=True).start()
         gc.collect()
@@ -51,10 +52,10 @@ class TritonPythonModel:
         return_freed_memory()
 
     def execute(self, requests: Sequence[Any]) -> None:
-        for request in requests:
-            exchange = self._outbox.open(Sender(request), request.request_id())
-            with exchange.guard():
-                self._accept(RequestInputs.of(request), exchange)
+        for incoming in requests:
+            request = self._outbox.open(Sender(incoming), incoming.request_id())
+            with request.guard():
+                self._accept(RequestInputs.of(incoming), request)
 
     def is_ready(self) -> bool:
         """Triton calls this from 26.03 on."""
@@ -62,7 +63,7 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         """Triton waits for its own requests before it calls this, but not for those of the front models."""
-        self._door.close()
+        self._relay.close()
         self._intake.close()
         self._engine.close(_DRAIN_SECONDS)
         self._outbox.close()
@@ -74,41 +75,41 @@ class TritonPythonModel:
             time.sleep(0.5)
         self._engine.stop()
 
-    def _accept(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
+    def _accept(self, inputs: RequestInputs, request: OpenRequest) -> None:
         if inputs.flag("probe"):
-            self._report_status(exchange)
+            self._report_status(request)
         elif inputs.is_stop_order:
-            self._outbox.cancel_by_id(exchange)
+            self._outbox.cancel_by_id(request)
         else:
-            self._intake.submit(inputs, exchange)
+            self._intake.submit(inputs, request)
 
-    def _submit(self, inputs: RequestInputs, exchange: OpenRequest) -> None:
-        self._engine.check_room(1)
+    def _submit(self, inputs: RequestInputs, chat: ChatRequest | None, request: OpenRequest) -> None:
+        self._engine.check_capacity()
+        responder: Responder
         if inputs.dialect == "tensorrt_llm":
             jobs = tensorrt.decode(inputs, self._renderer, self._engine.token_table)
-            exchange.responses = tensorrt.TensorRTResponder(jobs, inputs).responses
+            responder = tensorrt.TensorRTResponder(jobs, inputs)
         else:
-            jobs = [vllm.decode(inputs, self._renderer)]
-            reply = VllmResponder(jobs[0], inputs, self._model_name, self._engine.token_table)
-            exchange.responses = lambda updates: [reply.tensors(updates)]
-        exchange.stream = jobs[0].stream
-        if exchange.stream and not inputs.decoupled:
+            jobs = [vllm.decode(inputs, chat, self._renderer)]
+            responder = VllmResponder(jobs[0], inputs, self._model_name, self._engine.token_table)
+        if jobs[0].stream and not inputs.decoupled:
             raise RequestError("stream is true, but this model is not decoupled: it gives one response")
         self._adopted += jobs[0].adopted
-        Submission(jobs, exchange, self._engine, self._metrics).submit()
+        request.respond_with(responder, jobs[0].stream)
+        Submission(jobs, request, self._engine, self._metrics).submit(inputs.tenant)
 
-    def _report_status(self, exchange: OpenRequest) -> None:
-        """Triton's own health stays good after a stub dies. An answer to this proves that stub and engine live."""
-        if self._engine.stopped:
-            raise self._engine.stopped
+    def _report_status(self, request: OpenRequest) -> None:
+        """Triton's own health stays good after a stub dies or a step hangs. An answer to this proves that both work."""
+        self._engine.check_capacity()
         status = {
             "model": self._settings.model,
             "served_model_name": self._settings.served_model_name,
             "fingerprint": self._renderer.fingerprint,
             "instance": self._instance,
             "max_model_len": self._engine.capacity.context,
+            "max_sequences": self._engine.max_sequences,
             "senders": len(self._outbox) - 1,
             "adopted_prompts": self._adopted,
             **asdict(self._engine.stats()),
         }
-        exchange.emit(Built(final=True, responses=[{"status": strings(json.dumps(status))}]))
+        request.emit(Built(final=True, responses=[{"status": strings(json.dumps(status))}]))

@@ -30,7 +30,11 @@ _STATS = {
     "cached_tokens": ("bulkhead:cached_prompt_tokens_total", "Prompt tokens found in the prefix cache."),
     "drafted_tokens": ("bulkhead:draft_tokens_total", "Draft tokens verified."),
     "accepted_tokens": ("bulkhead:accepted_draft_tokens_total", "Draft tokens accepted."),
-    "preemptions": ("bulkhead:preemptions_total", "Sequences that gave up their cache blocks to others."),
+    "preemptions": (
+        "bulkhead:preemptions_total",
+        "Sequences that gave up their place and their cache blocks to others.",
+    ),
+    "slow_guides": ("bulkhead:slow_guides_total", "Times that a guide was moved to low priority."),
     "waiting": ("bulkhead:waiting_sequences", "Sequences in the queue."),
     "running": ("bulkhead:running_sequences", "Sequences that hold cache blocks."),
     "blocks_used": ("bulkhead:kv_cache_used_blocks", "KV cache blocks that running sequences hold."),
@@ -138,6 +142,6 @@ class EngineMetrics:
         for _ in range(len(self.finished)):
             for key, observed in self.finished.popleft().observations():
                 self._series[key].observe(observed)
-        compile_seconds = self._engine.guides.planner.compile_seconds
+        compile_seconds = self._engine.guides.compile_cache.compile_seconds
         for _ in range(len(compile_seconds)):
             self._series["compile"].observe(compile_seconds.popleft())

@@ -5,13 +5,12 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from typing import Protocol
 
-from bulkhead.errors import Failure, InternalError, RenderError, RequestError, ServerError
-from bulkhead.protocol.request import Update
+from bulkhead.errors import Failure, RequestError
+from bulkhead.server.open_request import Built, OpenRequest, as_failure
 from bulkhead.server.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -19,6 +18,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = (0.05, 1.0)
 _POLL_SECONDS_EACH = 0.006
 """Steps grow with the batch, and so does the time between looks for cancellations, within those bounds."""
+_POLL_BATCH = 16
 
 
 class Channel(Protocol):
@@ -30,54 +30,6 @@ class Channel(Protocol):
         """None is a cancellation."""
 
     def is_cancelled(self) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Built(Update):
-    """An update that brings its responses with it."""
-
-    responses: Sequence[Tensors] = ()
-
-
-class OpenRequest:
-    """One request, from `execute` to its final response. Any thread may give it updates."""
-
-    def __init__(self, request_id: str, wake: Callable[["OpenRequest"], None]) -> None:
-        self.id = request_id
-        self.arrived = time.monotonic()
-        self.stream = False
-        self.responses: Callable[[Sequence[Update]], Sequence[Tensors]] = _as_built
-        self.cancel: Callable[[], None] | None = None
-        """Set once there is work to cancel."""
-        self.abandoned = False
-        self.updates: deque[Update] = deque()
-        self._wake = wake
-
-    def emit(self, update: Update) -> None:
-        self.updates.append(update)
-        if self.stream or update.final:
-            self._wake(self)
-
-    def fail(self, error: Failure) -> None:
-        self.emit(Update(final=True, error=error))
-
-    def abandon(self) -> None:
-        """If `cancel` is not set yet, the outbox calls it later."""
-        self.abandoned = True
-        if cancel := self.cancel:
-            self.cancel = None
-            cancel()
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Whatever is raised inside ends this request alone."""
-        try:
-            yield
-        except (RenderError, ServerError) as error:
-            self.fail(error)
-        except Exception as error:
-            log.exception("A request could not be read")
-            self.fail(InternalError(f"the request could not be read ({type(error).__name__})"))
 
 
 class Outbox:
@@ -104,7 +56,7 @@ class Outbox:
             raise RequestError("stop needs the id of the request to stop")
         for request in list(self._open):
             if request.id == order.id and request is not order:
-                request.abandon()
+                request.cancel()
         order.emit(Built(final=True, responses=[{}]))
 
     def close(self) -> None:
@@ -114,22 +66,24 @@ class Outbox:
 
     def _run(self) -> None:
         poll_at = 0.0
+        unpolled: list[OpenRequest] = []
         while True:
             with contextlib.suppress(queue.Empty):
-                if not self._deliver(self._woken.get(timeout=max(0, poll_at - time.monotonic()))):
+                if not self._deliver(self._woken.get(timeout=0 if unpolled else max(0, poll_at - time.monotonic()))):
                     return
-            if time.monotonic() >= poll_at:
-                self._poll_cancellations()
+            if unpolled:  # a few at a time, so that a flood of open requests delays no response
+                self._poll_cancellations(unpolled[-_POLL_BATCH:])
+                del unpolled[-_POLL_BATCH:]
+            elif time.monotonic() >= poll_at:
+                unpolled = list(self._open)
                 soonest, latest = _POLL_SECONDS
-                poll_at = time.monotonic() + min(max(_POLL_SECONDS_EACH * len(self._open), soonest), latest)
+                poll_at = time.monotonic() + min(max(_POLL_SECONDS_EACH * len(unpolled), soonest), latest)
 
     def _deliver(self, request: OpenRequest | None) -> bool:
         """Updates that piled up go out together."""
         if request is None:
             return False
-        updates: list[Update] = []
-        while request.updates and not (updates and updates[-1].final):
-            updates.append(request.updates.popleft())
+        updates = request.take_updates()
         if not updates or not (channel := self._open.get(request)):
             return True
         last = updates[-1]
@@ -137,14 +91,15 @@ class Outbox:
             if last.error or last.cancelled:
                 self._fail(request, channel, last.error)
                 return True
+            responses = request.responses(updates)
             if last.final:
                 self._forget(request)
-            channel.send(request.responses(updates), last.final)
-        except Exception as error:
-            log.exception("A response could not be sent")
-            request.abandon()
+            if responses:
+                channel.send(responses, last.final)
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            request.cancel()
             with contextlib.suppress(Exception):
-                self._fail(request, channel, InternalError(f"the response could not be sent ({type(error).__name__})"))
+                self._fail(request, channel, as_failure(error, "the response could not be sent"))
         return True
 
     def _fail(self, request: OpenRequest, channel: Channel, error: Failure | None) -> None:
@@ -157,17 +112,13 @@ class Outbox:
 
     def _forget(self, request: OpenRequest) -> None:
         self._open.pop(request, None)
-        request.cancel = None
+        request.release()
 
-    def _poll_cancellations(self) -> None:
+    def _poll_cancellations(self, requests: list[OpenRequest]) -> None:
         """Only of open requests: the final response frees what Triton's `is_cancelled` reads."""
-        for request in list(self._open):
+        for request in requests:
             try:
-                if request.cancel and (request.abandoned or self._open[request].is_cancelled()):
-                    request.abandon()
+                if not request.cancelled and (channel := self._open.get(request)) and channel.is_cancelled():
+                    request.cancel()
             except Exception:
                 log.exception("A request's cancellation could not be read")
-
-
-def _as_built(updates: Sequence[Update]) -> list[Tensors]:
-    return [tensors for update in updates if isinstance(update, Built) for tensors in update.responses]

@@ -19,7 +19,8 @@ from typing import Any
 
 from bulkhead.errors import Failure, StoppedError
 from bulkhead.protocol.request import Update
-from bulkhead.server.outbox import Built, OpenRequest, Outbox
+from bulkhead.server.open_request import Built, OpenRequest
+from bulkhead.server.outbox import Outbox
 from bulkhead.server.tensors import RequestInputs, Tensors
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
@@ -34,14 +35,13 @@ class RelayClient:
         self._keys = itertools.count()
         self._open: dict[int, OpenRequest] = {}
         self._sending = threading.Lock()
-        threading.Thread(target=self._read, name="link", daemon=True).start()
+        threading.Thread(target=self._read, name="relay", daemon=True).start()
 
     def forward(self, inputs: RequestInputs, request: OpenRequest) -> None:
         key = next(self._keys)
-        request.stream = True  # whatever `llm` sends is ready to go
         self._open[key] = request
         self._send(key, inputs)
-        request.cancel = partial(self._send, key, None)
+        request.on_cancel(partial(self._send, key, None))
         if not self.alive:
             self._fail_all()
 
@@ -69,7 +69,7 @@ class RelayServer:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(_address(instance))
         self._listener.listen()
-        threading.Thread(target=self._listen, name="door", daemon=True).start()
+        threading.Thread(target=self._listen, name="relay", daemon=True).start()
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -82,7 +82,7 @@ class RelayServer:
                     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                     if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
                         connection = Connection(peer.detach())
-                        threading.Thread(target=self._serve, args=[connection], name="door", daemon=True).start()
+                        threading.Thread(target=self._serve, args=[connection], name="relay", daemon=True).start()
 
     def _serve(self, connection: Connection) -> None:
         requests: dict[int, OpenRequest] = {}
@@ -93,13 +93,13 @@ class RelayServer:
                 with request.guard():
                     self._accept(inputs, request)
             elif cancelled := requests.get(key):
-                cancelled.abandon()
+                cancelled.cancel()
         for request in list(requests.values()):
-            request.abandon()
+            request.cancel()
 
 
 class RelayChannel:
-    """The channel of a request that came through the door."""
+    """The channel of a request that came through the relay."""
 
     def __init__(self, connection: Connection, key: int, requests: dict[int, OpenRequest]) -> None:
         self._connection = connection

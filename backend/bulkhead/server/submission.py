@@ -6,49 +6,52 @@ from dataclasses import replace
 from functools import partial
 
 from bulkhead.engine.engine import Engine
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.protocol.prompt import TokenPrompt, prefix_salt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.server.dialects.vllm import Job
 from bulkhead.server.metrics import EngineMetrics, Record
-from bulkhead.server.outbox import OpenRequest
+from bulkhead.server.open_request import OpenRequest
 
 
 class Submission:
-    """Samples are numbered through all the jobs. The exchange ends with the last job, or with the first that fails."""
+    """Samples are numbered through all the jobs. The request ends with the last job, or with the first that fails."""
 
-    def __init__(self, jobs: Sequence[Job], exchange: OpenRequest, engine: Engine, metrics: EngineMetrics) -> None:
+    def __init__(self, jobs: Sequence[Job], origin: OpenRequest, engine: Engine, metrics: EngineMetrics) -> None:
         self._jobs = jobs
-        self._exchange = exchange
+        self._origin = origin
         self._engine = engine
         self._metrics = metrics
         self._requests: list[Request] = []
         self._unfinished = len(jobs)
         self._failed = False
 
-    def submit(self) -> None:
+    def submit(self, tenant: Tenant) -> None:
         requests = self._requests
-        with self._exchange.guard():
+        with self._origin.guard():
+            self._engine.check_capacity(sum(job.params.n for job in self._jobs))
             for job in self._jobs:
                 first_index = sum(request.params.n for request in requests)
                 emit = partial(self._emit, Record(len(job.token_ids), job.params.n), first_index)
-                request = Request(job.token_ids, job.params, emit, job.guide, job.chat.markers if job.chat else ())
+                prompt = TokenPrompt(job.token_ids, prefix_salt(tenant.key, job.params.cache_salt))
+                request = Request(prompt, job.params, emit, job.guide, job.chat.markers if job.chat else (), tenant)
                 self._engine.submit(request)
                 requests.append(request)
         if self._failed or len(requests) < len(self._jobs):
             self._cancel(requests)
         else:
-            self._exchange.cancel = lambda: self._cancel(self._requests)
+            self._origin.on_cancel(lambda: self._cancel(self._requests))
 
     def _cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:
             self._engine.cancel(request)
 
     def _emit(self, record: Record, first_index: int, update: Update) -> None:
-        """On the engine's thread."""
         if update.error or update.cancelled:
             self._failed = True
             self._cancel(self._requests)
         else:
-            record.note(update, time.monotonic() - self._exchange.arrived)
+            record.note(update, time.monotonic() - self._origin.arrived)
             if update.final:
                 self._unfinished -= 1
                 self._metrics.finished.append(record)
@@ -57,4 +60,4 @@ class Submission:
                 update = replace(update, outputs=outputs, final=not self._unfinished)
         if update.final:
             self._requests = []  # each refers back to us, and would keep its prompt until a garbage collection
-        self._exchange.emit(update)
+        self._origin.emit(update)

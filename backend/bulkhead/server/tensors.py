@@ -9,9 +9,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import TIERS, Failure, RequestError
+from bulkhead.fairness.tenant import Tenant, user_name
 from bulkhead_render.inputs import shown
 
 Tensors = dict[str, np.ndarray]
+
+MAX_TENANT_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class RequestInputs:
     tensors: Mapping[str, np.ndarray]
     parameters: Mapping[str, Any]
     wanted: frozenset[str]
+    tenant: Tenant
     dialect: str = "vllm"
     """Or "tensorrt_llm". Like `decoupled`, it comes from the config of the model that was called."""
     decoupled: bool = True
@@ -32,7 +36,14 @@ class RequestInputs:
         parameters = json.loads(request.parameters())
         # /generate sets the request's id from `id`, and passes it on as a parameter too.
         ours = {key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")}
-        return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()))
+        tenant = Tenant(_key_name(ours.pop("tenant", "")), user_name(ours.pop("user", None)))
+        return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()), tenant)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        tensors = (sum(map(len, each)) if each.dtype == object else each.nbytes for each in self.tensors.values())
+        return sum(tensors) + sum(len(value) for value in self.parameters.values() if isinstance(value, str))
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.tensors[name][0]) if name in self.tensors else default
@@ -74,8 +85,14 @@ class Sender:
         return bool(self._sender.is_cancelled())
 
 
-def strings(*texts: str) -> np.ndarray:
-    return np.array([text.encode() for text in texts], dtype=object)
+def _key_name(value: object) -> str:
+    if len(name := str(value)) > MAX_TENANT_LENGTH:
+        raise RequestError(f"tenant has {len(name)} characters; the limit is {MAX_TENANT_LENGTH}")
+    return name
+
+
+def strings(*texts: str | bytes) -> np.ndarray:
+    return np.array([text if isinstance(text, bytes) else text.encode() for text in texts], dtype=object)
 
 
 def response(tensors: Tensors, wanted: frozenset[str]) -> Any:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from bulkhead.speculation.ngram import Ngrams
 
 
-class Budget(NamedTuple):
+class DraftBudget(NamedTuple):
     length: int
     threshold: float
     """A token is worth its row if its chance, with all before it, is at least this."""
@@ -14,7 +14,7 @@ class Budget(NamedTuple):
     """How often each kind of guess is right. A kind that is missing is switched off."""
 
 
-NO_DRAFT = Budget(0, 1.0, {})
+NO_DRAFT = DraftBudget(0, 1.0, {})
 
 
 class Draft(NamedTuple):
@@ -34,7 +34,7 @@ class Walk(Protocol):
     def step(self, token: int) -> None: ...
 
 
-def propose(budget: Budget, ngrams: Ngrams, hint: Sequence[int] = (), walk: Walk | None = None) -> Draft:
+def propose(budget: DraftBudget, ngrams: Ngrams, hint: Sequence[int] = (), walk: Walk | None = None) -> Draft:
     """`hint` is the draft model's continuation."""
     tokens: list[int] = []
     kinds: list[str] = []

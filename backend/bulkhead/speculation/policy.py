@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
-from bulkhead.speculation.chain import Budget, Draft
+from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead.speculation.ngram import LENGTHS
 
 _FIRST_RATES = {
@@ -24,7 +24,7 @@ class DraftPolicy:
         self._rates: defaultdict[Hashable, dict[str, float]] = defaultdict(first.copy)
         self._free_rows = free_rows
 
-    def budget(self, group: Hashable, running: int, room: int) -> Budget:
+    def budget(self, group: Hashable, running: int, room: int) -> DraftBudget:
         """`room` is how many tokens the answer may still have.
 
         A wrong guess wastes a row. A right one saves its sequence a step's bookkeeping, and its share of the step's
@@ -32,7 +32,7 @@ class DraftPolicy:
         """
         fixed = self._free_rows**2 / (self._free_rows + running)
         threshold = 1 / (1 + _BOOKKEEPING_ROWS + fixed / running)
-        return Budget(min(self.max_length, room - 1), threshold, self._rates[group])
+        return DraftBudget(min(self.max_length, room - 1), threshold, self._rates[group])
 
     def score(self, group: Hashable, draft: Draft, chosen: Sequence[int]) -> None:
         """`chosen` ends at the first wrong guess."""

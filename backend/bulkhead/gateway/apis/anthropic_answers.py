@@ -1,11 +1,14 @@
-"""A worker's OpenAI completion or chunks, said again as an Anthropic message or its events."""
+"""An answer's events as an Anthropic message, or as the events of its stream."""
 
 import json
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 
 from bulkhead.gateway.http.failures import Json
+from bulkhead.protocol.answer import AnswerEvent, Finished, Started, Usage
+from bulkhead_render import CallArguments, CallStart, Content, Thought
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
 class MessageWriter:
@@ -13,50 +16,45 @@ class MessageWriter:
         """Anthropic takes cached tokens out of `input_tokens`, but only for a request that has `cache_control`."""
         self._model = model
         self._reports_cache = reports_cache
-        self._started = False
         self._index = -1
         self._open: str | None = None
 
-    def whole(self, completion: Json) -> Json:
-        choice = completion["choices"][0]
-        message, blocks = choice["message"], []
-        if thought := message.get("reasoning"):
-            blocks.append(_thinking(thought))
-        if text := message.get("content"):
-            blocks.append({"type": "text", "text": text})
-        blocks += [_tool_use(call, _input(call["function"]["arguments"])) for call in message.get("tool_calls", ())]
-        return self._message(completion, blocks, self._usage(completion["usage"])) | _ending(choice)
+    def whole(self, events: Sequence[AnswerEvent], usage: Usage | None) -> Json:
+        """What a client would make of the stream."""
+        message: Json = {}
+        blocks: list[tuple[Json, list[str]]] = []
+        for event in self.events(events, usage):
+            if event["type"] == "message_start":
+                message = event["message"]
+            elif event["type"] == "content_block_start":
+                blocks.append((event["content_block"], []))
+            elif event["type"] == "content_block_delta":
+                blocks[-1][1].append(event["delta"][_DELTA_FIELDS[event["delta"]["type"]]])
+            elif event["type"] == "message_delta":
+                message |= event["delta"] | {"usage": event["usage"]}
+        return message | {"content": [_filled(block, "".join(parts)) for block, parts in blocks]}
 
-    def events(self, chunk: Json, prompt_tokens: int) -> Iterator[Json]:
-        if not self._started:
-            self._started = True
-            usage = self._usage({"prompt_tokens": prompt_tokens, "completion_tokens": 0})
-            yield {"type": "message_start", "message": self._message(chunk, [], usage)}
-        for choice in chunk["choices"]:
-            yield from self._deltas(choice["delta"])
-            if choice["finish_reason"]:
-                yield from self._close()
-                yield {"type": "message_delta", "delta": _ending(choice), "usage": self._usage(chunk["usage"])}
-                yield {"type": "message_stop"}
-
-    def _deltas(self, delta: Json) -> Iterator[Json]:
-        calls = delta.get("tool_calls", ())
-        # One chunk may end a call and go on with text. The call's block has to be finished first.
-        for call in calls:
-            if "id" not in call:
-                yield self._delta("input_json_delta", partial_json=call["function"]["arguments"])
-        if thought := delta.get("reasoning"):
-            if self._open != "thinking":
-                yield from self._begin(_thinking(""))
-            yield self._delta("thinking_delta", thinking=thought)
-        if text := delta.get("content"):
-            if self._open != "text":
-                yield from self._begin({"type": "text", "text": ""})
-            yield self._delta("text_delta", text=text)
-        for call in calls:
-            if "id" in call:
-                yield from self._begin(_tool_use(call, {}))
-                yield self._delta("input_json_delta", partial_json=call["function"]["arguments"])
+    def events(self, events: Sequence[AnswerEvent], usage: Usage | None) -> Iterator[Json]:
+        for event in events:
+            match event:
+                case Started(prompt_tokens):
+                    yield {"type": "message_start", "message": self._message(Usage(prompt_tokens, 0, 0))}
+                case Thought(text) if text:
+                    if self._open != "thinking":
+                        yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
+                    yield self._delta("thinking_delta", text)
+                case Content(text) if text:
+                    if self._open != "text":
+                        yield from self._begin({"type": "text", "text": ""})
+                    yield self._delta("text_delta", text)
+                case CallStart(_, call_id, name):
+                    yield from self._begin({"type": "tool_use", "id": call_id, "name": name, "input": {}})
+                case CallArguments(_, text):
+                    yield self._delta("input_json_delta", text)
+                case Finished() if usage:
+                    yield from self._close()
+                    yield {"type": "message_delta", "delta": _ending(event), "usage": self._usage(usage)}
+                    yield {"type": "message_stop"}
 
     def _begin(self, block: Json) -> Iterator[Json]:
         yield from self._close()
@@ -69,47 +67,43 @@ class MessageWriter:
             self._open = None
             yield {"type": "content_block_stop", "index": self._index}
 
-    def _delta(self, kind: str, **content: str) -> Json:
-        return {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, **content}}
+    def _delta(self, kind: str, text: str) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, _DELTA_FIELDS[kind]: text}}
 
-    def _message(self, completion: Json, blocks: list[Json], usage: Json) -> Json:
+    def _message(self, usage: Usage) -> Json:
         return {
-            "id": completion["id"].replace("chatcmpl-", "msg_"),
+            "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
             "model": self._model,
-            "content": blocks,
+            "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": usage,
+            "usage": self._usage(usage),
         }
 
-    def _usage(self, usage: Json) -> Json:
-        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0) if self._reports_cache else 0
+    def _usage(self, usage: Usage) -> Json:
+        cached = usage.cached_tokens if self._reports_cache else 0
         return {
-            "input_tokens": usage["prompt_tokens"] - cached,
+            "input_tokens": usage.prompt_tokens - cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
-            "output_tokens": usage["completion_tokens"],
+            "output_tokens": usage.completion_tokens,
         }
 
 
-def _thinking(text: str) -> Json:
-    return {"type": "thinking", "thinking": text, "signature": ""}
-
-
-def _tool_use(call: Json, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}
-
-
-def _input(arguments: str) -> Json:
+def _filled(block: Json, text: str) -> Json:
+    if block["type"] != "tool_use":
+        return block | {block["type"]: text}
     try:
-        return json.loads(arguments)
+        return block | {"input": json.loads(text)}
     except ValueError:
-        return {}  # max_tokens cut the call, and the stop reason says so
+        return block  # max_tokens cut the call, and the stop reason says so
 
 
-def _ending(choice: Json) -> Json:
-    if choice["finish_reason"] == "stop" and isinstance(choice["stop_reason"], str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": choice["stop_reason"]}
-    return {"stop_reason": _STOP_REASONS[choice["finish_reason"]], "stop_sequence": None}
+def _ending(end: Finished) -> Json:
+    if end.reason == "length":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if not end.called_tools and isinstance(end.stop_reason, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_reason}
+    return {"stop_reason": "tool_use" if end.called_tools else "end_turn", "stop_sequence": None}

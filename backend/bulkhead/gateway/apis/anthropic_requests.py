@@ -13,7 +13,7 @@ _AS_THEY_ARE = (
     *("max_tokens", "temperature", "top_p", "top_k", "stream"),
     # Not Anthropic's, but as useful here as on the chat route.
     *("seed", "min_p", "min_tokens", "ignore_eos", "repetition_penalty", "logit_bias"),
-    *("structured_outputs", "chat_template", "chat_template_kwargs"),
+    *("structured_outputs", "chat_template", "chat_template_kwargs", "priority", "cache_salt"),
 )
 _ROLES = ("user", "assistant", "system")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}

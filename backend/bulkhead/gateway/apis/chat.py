@@ -6,9 +6,10 @@ from contextlib import aclosing
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import Context, flag, wants_usage
-from bulkhead.gateway.http.endpoint import Answer, HttpRequest, encoded, event
+from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
 from bulkhead.gateway.routing.dispatch import only
 from bulkhead.gateway.routing.tensors import OutputTensors
+from bulkhead.protocol.json_text import encoded
 
 DONE = event(b"[DONE]")
 
@@ -19,9 +20,9 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
     except RequestError:
         fields = {}  # it is routed on no ids, and the worker says what is wrong with it
     context.model(fields)
-    stream, usage, own_template = flag(fields, "stream"), wants_usage(fields), bool(fields.get("chat_template"))
+    stream, usage = flag(fields, "stream"), wants_usage(fields)
+    responses = await context.chat(request, request.body, fields)
     del fields  # or each open request would keep its parsed body
-    responses = await context.chat(request, request.body, own_template)
     return _events(responses, usage) if stream else (await only(responses)).string("chat_response")
 
 
@@ -41,7 +42,7 @@ async def render(context: Context, request: HttpRequest) -> Answer:
             }
         )
 
-    return await context.lanes.render(request.body, rendered, bool(fields.get("chat_template")))
+    return await context.render(request, rendered, bool(fields.get("chat_template")))
 
 
 async def _events(responses: AsyncGenerator[OutputTensors, None], with_usage: bool) -> AsyncGenerator[bytes, None]:

@@ -1,33 +1,31 @@
 """`/v1/completions`: OpenAI's plain-text API, spoken to the worker in the tensors of Triton's vLLM backend."""
 
 import asyncio
-import json
-import time
-import uuid
 from array import array
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.chat import DONE
-from bulkhead.gateway.apis.context import Context, flag, wants_usage
-from bulkhead.gateway.http.endpoint import Answer, HttpRequest, encoded, event
+from bulkhead.gateway.apis.completion_answers import COUNTS, ChoiceWriter, WholeAnswer
+from bulkhead.gateway.apis.context import Context, flag, routing_salt, wants_usage
+from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
 from bulkhead.gateway.http.failures import Json
-from bulkhead.gateway.routing.router import Ids
+from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
+from bulkhead.protocol.json_text import encoded, with_field
+from bulkhead.protocol.openai import completion_head
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render.inputs import as_list, shown
 from bulkhead_render.request.guide_fields import request_guide
 
 MAX_PROMPTS = 128
 
-_COUNTS = ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
-
 
 @dataclass(frozen=True)
-class _Job:
+class _Completion:
     prompts: list[str | array]
     settings: bytes
     samples: int
@@ -35,40 +33,33 @@ class _Job:
     echo: bool
 
 
-@dataclass
-class _Choice:
-    echo: str
-    offset: int = 0
-    finished: bool = False
-
-
 async def complete(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request)
-    head = {
-        "id": f"cmpl-{uuid.uuid4().hex}",
-        "object": "text_completion",
-        "created": int(time.time()),
-        "model": context.model(fields),
-    }
+    head = completion_head("cmpl", "text_completion", context.model(fields))
     stream = flag(fields, "stream")
-    job = await context.lanes.read(request.body, lambda: _read(fields))
-    echoes, ids = await context.lanes.render(request.body, lambda: _prepare(job, context))
-    outputs = ["text_output", "finish_reason", *_COUNTS, *["logprobs"] * (job.logprobs is not None)]
+    job = await context.read(request, lambda: _read(fields))
+    context.dispatcher.check_capacity(len(job.prompts) * job.samples)
+    echoes, ids = await context.render(request, lambda: _prepare(job, context, routing_salt(request, fields)))
+    outputs = ["text_output", "finish_reason", *COUNTS, *["logprobs"] * (job.logprobs is not None)]
     shared: InputTensors = {f"return_{name}": True for name in outputs[1:]}
-    shared = {**shared, "sampling_parameters": job.settings, "stream": stream, "exclude_input_in_output": True}
+    # Logprobs come as a stream even for a whole answer, so that no one response takes long to rewrite.
+    in_parts = stream or job.logprobs is not None
+    shared = {**shared, "sampling_parameters": job.settings, "stream": in_parts, "exclude_input_in_output": True}
     calls = [
         context.dispatcher.send(request, {**shared, **_prompt_tensor(prompt)}, outputs, own)
         for prompt, own in zip(job.prompts, ids, strict=True)
     ]
-    writer = _Writer(job, echoes, context.renderer.eos_token_ids)
+    writer = ChoiceWriter(job.samples, job.logprobs is not None, echoes, context.renderer.eos_token_ids)
     if stream:
         return _events(_merged(calls), writer, head, wants_usage(fields))
+    whole = WholeAnswer()
     async with aclosing(_merged(calls)) as responses:
-        choices = [choice async for position, response in responses for choice in writer.choices(position, response)]
-    return encoded(head | {"choices": sorted(choices, key=lambda choice: choice["index"]), "usage": writer.usage()})
+        async for position, response in responses:
+            whole.add(writer.choices(position, response))
+    return b"".join(with_field(head | {"usage": writer.usage()}, "choices", whole.pieces()))
 
 
-def _read(fields: Json) -> _Job:
+def _read(fields: Json) -> _Completion:
     if fields.get("suffix"):
         raise RequestError("suffix is not supported")
     params, echo, prompts = SamplingParams.parse(fields), flag(fields, "echo"), _prompts(fields.get("prompt"))
@@ -81,7 +72,7 @@ def _read(fields: Json) -> _Job:
             "disable_any_whitespace": not guide.any_whitespace,
             "disable_additional_properties": guide.disable_additional_properties,
         }
-    return _Job(prompts, encoded(settings), params.n, params.logprobs, echo)
+    return _Completion(prompts, encoded(settings), params.n, params.logprobs, echo)
 
 
 def _prompts(value: Any) -> list[str | array]:
@@ -101,15 +92,17 @@ def _prompt_tensor(prompt: str | array) -> InputTensors:
     return {"text_input": prompt.encode()} if isinstance(prompt, str) else {"input_ids": prompt}
 
 
-def _prepare(job: _Job, context: Context) -> tuple[list[str], list[Ids | None]]:
+def _prepare(job: _Completion, context: Context, salt: bytes) -> tuple[list[str], list[RoutedPrompt | None]]:
     """For each prompt, the text to echo and the ids to route on."""
-    echoes, ids = [""] * len(job.prompts), list[Ids | None]([None] * len(job.prompts))
+    echoes, ids = [""] * len(job.prompts), list[RoutedPrompt | None]([None] * len(job.prompts))
     for position, prompt in enumerate(job.prompts):
         if job.echo:
             echoes[position] = prompt if isinstance(prompt, str) else context.renderer.tokenizer.decode(prompt.tolist())
         if context.dispatcher.has_choice:
             with suppress(RequestError):
-                ids[position] = Ids.of(context.renderer.encode(prompt) if isinstance(prompt, str) else prompt, True)
+                ids[position] = RoutedPrompt.of(
+                    context.renderer.encode(prompt) if isinstance(prompt, str) else prompt, True, salt
+                )
     return echoes, ids
 
 
@@ -136,63 +129,8 @@ async def _merged(
             await call.aclose()
 
 
-class _Writer:
-    """From the worker's tensors to OpenAI's choices."""
-
-    def __init__(self, job: _Job, echoes: Sequence[str], eos_ids: Collection[int]) -> None:
-        self._job = job
-        self._eos_ids = eos_ids
-        self._choices = [_Choice(echo) for echo in echoes for _ in range(job.samples)]
-        self._counts = dict.fromkeys(_COUNTS, 0)
-
-    def choices(self, position: int, response: OutputTensors) -> list[Json]:
-        for name in _COUNTS if response.final else ("num_output_tokens",):
-            self._counts[name] += response.count(name)
-        texts, reasons = response.strings("text_output"), response.strings("finish_reason")
-        logprobs = response.strings("logprobs") if self._job.logprobs is not None else None
-        choices = []
-        for sample, (text, reason) in enumerate(zip(texts, reasons, strict=True)):
-            choice = self._choices[index := position * self._job.samples + sample]
-            if choice.finished:
-                continue
-            choice.finished = reason != "None"
-            choices.append(
-                {
-                    "index": index,
-                    "text": choice.echo + text,
-                    "logprobs": logprobs and self._logprobs(choice, json.loads(logprobs[sample]), reason),
-                    "finish_reason": reason if choice.finished else None,
-                }
-            )
-            choice.echo = ""
-        return choices
-
-    def usage(self) -> Json:
-        prompt, completion, cached = self._counts.values()
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-
-    def _logprobs(self, choice: _Choice, positions: list[Json], reason: str) -> Json:
-        """At each position the worker lists the chosen token first."""
-        if reason == "stop" and positions and int(next(iter(positions[-1]))) in self._eos_ids:
-            positions.pop()
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for ranked in positions:
-            chosen = next(iter(ranked.values()))
-            table["tokens"].append(chosen["decoded_token"])
-            table["token_logprobs"].append(chosen["logprob"])
-            table["top_logprobs"].append({each["decoded_token"]: each["logprob"] for each in ranked.values()})
-            table["text_offset"].append(choice.offset)
-            choice.offset += len(chosen["decoded_token"])
-        return table
-
-
 async def _events(
-    responses: AsyncGenerator[tuple[int, OutputTensors], None], writer: _Writer, head: Json, with_usage: bool
+    responses: AsyncGenerator[tuple[int, OutputTensors], None], writer: ChoiceWriter, head: Json, with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
         async for position, response in responses:

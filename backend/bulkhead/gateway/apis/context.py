@@ -1,18 +1,24 @@
 """What the routes share."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from bulkhead.errors import RenderError, TemplateError
+from bulkhead.errors import RenderError
+from bulkhead.fairness.executor import LARGE_BYTES, RenderExecutors
+from bulkhead.fairness.tenant import openai_user
 from bulkhead.gateway.http.endpoint import HttpRequest
 from bulkhead.gateway.http.failures import HttpError, Json
-from bulkhead.gateway.lanes import Lanes
 from bulkhead.gateway.routing.dispatch import Dispatcher
-from bulkhead.gateway.routing.router import Ids
-from bulkhead.gateway.routing.tensors import OutputTensors
+from bulkhead.gateway.routing.router import RoutedPrompt
+from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
+from bulkhead.protocol.answer import FORMAT_PARAMETER
+from bulkhead.protocol.prompt import prefix_salt
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import as_bool, as_object, as_text, shown
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,20 @@ class Context:
     """What the model answers to, its main name first."""
     renderer: Renderer
     dispatcher: Dispatcher
-    lanes: Lanes
+    executors: RenderExecutors
 
-    async def fields(self, request: HttpRequest) -> Json:
-        return await self.lanes.read(request.body, lambda: as_object(request.body, "the body"))
+    async def fields(self, request: HttpRequest, user: Callable[[Json], str] = openai_user) -> Json:
+        """The parsed body. From here on, the request's tenant has its user."""
+        fields = await self.read(request, lambda: as_object(request.body, "the body"))
+        request.tenant = request.tenant._replace(user=user(fields))
+        return fields
+
+    async def read(self, request: HttpRequest, work: Callable[[], T]) -> T:
+        """For work that is linear in the body, and for a small one quicker than the trip to a thread."""
+        return await self.render(request, work) if len(request.body) > LARGE_BYTES else work()
+
+    async def render(self, request: HttpRequest, work: Callable[[], T], own_template: bool = False) -> T:
+        return await asyncio.wrap_future(self.executors.submit(request.tenant, work, len(request.body), own_template))
 
     def model(self, fields: Mapping[str, Any]) -> str:
         """There is one model, so a request need not name it."""
@@ -35,29 +51,30 @@ class Context:
         return name
 
     async def chat(
-        self, request: HttpRequest, body: bytes, own_template: bool, count_prompt: bool = False
+        self, request: HttpRequest, body: bytes, fields: Json, as_events: bool = False
     ) -> AsyncGenerator[OutputTensors, None]:
         """A worker's responses to an OpenAI chat body, which goes to it as it is."""
-        if own_template and not self.renderer.options.trust_request_chat_template:  # whatever the workers trust
-            raise TemplateError(
-                "a request may bring its own chat_template only if the server runs with --trust-request-chat-template"
-            )
-        ids = None
+        if own_template := bool(fields.get("chat_template")):
+            self.renderer.options.check_request_template()  # whatever the workers trust
+        prompt = None
         if self.dispatcher.has_choice:
-            ids = await self.lanes.render(body, lambda: self._ids(body), own_template)
-        inputs: dict[str, bytes | bool] = {"chat_request": body}
-        outputs = ["chat_response"]
-        if count_prompt:
-            inputs["return_num_input_tokens"] = True
-            outputs.append("num_input_tokens")
-        return self.dispatcher.send(request, inputs, outputs, ids)
+            salt = routing_salt(request, fields)
+            prompt = await self.render(request, lambda: self._routed_prompt(body, salt), own_template)
+        inputs: InputTensors = {"chat_request": body, **({FORMAT_PARAMETER: "events"} if as_events else {})}
+        return self.dispatcher.send(request, inputs, ["chat_response"], prompt)
 
-    def _ids(self, body: bytes) -> Ids | None:
+    def _routed_prompt(self, body: bytes, salt: bytes) -> RoutedPrompt | None:
         try:
             prompt = self.renderer.count(body)
         except RenderError:
             return None  # the worker has the last word, and its template may be another
-        return Ids.of(prompt.token_ids, prompt.exact)
+        return RoutedPrompt.of(prompt.token_ids, prompt.exact, salt)
+
+
+def routing_salt(request: HttpRequest, fields: Mapping[str, Any]) -> bytes:
+    """As the worker will salt the prompt. Whether `cache_salt` is valid is for the worker to say."""
+    salt = fields.get("cache_salt")
+    return prefix_salt(request.tenant.key, str(salt) if isinstance(salt, str | int) else None)
 
 
 def flag(fields: Mapping[str, Any], name: str) -> bool:

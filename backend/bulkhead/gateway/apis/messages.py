@@ -1,33 +1,37 @@
 """`/v1/messages` and its `/count_tokens`."""
 
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from bulkhead.errors import StoppedError
+from bulkhead.fairness.tenant import user_name
 from bulkhead.gateway.apis.anthropic_answers import MessageWriter
 from bulkhead.gateway.apis.anthropic_requests import chat_body
 from bulkhead.gateway.apis.context import Context, flag
-from bulkhead.gateway.http.endpoint import Answer, HttpRequest, encoded, event
+from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
+from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.dispatch import only
 from bulkhead.gateway.routing.tensors import OutputTensors
+from bulkhead.protocol.answer import AnswerEvent, Usage, read_events
+from bulkhead.protocol.json_text import encoded
 
 
 async def create(context: Context, request: HttpRequest) -> Answer:
-    fields = await context.fields(request)
+    fields = await context.fields(request, _user)
     writer = MessageWriter(context.model(fields), reports_cache=b'"cache_control"' in request.body)
     stream = flag(fields, "stream")
-    body = await context.lanes.read(request.body, lambda: encoded(chat_body(fields)))
-    responses = await context.chat(request, body, bool(fields.get("chat_template")), count_prompt=stream)
+    body = await context.read(request, lambda: encoded(chat_body(fields)))
+    responses = await context.chat(request, body, fields, as_events=True)
     if stream:
         return _events(responses, writer)
-    return encoded(writer.whole(json.loads((await only(responses)).string("chat_response"))))
+    return encoded(writer.whole(*_read(await only(responses))))
 
 
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
-    fields = await context.fields(request)
+    fields = await context.fields(request, _user)
     context.model(fields)
-    prompt = await context.lanes.render(
-        request.body,
+    prompt = await context.render(
+        request,
         lambda: context.renderer.count(chat_body(fields, counting=True)),
         bool(fields.get("chat_template")),
     )
@@ -37,5 +41,16 @@ async def count_tokens(context: Context, request: HttpRequest) -> Answer:
 async def _events(responses: AsyncGenerator[OutputTensors, None], writer: MessageWriter) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
         async for response in responses:
-            events = writer.events(json.loads(response.string("chat_response")), response.count("num_input_tokens"))
-            yield b"".join(event(encoded(each), each["type"]) for each in events)
+            yield b"".join(event(encoded(each), each["type"]) for each in writer.events(*_read(response)))
+
+
+def _read(response: OutputTensors) -> tuple[list[AnswerEvent], Usage | None]:
+    try:
+        return read_events(response.string("chat_response"))
+    except KeyError:
+        raise StoppedError("the worker runs an older release than the gateway; upgrade the workers first") from None
+
+
+def _user(fields: Json) -> str:
+    metadata = fields.get("metadata")
+    return user_name(metadata.get("user_id") if isinstance(metadata, dict) else None)

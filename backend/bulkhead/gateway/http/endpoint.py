@@ -1,31 +1,33 @@
-"""What every API route shares: admission, the request id, disconnects, errors, one log line and the metrics.
+"""What every API route shares: the key, the body, the request id, disconnects, errors, one log line and the metrics.
 
 It is plain ASGI, because the gateway shares its cores with the engine and this is on every request's way.
 """
 
 import asyncio
-import json
 import logging
 import re
 import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from traceback import format_tb
-from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from bulkhead.errors import InternalError, RenderError, ServerError
-from bulkhead.gateway.http.admission import Admission, ClientLeft, Upload
-from bulkhead.gateway.http.failures import HttpError
-from bulkhead.gateway.metrics import Metrics
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.gateway.http.bodies import BodyReader, ClientLeft, Upload
+from bulkhead.gateway.http.failures import HttpError, is_anthropic
+from bulkhead.gateway.http.keys import ApiKeys
+from bulkhead.gateway.http.listener import LINGER_SECONDS
+from bulkhead.gateway.http.metrics import GatewayMetrics
+from bulkhead.protocol.json_text import encoded
 
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,64}")
-_LINGER_SECONDS = 5
+_WRITE_BYTES = 1 << 20
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
@@ -38,6 +40,8 @@ class HttpRequest:
     id: str
     path_parameters: dict[str, str]
     body: bytes = b""
+    tenant: Tenant = field(default_factory=Tenant)
+    """Its user is known once the body has been parsed."""
     # For the log:
     status: int = 499
     error: str = ""
@@ -50,23 +54,18 @@ Answer = bytes | AsyncGenerator[bytes, None]
 Handler = Callable[[HttpRequest], Awaitable[Answer]]
 
 
-def encoded(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
 def event(data: bytes, name: str = "") -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), data) if name else b"data: %b\n\n" % data
 
 
-def is_anthropic(path: str) -> bool:
-    return path.startswith("/v1/messages")
-
-
 class Endpoint:
-    def __init__(self, route: str, handler: Handler, admission: Admission, metrics: Metrics) -> None:
+    def __init__(
+        self, route: str, handler: Handler, keys: ApiKeys, bodies: BodyReader, metrics: GatewayMetrics
+    ) -> None:
         self._route = route
         self._handler = handler
-        self._admission = admission
+        self._keys = keys
+        self._bodies = bodies
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,8 +76,8 @@ class Endpoint:
             given.decode() if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, scope["path_params"]
         )
         try:
-            self._admission.check_key(headers)
-            async with self._admission.body(headers, upload) as request.body:
+            request.tenant = Tenant(self._keys.name(headers))
+            async with self._bodies.body(request.tenant.key, headers, upload) as request.body:
                 await _while_connected(self._answer(request, send, started), receive)
         except ClientLeft:
             request.error = "client_left"
@@ -88,6 +87,7 @@ class Endpoint:
         self._metrics.requests.labels(self._route, request.status, request.error).inc()
         self._metrics.seconds.labels(self._route).observe(seconds)
         details = [
+            request.tenant.key and f"key={request.tenant.key}",
             request.error and f"error={request.error}",
             request.worker and f"worker={request.worker}",
             request.placement,
@@ -98,7 +98,8 @@ class Endpoint:
         answer = await self._handler(request)
         if isinstance(answer, bytes):
             await _start(request, send, 200, [*_JSON, (b"content-length", b"%d" % len(answer))])
-            await _write(send, answer, more=False)
+            for start in range(0, len(answer), _WRITE_BYTES):  # so that the transport never buffers a copy of it all
+                await _write(send, answer[start : start + _WRITE_BYTES], more=start + _WRITE_BYTES < len(answer))
             return
         async with aclosing(answer):
             first = await anext(answer)  # until it is here, an error can still have its own status
@@ -119,9 +120,8 @@ class Endpoint:
         headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_ERROR_HEADERS.get(http_error.status, ())]
         await _start(request, send, http_error.status, headers)
         await _write(send, body)
-        # Most clients read nothing until they have sent everything, and would see a reset in place of the reason.
         with suppress(TimeoutError, ClientLeft):
-            async with asyncio.timeout(_LINGER_SECONDS):
+            async with asyncio.timeout(LINGER_SECONDS):
                 while not upload.complete:
                     await upload.read()
         await _write(send, b"", more=False)

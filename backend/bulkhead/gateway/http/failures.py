@@ -1,6 +1,9 @@
 """Errors as HTTP: the status of each tier, and each API's own body."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from starlette.responses import JSONResponse
 
 from bulkhead.errors import (
     TIERS,
@@ -11,6 +14,7 @@ Json = dict[str, Any]
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -41,3 +45,10 @@ class HttpError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         error: Json = {"type": kind, "message": str(self)} | ({"details": self.details} if self.details else {})
         return {"type": "error", "error": error, "request_id": request_id}
+
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        return JSONResponse(self.for_anthropic(None) if is_anthropic(path) else self.for_openai(), self.status, headers)
+
+
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")

@@ -3,17 +3,17 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from bulkhead.errors import BusyError, ServerError, StoppedError
+from bulkhead.errors import BusyError, ServerError, StoppedError, too_many_sequences
 from bulkhead.gateway.http.endpoint import HttpRequest
-from bulkhead.gateway.metrics import Metrics
+from bulkhead.gateway.http.metrics import GatewayMetrics
 from bulkhead.gateway.routing.pool import WorkerPool
-from bulkhead.gateway.routing.router import Ids, Router
+from bulkhead.gateway.routing.router import RoutedPrompt, Router
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.gateway.routing.worker import Worker
 
 
 class Dispatcher:
-    def __init__(self, pool: WorkerPool, router: Router, metrics: Metrics) -> None:
+    def __init__(self, pool: WorkerPool, router: Router, metrics: GatewayMetrics) -> None:
         self._pool = pool
         self._router = router
         self._metrics = metrics
@@ -23,8 +23,14 @@ class Dispatcher:
         """With one worker, ids could change nothing: rendering here would only add a step."""
         return len(self._pool.workers) > 1
 
+    def check_capacity(self, sequences: int) -> None:
+        """For a request that goes out in parts, each of which a worker would find small enough."""
+        limits = [worker.status.get("max_sequences", sequences) for worker in self._pool.healthy]
+        if limits and sequences > sum(limits):
+            raise too_many_sequences(sequences, sum(limits))
+
     async def send(
-        self, request: HttpRequest, inputs: InputTensors, outputs: Sequence[str], ids: Ids | None
+        self, request: HttpRequest, inputs: InputTensors, outputs: Sequence[str], ids: RoutedPrompt | None
     ) -> AsyncGenerator[OutputTensors, None]:
         failed: tuple[Worker, ServerError] | None = None
         while True:
@@ -32,7 +38,7 @@ class Dispatcher:
             if not workers:
                 raise failed[1] if failed else StoppedError("no worker is healthy; try again later")
             placement = self._router.place(workers, ids)
-            worker, sent = placement.worker, dict(inputs)
+            worker, sent = placement.worker, {**inputs, "tenant": request.tenant.key, "user": request.tenant.user}
             write_back = placement.write_back if "chat_request" in inputs else "not_chat"
             if ids and write_back == "forwarded":
                 # The worker checks the fingerprint again, in case it has restarted since the last probe.

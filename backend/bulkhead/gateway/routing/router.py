@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bulkhead.gateway.routing.worker import Worker
-from bulkhead.protocol.prompt import extend_hashes
+from bulkhead.protocol.prompt import TokenPrompt
 
 BLOCKS_PER_REQUEST = 4
 """The rate of exchange: one more open request weighs as much as this many cached blocks of 16 tokens."""
@@ -17,14 +17,14 @@ WriteBack = Literal["forwarded", "no_ids", "estimate", "other_fingerprint"]
 
 
 @dataclass(frozen=True)
-class Ids:
+class RoutedPrompt:
     tokens: array
     hashes: list[bytes]
     exact: bool
 
     @classmethod
-    def of(cls, token_ids: Sequence[int], exact: bool) -> "Ids":
-        return cls(array("i", token_ids), extend_hashes([], token_ids), exact)
+    def of(cls, token_ids: Sequence[int], exact: bool, salt: bytes = b"") -> "RoutedPrompt":
+        return cls(array("i", token_ids), TokenPrompt(token_ids, salt).block_hashes(), exact)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Router:
         self.fingerprint = fingerprint
         self._turn = 0
 
-    def place(self, workers: Sequence[Worker], ids: Ids | None) -> Placement:
+    def place(self, workers: Sequence[Worker], ids: RoutedPrompt | None) -> Placement:
         """Without ids, by load alone. Equals take turns."""
         self._turn += 1
         first = self._turn % len(workers)
@@ -55,7 +55,7 @@ class Router:
             worker.prefixes.add(ids.hashes)
         return Placement(worker, matches[worker], self._write_back(worker, ids))
 
-    def _write_back(self, worker: Worker, ids: Ids | None) -> WriteBack:
+    def _write_back(self, worker: Worker, ids: RoutedPrompt | None) -> WriteBack:
         if not ids:
             return "no_ids"
         if not ids.exact:

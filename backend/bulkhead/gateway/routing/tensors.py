@@ -5,13 +5,16 @@ from collections.abc import Iterable, Mapping
 
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-InputTensors = Mapping[str, bytes | bool | array]
-"""A string, a flag, or token ids."""
+InputTensors = Mapping[str, bytes | bool | array | str]
+"""A string, a flag or token ids. A `str` goes as a request parameter."""
 
 
 def infer_request(model: str, request_id: str, inputs: InputTensors, outputs: Iterable[str]) -> ModelInferRequest:
     request = ModelInferRequest(model_name=model, id=request_id)
     for name, value in inputs.items():
+        if isinstance(value, str):
+            request.parameters[name].string_param = value
+            continue
         if isinstance(value, bytes):
             datatype, length, raw = "BYTES", 1, len(value).to_bytes(4, "little") + value
         elif isinstance(value, bool):

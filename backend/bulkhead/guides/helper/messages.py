@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bulkhead.fairness.queue import Flow
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.vocabulary import Vocabulary
-from bulkhead.speculation.chain import Budget, Draft
+from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead_render.guide import Guide
 
 
@@ -23,6 +24,11 @@ class Setup:
     cache_bytes: int
     memory_bytes: int
     compiler: str = "bulkhead.guides.compiler:Compiler"
+
+    @property
+    def time_scale(self) -> float:
+        """Compiling and masking walk the vocabulary, so what counts as slow grows with it."""
+        return max(1.0, self.vocabulary.size / 50_000)
 
 
 class Shared:
@@ -58,12 +64,14 @@ class Advance(NamedTuple):
     slot: int
     tokens: Sequence[int]
     """Those chosen since the last time; with `start`, all so far, which rebuilds the matcher."""
-    budget: Budget
+    budget: DraftBudget
     hint: Sequence[int]
     start: Start | None
 
 
 class Close(NamedTuple):
+    """It is carried out at once. An `Advance` of the slot that has not begun is answered with `Failed`."""
+
     slot: int
 
 
@@ -77,8 +85,26 @@ class Advanced(NamedTuple):
 
 
 class Refused(NamedTuple):
+    """The guide is at fault."""
+
+    reason: str
+    lasting: bool = True
+    """Whether it would be refused again, whatever else the helper holds."""
+
+
+class Failed(NamedTuple):
+    """The guide is not at fault."""
+
     reason: str
 
 
 Order = Prepare | Advance | Close
-HelperReply = Prepared | Advanced | Refused
+HelperReply = Prepared | Advanced | Refused | Failed
+
+
+class Envelope(NamedTuple):
+    """Flows take turns, so replies come in any order, each with its order's number."""
+
+    number: int
+    flow: Flow
+    order: Order

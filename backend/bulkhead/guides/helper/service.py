@@ -1,19 +1,29 @@
 """A helper's work: it compiles guides, keeps matchers, drafts, fills masks and validates."""
 
-import pickle
-import socket
 import time
 import traceback
 from collections.abc import Sequence
 from functools import lru_cache
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 import numpy as np
 from cachetools import LRUCache
 
 from bulkhead.errors import GuideError
+from bulkhead.fairness.queue import FairQueue
 from bulkhead.guides.helper import messages
-from bulkhead.guides.helper.messages import Advance, Advanced, Close, HelperReply, Order, Prepare, Prepared, Refused
+from bulkhead.guides.helper.messages import (
+    Advance,
+    Advanced,
+    Close,
+    Envelope,
+    Failed,
+    HelperReply,
+    Prepare,
+    Prepared,
+    Refused,
+)
 from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.speculation.chain import Draft, propose
@@ -36,54 +46,79 @@ class HelperService:
         self._masks = shared.masks.reshape(setup.slots, setup.masks_per_slot, -1)
         self._answers: dict[int, _Answer] = {}
         # An entry counts as at most half the cache, so that one huge guide is kept and not compiled again and again.
-        self._compiled: LRUCache[bytes, CompiledGuide] = LRUCache(
-            setup.cache_bytes, lambda guide: min(max(guide.size(), 1 << 18), setup.cache_bytes // 2)
+        self._compiled: LRUCache[bytes, tuple[CompiledGuide, float]] = LRUCache(
+            setup.cache_bytes, lambda entry: min(max(entry[0].size(), 1 << 18), setup.cache_bytes // 2)
         )
+        self._queue: FairQueue[Envelope] = FairQueue()
+        self._queued_slots: dict[int, int] = {}
+        """The number of each slot's `Advance` that has not begun."""
+        self._replies: list[tuple[int, HelperReply]] = []
 
-    def serve(self, connection: socket.socket) -> None:
-        """Answer each list of orders, in order, until the connection closes."""
-        with connection.makefile("rb") as incoming:
-            while incoming.peek(1):
-                replies: list[HelperReply] = []
-                flushed = time.monotonic()
-                for order in pickle.load(incoming):
-                    if reply := self._carry_out(order):
-                        replies.append(reply)
-                    if time.monotonic() - flushed > _FLUSH_SECONDS:
-                        _send(connection, replies)
-                        replies, flushed = [], time.monotonic()
-                _send(connection, replies)
+    def serve(self, connection: Connection) -> None:
+        """Raises EOFError when the connection closes."""
+        while True:
+            while not self._queue or connection.poll():
+                for envelope in connection.recv():
+                    self._receive(envelope)
+                self._flush(connection)
+            flush_at, tenant = time.monotonic() + _FLUSH_SECONDS, None
+            while self._queue and time.monotonic() < flush_at:
+                number, flow, order = self._queue.pop()
+                if isinstance(order, Advance):
+                    if self._queued_slots.get(order.slot) != number:
+                        continue
+                    del self._queued_slots[order.slot]
+                if flow[:2] != tenant:  # a reply does not wait for another tenant's order, which may be slow
+                    self._flush(connection)
+                    tenant = flow[:2]
+                if not isinstance(order, Close):
+                    self._replies.append((number, self._carry_out(order)))
+            self._flush(connection)
 
-    def _carry_out(self, order: Order) -> HelperReply | None:
+    def _receive(self, envelope: Envelope) -> None:
+        order = envelope.order
         if isinstance(order, Close):
             self._answers.pop(order.slot, None)
-            return None
+            if (number := self._queued_slots.pop(order.slot, None)) is not None:
+                self._replies.append((number, Failed("the answer was closed")))
+            return
+        if isinstance(order, Advance):
+            self._queued_slots[order.slot] = envelope.number
+        self._queue.push(envelope.flow, envelope)
+
+    def _flush(self, connection: Connection) -> None:
+        if self._replies:
+            connection.send(self._replies)
+            self._replies = []
+
+    def _carry_out(self, order: Prepare | Advance) -> HelperReply:
         try:
             return self._prepare(order) if isinstance(order, Prepare) else self._advance(order)
         except GuideError as error:
             return Refused(error.reason)
         except MemoryError:
-            return Refused("the guide needs more memory than guide_memory_mb allows")
+            return Refused("the guide needs more memory than guide_memory_mb allows", lasting=False)
         except Exception as error:
             traceback.print_exc()
-            return Refused(f"the grammar engine failed on this guide ({type(error).__name__}: {shown(str(error))})")
+            return Failed(f"the guide helper failed ({type(error).__name__}: {shown(str(error))})")
 
     def _prepare(self, order: Prepare) -> Prepared:
         plan = self._compiler.prepare(order.guide)
-        started = time.process_time()
-        self._compile(order.key, plan)
-        return Prepared(plan, time.process_time() - started)
+        return Prepared(plan, self._compile(order.key, plan)[1])
 
-    def _compile(self, key: bytes, plan: GuidePlan) -> CompiledGuide:
-        compiled = self._compiled[key] if key in self._compiled else self._compiler.compile(plan)
-        self._compiled[key] = compiled  # weighed again, since masks that were computed on demand make it grow
-        return compiled
+    def _compile(self, key: bytes, plan: GuidePlan) -> tuple[CompiledGuide, float]:
+        """With the processor time that compiling it took, now or earlier."""
+        if not (entry := self._compiled.get(key)):
+            started = time.process_time()
+            entry = self._compiler.compile(plan), time.process_time() - started
+        self._compiled[key] = entry  # weighed again, since masks that were computed on demand make it grow
+        return entry
 
     def _advance(self, order: Advance) -> Advanced:
         self._shared.busy[order.slot] = 1
         try:
             if start := order.start:
-                compiled = self._compile(start.key, start.plan)
+                compiled, _ = self._compile(start.key, start.plan)
                 self._answers[order.slot] = _Answer(self, compiled, start.prompt, self._masks[order.slot])
             started = time.process_time()
             draft = self._answers[order.slot].advance(order)
@@ -135,7 +170,7 @@ class _Answer:
         if self._depth:
             self._matcher.rollback(self._depth)
         if self._depth and self._nothing_but_eos(self._masks[self._depth]):
-            # Nothing is chosen after the last token, so it needs no row; the next ask finds the end, or the dead end.
+            # Nothing is chosen after the last token, so it needs no row; the next order finds the end, or the dead end.
             return draft._replace(length=self._depth - 1)
         return draft
 
@@ -164,9 +199,3 @@ class _Answer:
 
     def _tail(self) -> str:
         return shown(self._service.tokens.join(self._tokens[-8:]).decode(errors="replace"))
-
-
-def _send(connection: socket.socket, replies: list[HelperReply]) -> None:
-    if replies:
-        payload = pickle.dumps(replies)
-        connection.sendall(len(payload).to_bytes(4) + payload)

@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import sys
+from multiprocessing.connection import Connection
 
 import psutil
 
@@ -35,7 +36,7 @@ def main(control: socket.socket, shared_descriptor: str) -> None:
                     control.close()
                     _become_helper(setup.memory_bytes)
                     connection.sendall(os.getpid().to_bytes(4))
-                    service.serve(connection)
+                    service.serve(Connection(connection.detach()))
                 finally:
                     os._exit(0)
 

@@ -1,7 +1,7 @@
 """Tries each new guide in a helper that holds no matchers, and remembers the verdict."""
 
 import asyncio
-import hashlib
+import logging
 import math
 import pickle
 import time
@@ -10,15 +10,21 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from bulkhead.errors import BusyError, GuideError
-from bulkhead.guides.helper.messages import HelperReply, Prepare, Prepared, Refused
+from bulkhead.errors import BusyError, Failure, GuideError, InternalError
+from bulkhead.fairness.queue import FairLock
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.guides.helper.messages import Failed, HelperReply, Prepare, Prepared, Refused, Setup
 from bulkhead.guides.plan import GuidePlan
+from bulkhead.guides.pool.handles import MatcherHandle
 from bulkhead.guides.pool.process import Helper, Lost, Zygote
 from bulkhead.guides.pool.slow_helpers import CPU_SECONDS, SlowHelpers
-from bulkhead_render.guide import Guide
+
+log = logging.getLogger(__name__)
 
 DEADLINE_SECONDS = 18.0
 """Whatever the load, a guide is compiled or refused by then."""
+SLOW_SECONDS = 300.0
+"""After this long, a slow guide is judged again."""
 _QUICK_SECONDS = 0.05
 _QUICK_CHARACTERS = 64 << 10
 _RETRY_SECONDS = 60.0
@@ -28,96 +34,119 @@ _RETRY_SECONDS = 60.0
 class CachedGuide:
     key: bytes
     plan: GuidePlan
-    slow: bool
-    """Its matchers belong in isolation."""
+    slow: bool = False
+    """Its matchers belong in a slow helper."""
     debt: float = 0.0
     """The processor time that its masks took beyond their allowance."""
+    expires: float = math.inf
 
 
 @dataclass
 class _Refusal:
+    tier: type[Failure]
     reason: str
     expires: float = math.inf
 
 
 class CompileCache:
-    def __init__(self, zygote: Zygote, isolation: SlowHelpers, cache_bytes: int) -> None:
+    def __init__(self, setup: Setup, zygote: Zygote, slow_helpers: SlowHelpers) -> None:
         self.compile_seconds: deque[float] = deque(maxlen=4096)
         """For the metrics to take."""
+        self.slow_guides = 0
         self._zygote = zygote
-        self._isolation = isolation
+        self._slow_helpers = slow_helpers
+        self._quick_seconds = _QUICK_SECONDS * setup.time_scale
+        limit = setup.cache_bytes // 4
         self._verdicts: LRUCache[bytes, CachedGuide | _Refusal] = LRUCache(
-            cache_bytes, lambda verdict: min(4096 + len(pickle.dumps(verdict)), cache_bytes)
+            limit, lambda verdict: min(4096 + len(pickle.dumps(verdict)), limit)
         )
-        self._underway: dict[bytes, asyncio.Task[CachedGuide | _Refusal | BusyError]] = {}
-        self._turn = asyncio.Lock()
+        self._underway: dict[bytes, asyncio.Task[CachedGuide | _Refusal]] = {}
+        self._turns = FairLock()
         self._trial: Helper | None = None
 
-    async def entry(self, guide: Guide) -> CachedGuide:
-        key = hashlib.blake2b(repr(guide).encode(), digest_size=16).digest()
-        verdict: CachedGuide | _Refusal | BusyError | None = self._verdicts.get(key)
-        if not verdict or (isinstance(verdict, _Refusal) and verdict.expires < time.monotonic()):
+    async def get(self, matcher: MatcherHandle) -> CachedGuide:
+        verdict = self._verdicts.get(key := matcher.key)
+        if not verdict or verdict.expires <= time.monotonic():
             if key not in self._underway:
-                self._underway[key] = asyncio.create_task(self._judge(Prepare(key, guide)))
+                self._underway[key] = asyncio.create_task(self._judge(Prepare(key, matcher.guide), matcher.tenant))
             verdict = await asyncio.shield(self._underway[key])
-        if isinstance(verdict, CachedGuide):
-            return verdict
-        raise GuideError(verdict.reason) if isinstance(verdict, _Refusal) else verdict
+        if isinstance(verdict, _Refusal):
+            raise verdict.tier(verdict.reason)
+        return verdict
+
+    def mark_slow(self, guide: CachedGuide, why: str) -> None:
+        if not guide.slow:
+            guide.slow, guide.expires = True, time.monotonic() + SLOW_SECONDS
+            self.slow_guides += 1
+            log.info("The %s %s runs at low priority: %s", guide.plan.guide.kind, guide.key.hex()[:8], why)
 
     async def warm_up(self) -> None:
-        async with self._turn:
+        async with self._turns.turn(Tenant()):
             await self._trial_helper()
 
-    async def _judge(self, order: Prepare) -> CachedGuide | _Refusal | BusyError:
-        started, kind = time.monotonic(), order.guide.kind.replace("_", " ")
+    async def _judge(self, order: Prepare, tenant: Tenant) -> CachedGuide | _Refusal:
+        started = time.monotonic()
         reply: HelperReply | Lost
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
-                reply = await self._prepare(order)
+                reply = await self._prepare(order, tenant)
         except TimeoutError:
-            if not self._isolation.holds(order.key):
-                return BusyError("too many slow guides are being compiled")
-            reply = Lost("took too long")
-            (await self._isolation.helper(order.key)).end(str(reply))
+            if not self._slow_helpers.holds(order.key):
+                return _Refusal(BusyError, "too many slow guides are being compiled")
+            (await self._slow_helpers.helper(order.key, tenant)).end(reply := Lost.TOO_SLOW)
         finally:
             del self._underway[order.key]
         self.compile_seconds.append(time.monotonic() - started)
-
-        verdict: CachedGuide | _Refusal
-        if isinstance(reply, Prepared):
-            verdict = CachedGuide(order.key, reply.plan, slow=reply.compile_seconds > _QUICK_SECONDS)
-        elif isinstance(reply, Refused):
-            verdict = _Refusal(reply.reason)
-        else:  # it may have been the load, or bad luck
-            limits = (
-                f"the limits are {CPU_SECONDS:g} s of processor time, {DEADLINE_SECONDS:g} s in all and guide_memory_mb"
-            )
-            verdict = _Refusal(f"compiling the {kind} {reply}; {limits}", time.monotonic() + _RETRY_SECONDS)
+        verdict = self._verdict(order, reply)
         if not (isinstance(verdict, CachedGuide) and verdict.slow):
-            self._isolation.release(order.key)
-        self._verdicts[order.key] = verdict
+            self._slow_helpers.release(order.key)
+        if not isinstance(reply, Failed):
+            self._verdicts[order.key] = verdict
         return verdict
 
-    async def _prepare(self, order: Prepare) -> HelperReply | Lost:
-        """A helper may be lost through no fault of the guide's, so the guide gets a second one."""
-        reply: HelperReply | Lost | None = None
-        if len(order.guide.source) <= _QUICK_CHARACTERS and (first := await self._try_quickly(order)):
-            reply = await first
-        for _ in range(1 if reply else 2):
-            if not reply or (isinstance(reply, Lost) and str(reply) != "took too long"):
-                reply = await _call(await self._isolation.helper(order.key), order)
-        return reply or Lost("crashed")
+    def _verdict(self, order: Prepare, reply: HelperReply | Lost) -> CachedGuide | _Refusal:
+        retry_at = time.monotonic() + _RETRY_SECONDS
+        if isinstance(reply, Prepared):
+            guide = CachedGuide(order.key, reply.plan)
+            if reply.compile_seconds > self._quick_seconds:
+                self.mark_slow(guide, f"compiling it took {reply.compile_seconds:.2f} s")
+            return guide
+        if isinstance(reply, Refused):
+            return _Refusal(GuideError, reply.reason, math.inf if reply.lasting else retry_at)
+        if isinstance(reply, Lost):  # it may have been the load, or bad luck
+            kind = order.guide.kind.replace("_", " ")
+            limits = f"{CPU_SECONDS:g} s of processor time, {DEADLINE_SECONDS:g} s in all and guide_memory_mb"
+            return _Refusal(GuideError, f"compiling the {kind} {reply.value}; the limits are {limits}", retry_at)
+        return _Refusal(InternalError, reply.reason if isinstance(reply, Failed) else "a guide helper's reply is odd")
 
-    async def _try_quickly(self, order: Prepare) -> asyncio.Future[HelperReply | Lost] | None:
+    async def _prepare(self, order: Prepare, tenant: Tenant) -> HelperReply | Lost:
+        """A helper may be lost through no fault of the guide's, so the guide gets a second one."""
+        reply: HelperReply | Lost = Lost.EVICTED
+        if len(order.guide.source) <= _QUICK_CHARACTERS and (first := await self._try_quickly(order, tenant)):
+            reply = await first
+        accidents = 0
+        while isinstance(reply, Lost) and reply is not Lost.TOO_SLOW:
+            if reply is not Lost.EVICTED:
+                accidents += 1
+            if accidents == 2:
+                break
+            reply = await _call(await self._slow_helpers.helper(order.key, tenant), order, tenant)
+        return reply
+
+    async def _try_quickly(self, order: Prepare, tenant: Tenant) -> asyncio.Future[HelperReply | Lost] | None:
         """Work that proves slow goes on at low priority, and the guides behind it get a new helper."""
-        async with self._turn:
+        async with self._turns.turn(tenant):
             helper = await self._trial_helper()
-            reply = _call(helper, order)
-            while not reply.done() and helper.spent <= _QUICK_SECONDS:
-                await asyncio.wait([reply], timeout=0.025)
+            reply = _call(helper, order, tenant)
+            try:
+                while not reply.done() and helper.spent <= self._quick_seconds:
+                    await asyncio.wait([reply], timeout=0.025)
+            except asyncio.CancelledError:  # by the deadline; the next guide must not be blamed for this one's work
+                helper.end()
+                raise
             if not reply.done():
                 self._trial = None
-                if not self._isolation.adopt(order.key, helper):
+                if not self._slow_helpers.adopt(order.key, tenant, helper):
                     helper.end()
                     return None
             return reply
@@ -128,7 +157,7 @@ class CompileCache:
         return self._trial
 
 
-def _call(helper: Helper, order: Prepare) -> asyncio.Future[HelperReply | Lost]:
+def _call(helper: Helper, order: Prepare, tenant: Tenant) -> asyncio.Future[HelperReply | Lost]:
     future: asyncio.Future[HelperReply | Lost] = asyncio.get_running_loop().create_future()
-    helper.send(order, lambda reply: None if future.done() else future.set_result(reply))
+    helper.send(order, (*tenant, 0), lambda reply: None if future.done() else future.set_result(reply))
     return future

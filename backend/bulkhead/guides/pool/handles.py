@@ -1,34 +1,48 @@
-"""The engine's handle on one answer's matcher."""
+"""What the engine and the pool say to each other."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from bulkhead.speculation.chain import Budget, Draft
+from bulkhead.errors import Failure
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead_render.guide import Guide
 
 
-@dataclass(eq=False)
+def guide_key(guide: Guide) -> bytes:
+    return hashlib.blake2b(repr(guide).encode(), digest_size=16).digest()
+
+
+@dataclass(frozen=True, eq=False)
 class MatcherHandle:
+    """Stands for one answer's matcher, whichever helper holds it."""
+
     guide: Guide
+    key: bytes
     prompt: Sequence[int]
-    quick: bool = False
-    """Whether its last masks came from a quick helper, so that the next are worth waiting for."""
-    tokens: list[int] = field(default_factory=list)
-    """The answer so far, from which the matcher can be rebuilt. Only the pool's thread touches it."""
+    tenant: Tenant
+    request: int
+    """The same for all answers of one request, which together get one turn in a helper."""
 
 
 class MaskRequest(NamedTuple):
-    """A cursor has at most one ask open, and each gets one answer: `Masks` or an error."""
+    """A matcher has at most one open, and each gets one reply: `Masks` or an error."""
 
-    cursor: MatcherHandle
+    matcher: MatcherHandle
     tokens: Sequence[int]
-    budget: Budget
+    budget: DraftBudget
     hint: Sequence[int] = ()
 
 
 class Masks(NamedTuple):
     row: int
-    """The first of the masks in `GuidePool.masks`. They stay as they are until the cursor's next ask."""
+    """The first of the masks in `GuidePool.masks`. They stay as they are until the matcher's next request."""
     draft: Draft
     complete: bool
+    quick: bool
+    """Whether the next masks will come from a shared helper."""
+
+
+MaskReplies = list[tuple[MatcherHandle, Masks | Failure]]

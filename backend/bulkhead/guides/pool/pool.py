@@ -1,21 +1,20 @@
-"""Answers the engine's asks from helper processes, on a thread of its own. No call here waits for a helper."""
+"""Gets the engine's masks from helper processes, on a thread of its own. No call here waits for a helper."""
 
 import asyncio
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from bulkhead.errors import BusyError, Failure, GuideError, InternalError
-from bulkhead.guides.helper.messages import Advance, Advanced, Close, HelperReply, Refused, Setup, Shared, Start
+from bulkhead.guides.helper.messages import Advance, Advanced, Close, Failed, HelperReply, Refused, Setup, Shared, Start
 from bulkhead.guides.pool.compile_cache import DEADLINE_SECONDS, CachedGuide, CompileCache
-from bulkhead.guides.pool.handles import MaskRequest, Masks, MatcherHandle
+from bulkhead.guides.pool.handles import MaskReplies, MaskRequest, Masks, MatcherHandle
 from bulkhead.guides.pool.process import Helper, Lost, Zygote
 from bulkhead.guides.pool.slow_helpers import SlowHelpers
 
-Answers = list[tuple[MatcherHandle, Masks | Failure]]
-
+# Each is multiplied by `Setup.time_scale`.
 _QUICK_CPU_SECONDS = 0.25
 """For one order in a shared helper, where it holds up the others."""
 _MASK_ALLOWANCE_SECONDS = 0.003
@@ -23,18 +22,23 @@ _MAX_DEBT_SECONDS = 0.15
 
 
 @dataclass
-class _Seat:
-    """Where a cursor's matcher is."""
-
+class _MatcherState:
     slot: int
-    entry: CachedGuide | None = None
+    tokens: list[int] = field(default_factory=list)
+    """The answer so far, from which the matcher can be rebuilt."""
+    guide: CachedGuide | None = None
     helper: Helper | None = None
     isolated: bool = False
-    asking: bool = False
+    """Whether `helper` is a slow one."""
+    has_open_request: bool = False
     closed: bool = False
     losses: int = 0
-    """How often an isolated helper was lost while it worked on this answer."""
+    """How often a helper was lost while it worked on this answer."""
     placing: asyncio.Task[None] | None = None
+
+    @property
+    def needs_isolation(self) -> bool:
+        return bool(self.losses or (self.guide and self.guide.slow))
 
 
 class GuidePool:
@@ -45,13 +49,13 @@ class GuidePool:
         self._shared = Shared(setup, self._descriptor)
         self.masks = self._shared.masks
         self._zygote = Zygote(setup, self._descriptor)
-        self._isolation = SlowHelpers(self._zygote)
-        self.planner = CompileCache(self._zygote, self._isolation, setup.cache_bytes // 4)
+        self._slow_helpers = SlowHelpers(self._zygote)
+        self.compile_cache = CompileCache(setup, self._zygote, self._slow_helpers)
         self._quick: list[Helper | None] = [None]
         self._forking = asyncio.Lock()
-        self._seats: dict[MatcherHandle, _Seat] = {}
+        self._matchers: dict[MatcherHandle, _MatcherState] = {}
         self._free_slots = list(reversed(range(setup.slots)))
-        self._answers: Answers = []
+        self._replies: MaskReplies = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="guides", daemon=True)
         self._thread.start()
@@ -59,16 +63,16 @@ class GuidePool:
 
     @property
     def matchers(self) -> int:
-        return len(self._seats)
+        return len(self._matchers)
 
-    def connect(self, deliver: Callable[[Answers], None], quick_helpers: int) -> None:
+    def connect(self, deliver: Callable[[MaskReplies], None], quick_helpers: int) -> None:
         """Waits for the first helpers, and raises OSError if there can be none."""
         self._started.result()
         self._deliver = deliver
         self._quick += [None] * (quick_helpers - 1)
 
-    def send(self, asks: Sequence[MaskRequest], closed: Sequence[MatcherHandle]) -> None:
-        self._loop.call_soon_threadsafe(self._receive, asks, closed)
+    def send(self, requests: Sequence[MaskRequest], closed: Sequence[MatcherHandle]) -> None:
+        self._loop.call_soon_threadsafe(self._receive, requests, closed)
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
@@ -78,7 +82,7 @@ class GuidePool:
         os.close(self._descriptor)
 
     async def _warm_up(self) -> None:
-        await self.planner.warm_up()
+        await self.compile_cache.warm_up()
         await self._quick_helper(0)
 
     async def _shut_down(self) -> None:
@@ -88,100 +92,121 @@ class GuidePool:
         await asyncio.gather(*tasks, return_exceptions=True)
         self._zygote.close()
 
-    def _receive(self, asks: Sequence[MaskRequest], closed: Sequence[MatcherHandle]) -> None:
-        for ask in asks:
-            if ask.cursor not in self._seats:
+    def _receive(self, requests: Sequence[MaskRequest], closed: Sequence[MatcherHandle]) -> None:
+        for request in requests:
+            if request.matcher not in self._matchers:
                 if not self._free_slots:
-                    self._answer(ask.cursor, BusyError("too many guided answers are open"))
+                    self._reply(request.matcher, BusyError("too many guided answers are open"))
                     continue
-                self._seats[ask.cursor] = _Seat(self._free_slots.pop())
-            ask.cursor.tokens += ask.tokens
-            self._seats[ask.cursor].asking = True
-            self._dispatch(ask, self._seats[ask.cursor])
-        for cursor in closed:
-            if seat := self._seats.get(cursor):
-                seat.closed = True
-                if seat.placing:
-                    seat.placing.cancel()
-                if seat.placing or not seat.asking:  # else a helper may still write to its slot
-                    self._vacate(cursor, seat)
+                self._matchers[request.matcher] = _MatcherState(self._free_slots.pop())
+            state = self._matchers[request.matcher]
+            state.tokens += request.tokens
+            state.has_open_request = True
+            self._dispatch(request, state)
+        for matcher in closed:
+            if matcher in self._matchers:
+                self._close_matcher(matcher, self._matchers[matcher])
 
-    def _dispatch(self, ask: MaskRequest, seat: _Seat) -> None:
-        if seat.helper and seat.entry and seat.helper.alive and seat.isolated == seat.entry.slow:
-            order = Advance(seat.slot, ask.tokens, ask.budget, ask.hint, None)
-            seat.helper.send(order, partial(self._replied, ask, seat))
+    def _close_matcher(self, matcher: MatcherHandle, state: _MatcherState) -> None:
+        state.closed = True
+        if state.placing:
+            state.placing.cancel()
+        if state.placing or not state.has_open_request:
+            self._vacate(matcher, state)
+        elif state.helper:  # it may still write to the slot, which is freed once it replies
+            state.helper.send(Close(state.slot))
+
+    def _dispatch(self, request: MaskRequest, state: _MatcherState) -> None:
+        if state.helper and state.helper.alive and state.isolated == state.needs_isolation:
+            self._advance(state.helper, request, state, None)
         else:
-            self._leave_helper(seat)
-            ask.cursor.quick = False
-            seat.placing = self._loop.create_task(self._place(ask, seat))
+            self._leave_helper(state)
+            state.placing = self._loop.create_task(self._place(request, state))
 
-    async def _place(self, ask: MaskRequest, seat: _Seat) -> None:
-        """Build the cursor's matcher in the helper where it belongs, by replaying its tokens."""
-        deadline = self._loop.time() + DEADLINE_SECONDS + 1
+    async def _place(self, request: MaskRequest, state: _MatcherState) -> None:
+        """Build the matcher in the helper where it belongs, by replaying its tokens."""
+        deadline, matcher = self._loop.time() + DEADLINE_SECONDS + 1, request.matcher
         try:
-            entry = seat.entry = seat.entry or await self.planner.entry(ask.cursor.guide)
-            seat.isolated = entry.slow
+            guide = state.guide = state.guide or await self.compile_cache.get(matcher)
+            state.isolated = state.needs_isolation
             async with asyncio.timeout_at(deadline):
-                helper = await (self._isolation.helper(entry.key) if entry.slow else self._quick_helper(seat.slot))
-        except (GuideError, BusyError) as error:
-            self._conclude(ask, seat, error)
+                if state.isolated:
+                    helper = await self._slow_helpers.helper(guide.key, matcher.tenant)
+                else:
+                    helper = await self._quick_helper(state.slot)
+        except (GuideError, BusyError, InternalError) as error:
+            self._conclude(request, state, error)
         except TimeoutError:
-            self._conclude(ask, seat, BusyError("too many slow guides are in use"))
+            self._conclude(request, state, BusyError("too many slow guides are in use"))
         except Exception as error:
-            self._conclude(ask, seat, InternalError(f"the guide helpers failed: {error}"))
+            self._conclude(request, state, InternalError(f"the guide helpers failed: {error}"))
         else:
-            seat.helper, seat.placing = helper, None
+            state.helper, state.placing = helper, None
             helper.answers += 1
-            start = Start(entry.key, entry.plan, ask.cursor.prompt)
-            order = Advance(seat.slot, ask.cursor.tokens, ask.budget, ask.hint, start)
-            helper.send(order, partial(self._replied, ask, seat))
+            self._advance(helper, request, state, Start(guide.key, guide.plan, matcher.prompt))
 
-    def _replied(self, ask: MaskRequest, seat: _Seat, reply: HelperReply | Lost) -> None:
-        entry, suspect = seat.entry, bool(self._shared.busy[seat.slot])
-        self._shared.busy[seat.slot] = 0
-        if seat.closed or not entry:
-            self._vacate(ask.cursor, seat)
+    def _advance(self, helper: Helper, request: MaskRequest, state: _MatcherState, start: Start | None) -> None:
+        order = Advance(state.slot, state.tokens if start else request.tokens, request.budget, request.hint, start)
+        helper.send(order, (*request.matcher.tenant, request.matcher.request), partial(self._replied, request, state))
+
+    def _replied(self, request: MaskRequest, state: _MatcherState, reply: HelperReply | Lost) -> None:
+        guide, was_at_work = state.guide, bool(self._shared.busy[state.slot])
+        self._shared.busy[state.slot] = 0
+        if state.closed or not guide:
+            self._vacate(request.matcher, state)
         elif isinstance(reply, Advanced):
-            allowance = _MASK_ALLOWANCE_SECONDS * (1 + reply.draft.length)
-            entry.debt = max(0.0, entry.debt + reply.seconds - allowance)
-            entry.slow |= entry.debt > _MAX_DEBT_SECONDS
-            ask.cursor.quick = not entry.slow
-            self._conclude(ask, seat, Masks(seat.slot * self._setup.masks_per_slot, reply.draft, reply.complete))
+            self._charge(guide, reply)
+            row = state.slot * self._setup.masks_per_slot
+            self._conclude(request, state, Masks(row, reply.draft, reply.complete, not state.needs_isolation))
         elif isinstance(reply, Refused):
-            self._conclude(ask, seat, GuideError(reply.reason))
+            self._conclude(request, state, GuideError(reply.reason))
+        elif isinstance(reply, Failed):
+            self._conclude(request, state, InternalError(reply.reason))
+        elif isinstance(reply, Lost) and reply is not Lost.EVICTED and was_at_work:
+            self._suspect(request, state, guide, reply)
         else:
-            # Being at work when a shared helper was lost proves nothing: the suspect is tried again, alone.
-            seat.losses += suspect and seat.isolated
-            entry.slow |= suspect
-            if suspect and seat.isolated and (seat.losses > 1 or str(reply) == "took too long"):
-                where = f"after {len(ask.cursor.tokens)} tokens"
-                self._conclude(ask, seat, GuideError(f"following or validating the guide {reply} {where}"))
-            else:
-                self._dispatch(ask, seat)
+            self._dispatch(request, state)
 
-    def _conclude(self, ask: MaskRequest, seat: _Seat, answer: Masks | Failure) -> None:
-        seat.asking, seat.placing = False, None
-        self._answer(ask.cursor, answer)
+    def _charge(self, guide: CachedGuide, reply: Advanced) -> None:
+        allowance = _MASK_ALLOWANCE_SECONDS * self._setup.time_scale * (1 + reply.draft.length)
+        guide.debt = max(0.0, guide.debt + reply.seconds - allowance)
+        if guide.debt > _MAX_DEBT_SECONDS * self._setup.time_scale:
+            self.compile_cache.mark_slow(guide, f"its masks took {guide.debt:.2f} s more than their allowance")
 
-    def _answer(self, cursor: MatcherHandle, answer: Masks | Failure) -> None:
-        if not self._answers:
+    def _suspect(self, request: MaskRequest, state: _MatcherState, guide: CachedGuide, how: Lost) -> None:
+        """Being at work when a helper was lost proves nothing. So the answer is first tried again, alone."""
+        state.losses += 1
+        if how is Lost.TOO_SLOW or state.losses > 1:
+            self.compile_cache.mark_slow(guide, f"its helper {how.value}")
+        if state.isolated and (how is Lost.TOO_SLOW or state.losses > 1):
+            reason = f"following or validating the guide {how.value} after {len(state.tokens)} tokens"
+            self._conclude(request, state, GuideError(reason))
+        else:
+            self._dispatch(request, state)
+
+    def _conclude(self, request: MaskRequest, state: _MatcherState, reply: Masks | Failure) -> None:
+        state.has_open_request, state.placing = False, None
+        self._reply(request.matcher, reply)
+
+    def _reply(self, matcher: MatcherHandle, reply: Masks | Failure) -> None:
+        if not self._replies:
             self._loop.call_soon(self._flush)
-        self._answers.append((cursor, answer))
+        self._replies.append((matcher, reply))
 
     def _flush(self) -> None:
-        answers, self._answers = self._answers, []
-        self._deliver(answers)
+        replies, self._replies = self._replies, []
+        self._deliver(replies)
 
-    def _vacate(self, cursor: MatcherHandle, seat: _Seat) -> None:
-        self._leave_helper(seat)
-        self._free_slots.append(seat.slot)
-        del self._seats[cursor]
+    def _vacate(self, matcher: MatcherHandle, state: _MatcherState) -> None:
+        self._leave_helper(state)
+        self._free_slots.append(state.slot)
+        del self._matchers[matcher]
 
-    def _leave_helper(self, seat: _Seat) -> None:
-        if seat.helper:
-            seat.helper.send(Close(seat.slot))
-            seat.helper.answers -= 1
-            seat.helper = None
+    def _leave_helper(self, state: _MatcherState) -> None:
+        if state.helper:
+            state.helper.send(Close(state.slot))
+            state.helper.answers -= 1
+            state.helper = None
 
     async def _quick_helper(self, slot: int) -> Helper:
         index = slot % len(self._quick)
@@ -189,5 +214,5 @@ class GuidePool:
             helper = self._quick[index]
             if not helper or not helper.alive:
                 helper = self._quick[index] = await self._zygote.fork()
-                helper.cpu_limit = _QUICK_CPU_SECONDS
+                helper.cpu_limit = _QUICK_CPU_SECONDS * self._setup.time_scale
             return helper

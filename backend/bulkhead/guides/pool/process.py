@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import pickle
 import socket
 import time
-from collections import deque
 from collections.abc import Callable
+from enum import Enum
 
 import psutil
 
-from bulkhead.guides.helper.messages import Close, HelperReply, Order, Setup
+from bulkhead.fairness.queue import Flow
+from bulkhead.guides.helper.messages import Envelope, HelperReply, Order, Setup
 from bulkhead_render.child import PythonChild
 
 log = logging.getLogger(__name__)
@@ -25,8 +27,14 @@ _START_SECONDS = 120
 _POLL_SECONDS = 0.025
 
 
-class Lost(Exception):
-    """In place of the replies of a helper that ended. Its text says how: "crashed", "froze" or "took too long"."""
+class Lost(Enum):
+    """In place of the replies of a helper that ended."""
+
+    CRASHED = "crashed"
+    FROZE = "froze"
+    TOO_SLOW = "took too long"
+    EVICTED = "was ended"
+    """Through no fault of its work."""
 
 
 Callback = Callable[[HelperReply | Lost], None]
@@ -41,8 +49,9 @@ class Helper:
         """How many matchers it holds."""
         self._process = psutil.Process(pid)
         self._writer = writer
-        self._orders: list[Order] = []
-        self._owed: deque[Callback] = deque()
+        self._orders: list[Envelope] = []
+        self._numbers = itertools.count()
+        self._owed: dict[int, Callback] = {}
         self._replies = 0
         self._spent = 0.0
         self._owing = asyncio.Event()
@@ -61,17 +70,22 @@ class Helper:
         """About how much processor time the current order has taken."""
         return self._spent
 
-    def send(self, order: Order, callback: Callback | None = None) -> None:
+    def cpu_seconds(self) -> float:
+        """In all its life. Raises psutil.Error if it is gone."""
+        times = self._process.cpu_times()
+        return float(times.user + times.system)
+
+    def send(self, order: Order, flow: Flow = (), callback: Callback | None = None) -> None:
         """Orders given in one turn of the event loop travel together. All but `Close` get a reply."""
         if not self.alive:
             if callback:
-                asyncio.get_running_loop().call_soon(callback, Lost("crashed"))
+                asyncio.get_running_loop().call_soon(callback, Lost.CRASHED)
             return
         if not self._orders:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._orders.append(order)
-        if callback and not isinstance(order, Close):
-            self._owed.append(callback)
+        self._orders.append(Envelope(number := next(self._numbers), flow, order))
+        if callback:
+            self._owed[number] = callback
             self._owing.set()
 
     def demote(self) -> None:
@@ -79,7 +93,7 @@ class Helper:
         with contextlib.suppress(psutil.Error):
             self._process.nice(max(SLOW_NICENESS, self._process.nice()))
 
-    def end(self, how: str = "was ended") -> None:
+    def end(self, how: Lost = Lost.EVICTED) -> None:
         if not self.alive:
             return
         self.alive = False
@@ -88,25 +102,27 @@ class Helper:
         self._writer.transport.abort()
         for task in self._tasks:
             task.cancel()
-        if self._owed:
-            log.warning("A guide helper %s with %d orders open", how, len(self._owed))
-        while self._owed:
-            self._owed.popleft()(Lost(how))
+        owed, self._owed = self._owed, {}
+        if owed and how is not Lost.EVICTED:
+            log.warning("A guide helper %s with %d orders open", how.value, len(owed))
+        for callback in owed.values():
+            callback(how)
 
     def _flush(self) -> None:
         orders, self._orders = self._orders, []
         if self.alive:
-            self._writer.write(pickle.dumps(orders))
+            payload = pickle.dumps(orders)
+            self._writer.write(len(payload).to_bytes(4) + payload)  # as multiprocessing's connections frame it
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
             while True:
                 size = int.from_bytes(await reader.readexactly(4))
-                for reply in pickle.loads(await reader.readexactly(size)):
+                for number, reply in pickle.loads(await reader.readexactly(size)):
                     self._replies, self._spent = self._replies + 1, 0.0
                     if self.alive:
-                        self._owed.popleft()(reply)
-        self.end("crashed")
+                        self._owed.pop(number)(reply)
+        self.end(Lost.CRASHED)
 
     async def _watch(self) -> None:
         """Budgets count processor time, so that a busy machine does not make a guide guilty."""
@@ -119,25 +135,21 @@ class Helper:
                     self._owing.clear()
                 elif replies == self._replies:
                     await self._watch_one_order()
-        self.end("crashed")
+        self.end(Lost.CRASHED)
 
     async def _watch_one_order(self) -> None:
-        replies, start, active = self._replies, self._cpu_seconds(), time.monotonic()
+        replies, start, active = self._replies, self.cpu_seconds(), time.monotonic()
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             if replies != self._replies:
                 return
-            spent = self._cpu_seconds() - start
+            spent = self.cpu_seconds() - start
             if spent > self._spent or self._process.status() == psutil.STATUS_RUNNING:
                 self._spent, active = spent, time.monotonic()
             if spent > self.cpu_limit:
-                self.end("took too long")
+                self.end(Lost.TOO_SLOW)
             elif time.monotonic() - active > FROZEN_SECONDS:
-                self.end("froze")
-
-    def _cpu_seconds(self) -> float:
-        times = self._process.cpu_times()
-        return float(times.user + times.system)
+                self.end(Lost.FROZE)
 
 
 class Zygote:

@@ -1,14 +1,10 @@
 """Chooses and sizes the runner for a model on the CPU."""
 
-import contextlib
 import logging
 import math
-import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers.pytorch_utils import Conv1D
 
@@ -23,10 +19,15 @@ from bulkhead.model.linear import Linear
 from bulkhead.model.runner import Capacity, Runner
 from bulkhead.model.sizing import fit_context
 from bulkhead.protocol.prompt import BLOCK_SIZE
+from bulkhead.system import usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
 
 _CACHE_TOKENS = 16384
+_SPARE_TOKENS = 4096
+"""So that a sequence of the full length leaves room for others."""
+_SLOWEST_FLOPS = 5e9
+"""Far below what one core does, even through PyTorch's operators."""
 
 
 def best_dtype(settings: Settings, config: Any) -> torch.dtype:
@@ -41,7 +42,7 @@ def build(model: Any, settings: Settings, library: Library | None = None) -> Run
     """`library` picks a build of the kernels other than the fastest."""
     shape, dtype = ModelDimensions.of(model.config), model.dtype
     capacity = _capacity(settings, shape, dtype)
-    threads = settings.num_threads or _usable_cores()
+    threads = settings.num_threads or usable_cores()
     torch.set_num_threads(threads)
     library = library or next(iter(libraries()), None)
     if settings.kernels == "torch" or not library or dtype == torch.float16 or shape.head_size % operations.CHUNK:
@@ -65,27 +66,21 @@ def build(model: Any, settings: Settings, library: Library | None = None) -> Run
 
 
 def _capacity(settings: Settings, shape: ModelDimensions, dtype: torch.dtype) -> Capacity:
-    wanted = max(_CACHE_TOKENS, settings.max_model_len or shape.context)
-    affordable = psutil.virtual_memory().total // 4 // shape.block_bytes(dtype) * BLOCK_SIZE
+    wanted = max(_CACHE_TOKENS, (settings.max_model_len or shape.context) + _SPARE_TOKENS)
+    affordable = usable_memory() // 4 // shape.block_bytes(dtype) * BLOCK_SIZE
     blocks = math.ceil((settings.kv_cache_tokens or min(wanted, affordable)) / BLOCK_SIZE)
+    # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
+    batch_tokens = settings.max_num_batched_tokens or 160
     return Capacity(
         vocabulary=shape.vocabulary,
         context=fit_context(settings, shape, blocks),
         blocks=blocks,
-        # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
-        batch_tokens=settings.max_num_batched_tokens or 160,
+        batch_tokens=batch_tokens,
         sequences=settings.max_num_seqs or 64,
         free_rows=12,
+        attention_tokens=shape.attention_tokens,
+        step_timeout_seconds=max(20, round(2 * shape.layers * shape.layer_weights * batch_tokens / _SLOWEST_FLOPS)),
     )
-
-
-def _usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def _pack_projections(library: Library, model: Any) -> None:

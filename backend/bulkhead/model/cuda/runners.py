@@ -88,6 +88,8 @@ def _capacity(device: Device, model: Any, settings: Settings) -> Capacity:
         sequences=sequences,
         # The matrix products alone would allow over 100, but each row also costs the host a mask and some Python.
         free_rows=48,
+        attention_tokens=shape.attention_tokens,
+        step_timeout_seconds=120,  # a step may have to compile a kernel
         asynchronous=True,
     )
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from bulkhead.errors import RequestError
-from bulkhead.protocol.request import Output, Update
+from bulkhead.protocol.request import Output, Update, merge_outputs
 from bulkhead.protocol.sampling_params import MAX_SAMPLES, MAX_TOKEN_IDS, MAX_WORD_LENGTH, SamplingParams, within
 from bulkhead.protocol.tokens import TokenTable
-from bulkhead.server.dialects.vllm import Job, guide_from_tensors
-from bulkhead.server.dialects.vllm_responses import merged
+from bulkhead.server.dialects.vllm import SCHEDULING_KEYS, Job, guide_from_tensors
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
@@ -32,8 +31,8 @@ _LACKING = {
 
 def decode(inputs: RequestInputs, renderer: Renderer, token_table: TokenTable) -> list[Job]:
     """A job for each row of the batch."""
-    if inputs.parameters:
-        raise RequestError(f"this model has no input named {shown(next(iter(inputs.parameters)))}")
+    if unknown := [name for name in inputs.parameters if name not in SCHEDULING_KEYS]:
+        raise RequestError(f"this model has no input named {shown(unknown[0])}")
     if "text_input" not in inputs.tensors:
         raise RequestError("text_input is missing")
     for what, names in _LACKING.items():
@@ -62,7 +61,7 @@ def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable)
     values |= {"bad_words": row.texts("bad_words"), "logit_bias": _biases(row, token_table)}
     values["logprobs"] = 0 if row.flag("return_log_probs") else None
     try:
-        params = SamplingParams.parse(values | _endings(row, token_table))
+        params = SamplingParams.parse(values | dict(row.parameters) | _endings(row, token_table))
     except RequestError as error:
         first, _, rest = error.reason.partition(" ")
         raise RequestError(f"stop_words {rest}" if first == "stop" else error.reason) from None
@@ -121,9 +120,13 @@ class TensorRTResponder:
         self._decoupled = inputs.decoupled
         self._has_logprobs = any(job.params.logprobs is not None for job in jobs)
         self._counts = [name for name in ("num_input_tokens", "num_output_tokens") if inputs.flag(f"return_{name}")]
+        self._updates: list[Update] = []
 
-    def responses(self, updates: Sequence[Update]) -> list[Tensors]:
-        news = [output for output in merged(updates, len(self._samples)) if output.token_ids or output.finish_reason]
+    def add(self, updates: Sequence[Update]) -> None:
+        self._updates += updates
+
+    def take(self, final: bool) -> list[Tensors]:
+        news, self._updates = merge_outputs(self._updates), []
         return [self._tensors([output]) for output in news] if self._decoupled else [self._tensors(news)]
 
     def _tensors(self, outputs: Sequence[Output]) -> Tensors:

@@ -8,10 +8,12 @@ from typing import Any
 from bulkhead.errors import GuideError, RequestError
 from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
 from bulkhead.server.tensors import RequestInputs
-from bulkhead_render import Guide, Prompt, Renderer, parse_guide, parse_request
+from bulkhead_render import ChatRequest, Guide, Prompt, Renderer, parse_guide
 from bulkhead_render.inputs import as_bool, as_int, as_object, load_json, shown
 
 _TEXT_MAX_TOKENS = 16  # vLLM's default
+SCHEDULING_KEYS = ("priority", "cache_salt")
+"""They count as request parameters in every dialect, also beside a tensor that holds the other settings."""
 _GUIDE_KEYS = ("structured_outputs", "guided_decoding")
 _GUIDE_TYPES = {
     "json": "json_object",
@@ -46,12 +48,11 @@ class Job:
     """They are computed only for their sum."""
 
 
-def decode(inputs: RequestInputs, renderer: Renderer) -> Job:
+def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer) -> Job:
     for name, what in (("image", "images"), ("embedding_request", "embeddings")):
         if any(inputs.tensors.get(name, ())):
             raise RequestError(f"{name} was given, but {what} are not supported")
-    body = inputs.text("chat_request")
-    job = _decode_text(inputs, renderer) if body is None else _decode_chat(body, inputs, renderer)
+    job = _decode_chat(chat, inputs, renderer) if chat else _decode_text(inputs, renderer)
     if guide := guide_from_tensors(inputs):
         if job.guide:
             raise GuideError("guided_decoding_guide_type cannot be combined with another guide or with tools")
@@ -63,20 +64,26 @@ def decode(inputs: RequestInputs, renderer: Renderer) -> Job:
     return job
 
 
-def _decode_chat(body: str, inputs: RequestInputs, renderer: Renderer) -> Job:
+def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer) -> Job:
     if "text_input" in inputs.tensors:
         raise RequestError("give either chat_request or text_input, not both")
-    if stray := [name for name in ("sampling_parameters",) if name in inputs.tensors] + [
-        key for key in inputs.parameters if key in SamplingParams.__dataclass_fields__ or key in _GUIDE_KEYS
-    ]:
+    inside = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, "sampling_parameters"} - {*SCHEDULING_KEYS}
+    if stray := [name for name in (*inputs.tensors, *inputs.parameters) if name in inside]:
         raise RequestError(f"{stray[0]} cannot stand beside chat_request: put the settings inside it")
-    request = parse_request(body)
-    params = _chat_params(request.body)
+    params = _chat_params(_with_scheduling(request.body, inputs))
     stream = inputs.flag("stream", as_bool(request.body.get("stream") or False, "stream"))
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
     prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist()) if adopt else renderer.render(request)
     return Job(prompt.token_ids, params, prompt.guide, stream, chat=prompt, adopted=adopt)
+
+
+def _with_scheduling(values: Mapping[str, Any], inputs: RequestInputs) -> Mapping[str, Any]:
+    outside = {key: inputs.parameters[key] for key in SCHEDULING_KEYS if key in inputs.parameters}
+    for key, value in outside.items():
+        if values.get(key) is not None and str(values[key]) != str(value):
+            raise RequestError(f"{key} is given twice, with different values")
+    return {**values, **outside}
 
 
 def _chat_params(body: Mapping[str, Any]) -> SamplingParams:
@@ -97,6 +104,7 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer) -> Job:
     if (text is None) == ("input_ids" not in inputs.tensors):
         raise RequestError("give exactly one of chat_request, text_input and input_ids")
     values = inputs.parameters if given is None else as_object(given.strip() or "{}", "sampling_parameters")
+    values = _with_scheduling(values, inputs)
     if given is not None and (dropped := [key for key in _GUIDE_KEYS if inputs.parameters.get(key)]):
         raise GuideError(f"{dropped[0]} would be ignored beside sampling_parameters: put it inside")
     known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}

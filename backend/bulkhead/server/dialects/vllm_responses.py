@@ -1,13 +1,15 @@
 """From the engine's updates to the `llm` model's output tensors. Only those that were asked for are built."""
 
-import json
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
-from bulkhead.protocol.request import Output, Update
+from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerReader, AnswerWriter, EventWriter, Usage
+from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded
+from bulkhead.protocol.openai import ChatCompletionWriter
+from bulkhead.protocol.request import Output, Update, merge_outputs
 from bulkhead.protocol.tokens import TokenTable
-from bulkhead.server.dialects.chat import Completion
 from bulkhead.server.dialects.vllm import Job
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
 
@@ -26,65 +28,79 @@ class VllmResponder:
     """Each tensor has one element for each sample. When streaming, text, logprobs and counts are deltas."""
 
     def __init__(self, job: Job, inputs: RequestInputs, model: str, token_table: TokenTable) -> None:
-        self.job = job
+        self._job = job
         self._token_table = token_table
         self._names = inputs.wanted & {"text_output", *(name for name in _ON_REQUEST if inputs.flag(f"return_{name}"))}
+        self._reports_logprobs = (
+            "logprobs" in self._names and job.params.logprobs is not None and not job.hides_logprobs
+        )
         self._reasons = ["None"] * job.params.n
         self._cumulative = np.zeros(job.params.n, dtype=np.float32)
-        self._completion = None
+        self._generated = self._cached = 0
+        self._writer: AnswerWriter | None = None
         if job.chat and "chat_response" in inputs.wanted:
-            self._completion = Completion(job.chat, job.params.n, job.stream, model, token_table)
+            self._readers = [AnswerReader(job.chat, token_table.eos_ids) for _ in range(job.params.n)]
+            as_events = inputs.parameters.get(FORMAT_PARAMETER) == "events"
+            self._writer = EventWriter() if as_events else ChatCompletionWriter(job.stream, model, token_table)
+        self._begin_response()
 
-    def tensors(self, updates: Sequence[Update]) -> Tensors:
-        outputs = merged(updates, self.job.params.n)
-        for output in outputs:
-            self._reasons[output.index] = output.finish_reason or self._reasons[output.index]
-            self._cumulative[output.index] += sum(each.logprob for each in output.logprobs)
+    def add(self, updates: Sequence[Update]) -> None:
+        self._cached = updates[-1].cached_tokens
+        for output in merge_outputs(updates):
+            index = output.index
+            self._texts[index].append(output.text)
+            self._counts[index] += len(output.token_ids)
+            self._generated += len(output.token_ids)
+            self._reasons[index] = output.finish_reason or self._reasons[index]
+            if output.logprobs:
+                self._cumulative[index] += sum(each.logprob for each in output.logprobs)
+            if self._reports_logprobs:
+                self._logprobs_size += self._logprobs[index].extend(self._positions(output))
+            if self._writer:
+                self._writer.add(index, self._readers[index].read(output))
+        check_logprobs_size(self._logprobs_size + (self._writer.size if self._writer else 0))
+
+    def take(self, final: bool) -> list[Tensors]:
+        prompt_tokens = len(self._job.token_ids)
         builders: dict[str, Callable[[], np.ndarray]] = {
-            "text_output": lambda: strings(*(self.job.echo + output.text for output in outputs)),
+            "text_output": lambda: strings(*(self._job.echo + "".join(parts) for parts in self._texts)),
             "finish_reason": lambda: strings(*self._reasons),
             "cumulative_logprob": self._cumulative.copy,
-            "logprobs": lambda: strings(*map(self._logprobs, outputs)),
-            "num_input_tokens": lambda: np.array([len(self.job.token_ids)], dtype=np.uint32),
-            "num_output_tokens": lambda: np.array([len(output.token_ids) for output in outputs], dtype=np.uint32),
-            "num_cached_tokens": lambda: np.array([updates[-1].cached_tokens], dtype=np.uint32),
+            "logprobs": lambda: strings(
+                *(b"".join(each.pieces()) if self._reports_logprobs else "null" for each in self._logprobs)
+            ),
+            "num_input_tokens": lambda: np.array([prompt_tokens], dtype=np.uint32),
+            "num_output_tokens": lambda: np.array(self._counts, dtype=np.uint32),
+            "num_cached_tokens": lambda: np.array([self._cached], dtype=np.uint32),
         }
         tensors = {name: builders[name]() for name in self._names}
-        if self._completion:
-            news = [output for output in outputs if output.token_ids or output.finish_reason]
-            body = self._completion.body(news, updates[-1].final, updates[-1].cached_tokens)
-            tensors["chat_response"] = strings(json.dumps(body, ensure_ascii=False))
-        return tensors
+        if self._writer:
+            usage = Usage(prompt_tokens, self._generated, self._cached) if final else None
+            tensors["chat_response"] = strings(self._writer.take(usage))
+        self._begin_response()
+        return [tensors]
 
-    def _logprobs(self, output: Output) -> str:
+    def _begin_response(self) -> None:
+        samples = range(self._job.params.n)
+        self._texts: list[list[str]] = [[] for _ in samples]
+        self._counts = [0 for _ in samples]
+        self._logprobs = [JsonArray() for _ in samples]
+        self._logprobs_size = 0
+
+    def _positions(self, output: Output) -> list[bytes]:
         """For each token, a map from token id to its details; the chosen token comes first."""
-        if self.job.params.logprobs is None or self.job.hides_logprobs:
-            return "null"
         positions = []
         for token, own in zip(output.token_ids, output.logprobs, strict=True):
-            ranked = {token: (own.logprob, own.rank)}
-            ranked |= {other: (logprob, rank) for rank, (other, logprob) in enumerate(own.top, 1) if other != token}
-            positions.append(
-                {
-                    each: {"logprob": logprob, "rank": rank, "decoded_token": self._decoded(each)}
-                    for each, (logprob, rank) in ranked.items()
-                }
-            )
-        return json.dumps(positions)
-
-    def _decoded(self, token: int) -> str:
-        return self._token_table.pieces[token].decode(errors="replace")
+            ranked = [(token, own.logprob, own.rank)]
+            ranked += [(other, logprob, rank) for rank, (other, logprob) in enumerate(own.top, 1) if other != token]
+            entries = [
+                b'"%d":{"logprob":%r,"rank":%d,"decoded_token":%b}' % (*entry, _decoded(self._token_table, entry[0]))
+                for entry in ranked
+            ]
+            positions.append(b"{%b}" % b",".join(entries))
+        return positions
 
 
-def merged(updates: Sequence[Update], samples: int) -> list[Output]:
-    wholes = [Output(index) for index in range(samples)]
-    texts: list[list[str]] = [[] for _ in wholes]
-    for output in (output for update in updates for output in update.outputs):
-        whole = wholes[output.index]
-        texts[output.index].append(output.text)
-        whole.token_ids += output.token_ids
-        whole.logprobs += output.logprobs
-        whole.finish_reason, whole.stop_reason = output.finish_reason, output.stop_reason
-    for whole, parts in zip(wholes, texts, strict=True):
-        whole.text = "".join(parts)
-    return wholes
+@cache
+def _decoded(token_table: TokenTable, token: int) -> bytes:
+    return encoded(token_table.pieces[token].decode(errors="replace"))

@@ -1,7 +1,7 @@
-"""What a request must pass before anything reads it: the key, and the limits on its body."""
+"""Reading a request's body, within its limits."""
 
 import asyncio
-import hmac
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
@@ -14,7 +14,8 @@ MAX_VALUES = 1 << 20
 """Python's JSON parser holds the GIL, for a time that goes by the number of values, not by the bytes."""
 UPLOAD_SECONDS = 60
 _HELD_BODIES = 16
-"""The large bodies of all open requests together may be this many times the limit of one."""
+"""The large bodies of all open requests together may be this many times the limit of one. Past that, a key
+that holds more than its share is refused."""
 _SMALL_BYTES = 1 << 20
 
 
@@ -37,25 +38,16 @@ class Upload:
         return message["body"]
 
 
-class Admission:
-    def __init__(self, api_key: str | None, max_body_bytes: int) -> None:
-        self._key = api_key.encode() if api_key else None
+class BodyReader:
+    def __init__(self, max_body_bytes: int, keys: int) -> None:
         self._limit = max_body_bytes
-        self._held = 0
-
-    def check_key(self, headers: Mapping[bytes, bytes]) -> None:
-        if self._key is None:
-            return
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offers = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        if not any(hmac.compare_digest(offer, self._key) for offer in offers):
-            message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-            raise HttpError(401, "invalid_api_key", message)
+        self._keys = keys
+        self._held: Counter[str] = Counter()
 
     @asynccontextmanager
-    async def body(self, headers: Mapping[bytes, bytes], upload: Upload) -> AsyncIterator[bytes]:
+    async def body(self, key: str, headers: Mapping[bytes, bytes], upload: Upload) -> AsyncIterator[bytes]:
         """The whole body, which counts against the memory for bodies until the block ends."""
-        self._check_size(int(headers.get(b"content-length", 0)))
+        self._check_size(key, int(headers.get(b"content-length", 0)))
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise HttpError(415, "unsupported_encoding", "Invalid request: send the body without a Content-Encoding")
         parts, size = [], 0
@@ -65,8 +57,8 @@ class Admission:
                     while not upload.complete:
                         parts.append(part := await upload.read())
                         size += len(part)
-                        self._held += len(part)
-                        self._check_size(size)
+                        self._held[key] += len(part)
+                        self._check_size(key, size)
             except TimeoutError:
                 message = f"Invalid request: the body did not arrive within {UPLOAD_SECONDS} s"
                 raise HttpError(408, "upload_timeout", message) from None
@@ -77,11 +69,12 @@ class Admission:
                 raise HttpError(413, "request_too_large", message)
             yield body
         finally:
-            self._held -= size
+            self._held[key] -= size
 
-    def _check_size(self, size: int) -> None:
+    def _check_size(self, key: str, size: int) -> None:
         if size > self._limit:
             message = f"Invalid request: the body is too large: the limit is {self._limit} bytes (--max-body-mb)"
             raise HttpError(413, "request_too_large", message)
-        if size > _SMALL_BYTES and self._held > _HELD_BODIES * self._limit:
+        room = _HELD_BODIES * self._limit
+        if size > _SMALL_BYTES and self._held.total() > room and self._held[key] > room // self._keys:
             raise BusyError("too many large requests are open; try again later")

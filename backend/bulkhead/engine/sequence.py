@@ -1,0 +1,91 @@
+"""A sequence, as far as the scheduler needs to know it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
+
+EXPECTED_TOKENS = 256
+"""An answer is taken to be no longer than this when requests are compared, since most end well before `max_tokens`."""
+
+
+class MaskState(Enum):
+    """Whether a sequence waits for its mask. Only `MaskTracker` sets it."""
+
+    READY = auto()
+    """It has its masks, or needs none."""
+    DUE_BEFORE_STEP = auto()
+    """They come with a draft at any moment, so the next step waits briefly before it is scheduled."""
+    DUE_IN_STEP = auto()
+    """It runs while its mask is filled, and the step waits briefly before it samples."""
+    LATE = auto()
+    """It is left out of steps, but keeps its place and its blocks."""
+    STALLED = auto()
+    """It has been late for long, and is preempted as soon as another sequence needs the room."""
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: TokenPrompt
+    max_tokens: int
+    tenant: Tenant = field(default_factory=Tenant)
+    priority: int = 0
+    samples: int = 1
+    """Its request's `n`."""
+    sampling_cost: int = 0
+    """What each sampled row costs beyond the forward pass, in tokens of the step's budget."""
+    hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.prompt.token_ids)
+        """The prompt and the output so far. Drafts are not in it, so they never reach the prefix cache."""
+        self.request_size = len(self.tokens) + self.samples * min(self.max_tokens, EXPECTED_TOKENS)
+        self.computed = 0
+        """How many of `tokens` are in the cache. This one counter covers prefill, decode and recomputation."""
+        self.draft: list[int] = []
+        self.mask_state = MaskState.READY
+        self.blocks: list[int] = []
+        self.cached: int | None = None
+        """How many tokens the prefix cache spared it on its first admission."""
+        self.reused_blocks = 0
+        """How many of `blocks` came from the prefix cache."""
+        self.arrival = 0
+        self.last_step = 0
+        self.overtook = False
+        """Whether it was admitted out of turn, for being short."""
+        self.setbacks = 0
+        """How often others got the blocks that it needed."""
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt.token_ids)
+
+    @property
+    def room(self) -> int:
+        return self.max_tokens - self.generated
+
+    @property
+    def runnable(self) -> bool:
+        return self.mask_state is MaskState.READY or self.mask_state is MaskState.DUE_IN_STEP
+
+    def next_hash(self, computed: int) -> bytes | None:
+        """Of the first block after `computed` tokens, if that block could come from the cache."""
+        index = computed // BLOCK_SIZE
+        return self.hashes[index] if index < min(len(self.hashes), (len(self.tokens) - 1) // BLOCK_SIZE) else None
+
+    def is_short_beside(self, request_size: int) -> bool:
+        """The margin keeps requests of about one size in their order of arrival."""
+        return 2 * self.request_size <= request_size
+
+
+def by_age(sequence: Sequence) -> tuple[int, int]:
+    return sequence.priority, sequence.arrival
+
+
+def by_size(sequence: Sequence) -> tuple[int, int, int]:
+    return sequence.priority, sequence.request_size, sequence.arrival

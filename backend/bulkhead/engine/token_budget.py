@@ -1,0 +1,143 @@
+"""Spends one step's tokens: equally among tenants, and within each on decodes, drafts and prefill chunks."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import takewhile
+from typing import Generic, Protocol, TypeVar
+
+from bulkhead.engine.sequence import Sequence, by_age, by_size
+from bulkhead.engine.tenants import TenantQueue, choose_admitting, in_turn, share_out
+from bulkhead.fairness.tenant import Tenant
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Admit(Protocol[S]):
+    def __call__(self, sequence: S, overtaking: bool, underway: set[bytes]) -> list[S] | None:
+        """Start a waiting sequence, and return those that it preempted; or return None, if there is no room for it.
+
+        If its next block is `underway` in this step, it is left waiting, so that it can share that block.
+        """
+
+
+class TokenBudget(Generic[S]):
+    """The budget bounds a step's duration, so a token deep in a long context counts for several."""
+
+    def __init__(self, total: int, attention_tokens: int, step: int, admit: Admit[S]) -> None:
+        self._total = total
+        self._attention_tokens = attention_tokens
+        self._step = step
+        self._admit = admit
+        self._granted: dict[S, int] = {}
+        self._underway: set[bytes] = set()
+        self._admitting: set[TenantQueue[S]] = set()
+        self._largest: dict[TenantQueue[S], int] = {}
+        """For each user, the size of the largest request that its key is running."""
+
+    def spend(self, tenants: Mapping[Tenant, TenantQueue[S]]) -> dict[S, int]:
+        """How many tokens each sequence runs, its draft included."""
+        keys = defaultdict(list)
+        for tenant, queue in tenants.items():
+            keys[tenant.key].append(queue)
+        for users in keys.values():
+            self._admitting |= (admitting := choose_admitting(users))
+            largest = max((sequence.request_size for user in users for sequence in user.running), default=0)
+            self._largest |= dict.fromkeys(admitting, largest)
+        busy = {tenant for tenant, queue in tenants.items() if any(sequence.runnable for sequence in queue.running)}
+        turns = in_turn((t.key, queue) for t, queue in tenants.items() if t in busy or queue in self._admitting)
+
+        # A step takes as long for all who are in it. So beside another, no tenant fills more than half of one.
+        half = -(-self._total // 2)
+        user_limit = half if len(busy) > 1 else self._total
+        key_limit = half if len({tenant.key for tenant in busy}) > 1 else self._total
+        spent: Counter[TenantQueue[S]] = Counter()
+
+        def serve_user(queue: TenantQueue[S], share: int) -> int:
+            spent[queue] += (cost := self._serve(queue, min(share, user_limit - spent[queue])))
+            return cost
+
+        def serve_key(users: list[TenantQueue[S]], share: int) -> int:
+            return share_out(min(share, key_limit - sum(spent[user] for user in users)), users, serve_user)
+
+        share_out(self._total, turns, serve_key)
+        return self._granted
+
+    def _serve(self, queue: TenantQueue[S], allowance: int) -> int:
+        """Decodes come first, so a long prompt cannot freeze a stream. They leave prompts a quarter of the tokens."""
+        spent = self._decode(queue, allowance - allowance // 4)
+        spent += self._prefill(queue, allowance - spent)
+        spent += self._decode(queue, allowance - spent)
+        if spent:
+            queue.last_step = self._step
+        return spent
+
+    def _decode(self, queue: TenantQueue[S], allowance: int) -> int:
+        decoding = [sequence for sequence in queue.running if sequence.runnable and sequence.pending == 1]
+        unserved = [sequence for sequence in decoding if sequence not in self._granted]
+        spent = 0
+        if sum(map(self._cost, unserved)) > allowance:  # half goes to the shortest requests, and all take turns
+            unserved.sort(key=lambda sequence: (sequence.priority, sequence.last_step))
+            largest = max((sequence.request_size for sequence in unserved), default=0)
+            for sequence in _short_ones(sorted(unserved, key=by_size), largest):
+                spent += self._grant(sequence, 1, allowance // 2 - spent)
+        for sequence in unserved:
+            spent += self._grant(sequence, 1, allowance - spent)
+        for sequence in decoding:
+            if sequence.draft:
+                spent += self._grant(sequence, 1 + len(sequence.draft), allowance - spent)
+        return spent
+
+    def _prefill(self, queue: TenantQueue[S], allowance: int) -> int:
+        """Short requests get up to half, and the oldest the rest. Each takes what the other leaves."""
+        spent = self._prefill_shortest(queue, -(-allowance // 2))
+        spent += self._fill(self._prompts(queue, queue.waiting, by_age), allowance - spent, overtaking=False)
+        return spent + self._prefill_shortest(queue, allowance - spent)
+
+    def _prefill_shortest(self, queue: TenantQueue[S], allowance: int) -> int:
+        sizes = [sequence.request_size for sequence in (*queue.running, *queue.waiting[:1])]
+        largest = max(sizes) if queue.running else max([*sizes, self._largest.get(queue, 0)])
+        prompts = self._prompts(queue, queue.waiting_by_size, by_size)
+        return self._fill(_short_ones(prompts, largest), allowance, overtaking=True)
+
+    def _prompts(self, queue: TenantQueue[S], waiting: list[S], order: Callable[[S], tuple[int, ...]]) -> Iterable[S]:
+        begun = sorted((sequence for sequence in queue.running if sequence.pending > 1), key=order)
+        merged = heapq.merge(begun, waiting.copy(), key=order) if queue in self._admitting else begun
+        return (sequence for sequence in merged if sequence.runnable)
+
+    def _fill(self, prompts: Iterable[S], allowance: int, overtaking: bool) -> int:
+        """Once a waiting sequence finds no room, none after it is admitted."""
+        spent, has_room = 0, True
+        for sequence in prompts:
+            if spent >= allowance:
+                break
+            if not sequence.blocks and has_room:
+                preempted = self._admit(sequence, overtaking, self._underway)
+                has_room = preempted is not None
+                for victim in preempted or ():
+                    self._granted.pop(victim, None)
+            if sequence.blocks:
+                spent += self._grant(sequence, sequence.pending + len(sequence.draft), allowance - spent)
+                if digest := sequence.next_hash(sequence.computed):
+                    self._underway.add(digest)
+        return spent
+
+    def _grant(self, sequence: S, wanted: int, allowance: int) -> int:
+        """Raise its tokens towards `wanted`, and return the cost. The last token may cost more than is left."""
+        granted = self._granted.get(sequence, 0)
+        if allowance <= 0 or granted >= wanted:
+            return 0
+        cost = self._cost(sequence)
+        count = min(wanted - granted, -(-allowance // cost))
+        self._granted[sequence] = granted + count
+        sequence.last_step = self._step
+        return count * cost
+
+    def _cost(self, sequence: S) -> int:
+        """Of one more token."""
+        attention = (sequence.computed + self._attention_tokens // 2) // self._attention_tokens
+        return 1 + attention + (sequence.sampling_cost if sequence.pending == 1 else 0)
+
+
+def _short_ones(by_size: Iterable[S], largest: int) -> Iterable[S]:
+    return takewhile(lambda sequence: sequence.is_short_beside(largest), by_size)

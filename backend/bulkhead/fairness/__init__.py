@@ -1,0 +1,1 @@
+"""Tenants, and the queues and rules by which they share a resource."""

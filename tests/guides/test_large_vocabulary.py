@@ -1,0 +1,50 @@
+"""Qwen's 152,000 tokens. Work is compared with the pool's own limits, in processor time."""
+
+import json
+
+import pytest
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from bulkhead.config.settings import Settings
+from bulkhead.engine.engine import Engine
+from bulkhead.model.loading import load_runner
+from bulkhead_render import Guide, Reasoning
+from render.material import package_file
+from support.engines import Call
+from support.models import tiny_model
+
+SIZE = 151_936
+TEXT = {"type": "string"}
+ITEM = {"type": "object", "properties": {"name": TEXT, "price": {"type": "number"}}, "required": ["name", "price"]}
+FIELDS = [
+    {"name": TEXT, "age": {"type": "integer", "minimum": 0}},
+    {"mood": {"enum": ["glad", "sad"]}, "why": TEXT | {"maxLength": 40}},
+    {"day": TEXT | {"format": "date"}, "done": {"type": "boolean"}},
+    {"items": {"type": "array", "items": ITEM}, "note": {"anyOf": [TEXT, {"type": "null"}]}},
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    converter = TikTokenConverter(
+        str(package_file("dashscope", "resources/qwen.tiktoken")), extra_special_tokens=["<|im_end|>"]
+    )
+    return converter.converted()
+
+
+def test_with_reasoning_ordinary_schemas_are_quick(tokenizer, tmp_path):
+    tiny_model("qwen3", vocab_size=SIZE).save_pretrained(tmp_path)
+    settings = Settings(model=str(tmp_path), device="cpu")
+    engine = Engine(settings, load_runner(settings), tokenizer, (tokenizer.token_to_id("<|im_end|>"),))
+    # The penalty outweighs the steps between these biases, so the random model says the delimiter's tokens in turn.
+    biases = {token: 100 - 20 * rank for rank, token in enumerate(tokenizer.encode("</think>").ids)}
+    eager = {"logit_bias": biases, "frequency_penalty": 2}
+    try:
+        for fields in FIELDS:
+            schema = json.dumps({"type": "object", "properties": fields, "required": list(fields)})
+            guide = Guide("json_schema", schema, reasoning=Reasoning("<think>", "</think>", opened=True))
+            thought, _, answer = Call(engine, [5, 6], guide, max_tokens=60, **eager).text.partition("</think>")
+            assert answer.lstrip().startswith('{"'), thought
+        assert engine.stats().slow_guides == 0
+    finally:
+        engine.close()
