@@ -17,6 +17,8 @@ from support import eventually
 from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
 from support.models import tiny_model
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(300, 340))
 CURSED = 777
 

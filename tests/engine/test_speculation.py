@@ -17,6 +17,8 @@ from bulkhead_render import Guide, Reasoning
 from support import SMOL
 from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
 
+pytestmark = pytest.mark.slow
+
 FIELDS = {"traveller_name": {"type": "string", "maxLength": 30}, "destination": {"enum": ["Valparaiso", "Reykjavik"]}}
 TRIP = Guide("json_schema", json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}))
 NOTE = "As JSON: Wilhelmina Okonkwo is flying to Reykjavik."

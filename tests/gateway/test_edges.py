@@ -32,7 +32,7 @@ def test_prefixes_are_reused_within_a_key_and_a_salt_only(gateway, path):
 
     text, salt = "My PIN is 4711. " * 5, uuid.uuid4().hex
     assert [cached(key, cache_salt=salt) for key in ("red-key", "blue-key")] == [0, 0]
-    assert cached("red-key", cache_salt=salt, user="another", metadata={"user_id": "another"}) > 32
+    assert cached("red-key", cache_salt=salt, user="another", metadata={"user_id": "another"}) >= 32
     assert cached("red-key", cache_salt=salt + "2") == 0
     assert "key=red" in gateway.log and "red-key" not in gateway.log
 

@@ -10,6 +10,8 @@ from support import eventually
 from support.commands import chat, data_of, started
 from support.server import running
 
+pytestmark = pytest.mark.slow
+
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }} says: {{ m.content }}\n{% endfor %}assistant says:"
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True, "stream": True}
 

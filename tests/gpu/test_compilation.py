@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import bulkhead.model
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper():

@@ -4,6 +4,10 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_device_tests_pass_under_the_interpreter(tmp_path):
     folder, report = Path(__file__).with_name("on_device"), tmp_path / "report.xml"

@@ -10,6 +10,8 @@ from bulkhead.cli import check
 from bulkhead.guides import checking
 from guides.driving import MODEL
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
 INSTANCES = [{"tags": ["<|im_end|>"]}, {"tags": 1}, {"tags": [1, 1]}, {"other": 1}]
 

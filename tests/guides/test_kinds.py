@@ -197,6 +197,7 @@ def test_walks_on_sentencepiece():
         assert 2 <= len(json.loads(small().tokens.join(walk(compiled, seed, compiler=small())))) <= 5
 
 
+@pytest.mark.slow
 def test_regexes_need_neither_llguidance_nor_the_validator():
     script = f"""
 import sys

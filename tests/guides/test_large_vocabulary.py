@@ -1,4 +1,4 @@
-"""Qwen's 152,000 tokens. Work is compared with the pool's own limits, in processor time."""
+"""Qwen's 152,000 tokens."""
 
 import json
 
@@ -12,6 +12,8 @@ from bulkhead_render import Guide, Reasoning
 from render.material import package_file
 from support.engines import Call
 from support.models import tiny_model
+
+pytestmark = pytest.mark.slow
 
 SIZE = 151_936
 TEXT = {"type": "string"}
@@ -29,15 +31,16 @@ def tokenizer():
     converter = TikTokenConverter(
         str(package_file("dashscope", "resources/qwen.tiktoken")), extra_special_tokens=["<|im_end|>"]
     )
-    return converter.converted()
+    tokenizer = converter.converted()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return tokenizer
 
 
 def test_with_reasoning_ordinary_schemas_are_quick(tokenizer, tmp_path):
     tiny_model("qwen3", vocab_size=SIZE).save_pretrained(tmp_path)
     settings = Settings(model=str(tmp_path), device="cpu")
     engine = Engine(settings, load_runner(settings), tokenizer, (tokenizer.token_to_id("<|im_end|>"),))
-    # The penalty outweighs the steps between these biases, so the random model says the delimiter's tokens in turn.
-    biases = {token: 100 - 20 * rank for rank, token in enumerate(tokenizer.encode("</think>").ids)}
+    biases = {tokenizer.token_to_id("</think>"): 100, tokenizer.token_to_id('"'): 90}  # the model is random
     eager = {"logit_bias": biases, "frequency_penalty": 2}
     try:
         for fields in FIELDS:

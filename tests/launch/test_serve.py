@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,15 +18,26 @@ from support import eventually
 from support.commands import alive, chat, data_of, started
 from support.server import running
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
+HANGS_ON_ONE_TOKEN = """
+import threading
+from bulkhead.model.batch import Batch
+from bulkhead.server.llm import TritonPythonModel
+
+of = Batch.of
+Batch.of = lambda spans: threading.Event().wait() if list(spans[-1].tokens) == [777] else of(spans)
+"""
 
 
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory):
     repository = tmp_path_factory.mktemp("repository")
     shutil.copytree(REPOSITORY / "llm", repository / "vllm_model")
+    (repository / "vllm_model" / "1" / "model.py").write_text(HANGS_ON_ONE_TOKEN)
     flags = [f"--model-repository={repository}", "--max-model-len=4000", "--set", "served-model-name=small"]
-    with started("serve", *flags, key="open-sesame") as command:
+    with started("serve", *flags, "--set=step_timeout_seconds=5", key="open-sesame") as command:
         yield command.wait_until_ready()
 
 
@@ -59,6 +71,18 @@ def test_flags_reach_the_engine(serve):
     assert serve.call("/health")[1]["workers"][0]["same_fingerprint"]
 
 
+def test_a_short_pause_of_the_stub_loses_nothing(serve):
+    triton = triton_of(serve)
+    stream = serve.open(CHAT, chat(max_tokens=100, ignore_eos=True, stream=True))
+    (stub,) = triton.children()
+    stub.suspend()
+    arrival = serve.send(CHAT, chat())
+    time.sleep(2.5)
+    stub.resume()
+    assert arrival.getresponse().status == 200 and data_of(stream)[-1] == "[DONE]"
+    assert triton_of(serve) == triton
+
+
 def test_service_returns_after_the_stub_is_killed(serve):
     family, triton = serve.family(), triton_of(serve)
     folder, long = folder_of(triton), chat(max_tokens=3000, ignore_eos=True)
@@ -74,6 +98,18 @@ def test_service_returns_after_the_stub_is_killed(serve):
     with serve.open(CHAT, chat()) as response:
         assert (response.status, response.getheader("Retry-After")) == (503, "1")
 
+    eventually(lambda: serve.call("/health")[0] == 200, 180)
+    assert serve.chat(chat())[0] == 200
+    assert_nothing_left(family, folder)
+
+
+def test_service_returns_after_a_step_hangs(serve):
+    family, folder = serve.family(), folder_of(triton_of(serve))
+    stream = serve.open(CHAT, chat(max_tokens=3000, ignore_eos=True, stream=True))
+    status, answer = serve.call("/v1/completions", {"prompt": [777]})
+    assert status == 503 and answer["error"]["message"].startswith("Engine stopped: a step has hung for 5 s")
+    assert data_of(stream)[-1]["error"]["code"] == "engine_stopped"
+    eventually(lambda: serve.call("/health")[0] == 503, 5)
     eventually(lambda: serve.call("/health")[0] == 200, 180)
     assert serve.chat(chat())[0] == 200
     assert_nothing_left(family, folder)

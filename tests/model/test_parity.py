@@ -15,6 +15,8 @@ from support import SMOL
 from support.engines import Call, assert_nothing_left, chat_ids, make_engine
 from support.models import FAMILIES, generate, tiny_config, tiny_model
 
+pytestmark = pytest.mark.slow
+
 NEW_TOKENS = 20
 SQUEEZED = {"max_num_batched_tokens": 13, "kv_cache_tokens": 112}
 

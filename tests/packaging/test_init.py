@@ -3,23 +3,17 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from bulkhead.cli import main
 from support import SMOL, eventually
-from support.server import inputs_of, running
+from support.server import running, stub_of
 
 COUNTING = "one, two, three, four,"
 
 
 def models_in(folder):
     return {config.parent.name for config in folder.glob("*/config.pbtxt")}
-
-
-def stub_of(server, model):
-    stubs = psutil.Process(server.triton.process.pid).children()
-    return next(stub for stub in stubs if f"/{model}/1/model.py" in " ".join(stub.cmdline()))
 
 
 def test_the_names_that_clients_already_call_are_the_default(tmp_path, monkeypatch):
@@ -54,6 +48,7 @@ def test_a_front_model_loads_no_heavy_library(server):
         assert folders & {"torch", "tokenizers", "pydantic_core"} == expected
 
 
+@pytest.mark.slow
 def test_a_migrated_repository_serves_old_clients_and_drains(tmp_path):
     old = tmp_path / "model.json"
     old.write_text(json.dumps({"model": SMOL, "disable_log_requests": True, "max_model_len": 512}))
@@ -84,16 +79,3 @@ def test_a_migrated_repository_serves_old_clients_and_drains(tmp_path):
         server.triton.process.terminate()
         assert underway.result()[1]["num_output_tokens"] == 100
         assert server.triton.process.wait(40) == 0
-
-
-def test_a_front_model_reports_the_death_of_the_engines_process():
-    with running() as server, server.stream(cancel=True) as (client, answers):
-        endless = {"text_input": COUNTING, "sampling_parameters": {"max_tokens": 8000, "ignore_eos": True}}
-        client.async_stream_infer("llm_infer", inputs_of(endless))
-        eventually(lambda: server.status()["running"])
-        stub_of(server, "llm").kill()
-        assert "Engine stopped: " in str(answers.get(timeout=10)[1])
-        assert server.generate({"text_input": COUNTING, "max_tokens": 1}, "ensemble")[1]["error"].startswith(
-            "Engine stopped: "
-        )
-        server.triton.process.kill()

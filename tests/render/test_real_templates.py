@@ -17,6 +17,8 @@ from render.material import (
     user,
 )
 
+pytestmark = pytest.mark.slow
+
 SYSTEM = {"role": "system", "content": "Be brief."}
 ANSWER = {"role": "assistant", "content": "Yes. "}
 PARTS = [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]

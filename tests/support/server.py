@@ -8,6 +8,7 @@ import urllib.request
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import psutil
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
@@ -100,11 +101,16 @@ def _text(value):
 
 
 @contextmanager
-def running(repository=REPOSITORY, **settings):
+def running(repository=REPOSITORY, flags=(), **settings):
     endpoints = Endpoints("127.0.0.1", *free_ports(3))
-    triton = Triton(repository, endpoints, {"model": SMOL, **settings})
+    triton = Triton(repository, endpoints, {"model": SMOL, **settings}, flags)
     try:
         triton.wait_until_ready()
         yield Server(triton, endpoints)
     finally:
         triton.stop()
+
+
+def stub_of(server, model):
+    stubs = psutil.Process(server.triton.process.pid).children()
+    return next(stub for stub in stubs if f"/{model}/1/model.py" in " ".join(stub.cmdline()))

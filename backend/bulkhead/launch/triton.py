@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -20,6 +20,7 @@ import psutil
 from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
+from bulkhead.launch.stub_health import keep_health_flag_set
 from bulkhead_render.child import Child
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
@@ -47,7 +48,10 @@ class Endpoints:
 
 
 class Triton:
-    def __init__(self, repository: Path, endpoints: Endpoints, overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self, repository: Path, endpoints: Endpoints, overrides: Mapping[str, Any], flags: Sequence[str] = ()
+    ) -> None:
+        """`overrides` are settings, and `flags` are tritonserver's own."""
         installation = Installation()
         self._endpoints = endpoints
         self._folder = Path(tempfile.mkdtemp(prefix="bulkhead-"))
@@ -71,7 +75,7 @@ class Triton:
         environment[OVERRIDES_VARIABLE] = json.dumps(with_environment(overrides))
         environment[STOP_FILE_VARIABLE] = str(self._folder / "stop")
         self._child = Child(
-            [installation.server, *options],
+            [installation.server, *options, *flags],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -101,6 +105,8 @@ class Triton:
                 return False
         with contextlib.suppress(psutil.Error):
             self._stubs = psutil.Process(self.process.pid).children()
+        for stub in self._stubs:
+            keep_health_flag_set(stub)
         lines, self._early_lines = self._early_lines or [], None
         sys.stderr.writelines(lines)
         return True

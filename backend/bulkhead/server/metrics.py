@@ -3,6 +3,7 @@
 Each update is a blocking round trip to the server, so a thread of its own sends what has changed once a second.
 """
 
+import ctypes
 import logging
 import threading
 from collections import deque
@@ -92,16 +93,16 @@ class EngineMetrics:
         except pb_utils.TritonModelException as error:
             log.warning("EngineMetrics are off: %s", error)
             self._closing.set()
-            self._series.clear()
         self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """While the server can still be reached, and each series before its family, as Triton demands."""
+        """The series outlive this instance, so it takes its part out of the gauges."""
         self._closing.set()
         self._thread.join()
-        self._series.clear()
-        self._families.clear()
+        for key, (name, _) in _STATS.items():
+            if not name.endswith("_total") and (part := self._published.pop(key, 0)):
+                self._series[key].increment(-part)
 
     def _create_all(self) -> None:
         kinds = pb_utils.MetricFamily
@@ -119,11 +120,15 @@ class EngineMetrics:
         self, key: str, name: str, description: str, kind: Any, buckets: list[float] | None = None, **labels: str
     ) -> None:
         if name not in self._families:
-            self._families[name] = pb_utils.MetricFamily(name=name, description=description, kind=kind)
-        self._series[key] = self._families[name].Metric(labels={**self._labels, **labels}, buckets=buckets)
+            self._families[name] = _never_freed(pb_utils.MetricFamily(name=name, description=description, kind=kind))
+        self._series[key] = _never_freed(
+            self._families[name].Metric(labels={**self._labels, **labels}, buckets=buckets)
+        )
 
     def _run(self) -> None:
-        while not self._closing.wait(_PERIOD_SECONDS):
+        closing = self._closing.is_set()
+        while not closing:
+            closing = self._closing.wait(_PERIOD_SECONDS)
             try:
                 self._publish()
             except Exception:
@@ -145,3 +150,12 @@ class EngineMetrics:
         compile_seconds = self._engine.guides.compile_cache.compile_seconds
         for _ in range(len(compile_seconds)):
             self._series["compile"].observe(compile_seconds.popleft())
+
+
+def _never_freed(metric: Any) -> Any:
+    """Instances with the same labels share one series, and Triton 2.51 frees it when the first of them lets go.
+
+    A reload overlaps two instances, so the new one would write to freed memory. docs/triton.md has a minimal case.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(metric))
+    return metric

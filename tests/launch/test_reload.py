@@ -1,0 +1,46 @@
+import shutil
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tritonclient.grpc as grpc
+
+from bulkhead.launch.triton import REPOSITORY
+from support import eventually
+from support.server import running
+
+pytestmark = pytest.mark.slow
+
+
+def metric(server, name):
+    with urllib.request.urlopen(f"http://127.0.0.1:{server.endpoints.metrics}/metrics") as page:
+        return sum(float(line.split()[-1]) for line in page.read().decode().splitlines() if line.startswith(name + "{"))
+
+
+def test_reloading_under_traffic_loses_no_request_and_no_metric(tmp_path):
+    repository = shutil.copytree(REPOSITORY, tmp_path / "models")
+    flags = ["--model-control-mode=explicit", "--load-model=llm", "--load-model=llm_infer"]
+    request = {"text_input": "one, two, three, four,", "sampling_parameters": {"max_tokens": 4, "temperature": 0}}
+    done, answers = threading.Event(), []
+
+    def keep_asking(model):
+        while not done.wait(0.3):
+            answers.append(server.infer(request, model)[0]["text_output"][0])
+
+    with running(repository, flags) as server, ThreadPoolExecutor() as threads:
+        before = server.status()
+        clients = [threads.submit(keep_asking, model) for model in ("llm", "llm_infer")]
+        try:
+            (repository / "llm" / "1" / "model.json").touch()
+            with grpc.InferenceServerClient(server.grpc_address) as client:
+                client.load_model("llm")
+            served = len(answers)
+            eventually(lambda: len(answers) > served + 20 or any(each.done() for each in clients), 60)
+        finally:
+            done.set()
+        assert [each.result() for each in clients] == [None, None]
+        assert set(answers) == {"one, two, three, four, five, six,"}
+        assert server.status()["instance"] != before["instance"]
+        eventually(lambda: metric(server, "vllm:e2e_request_latency_seconds_count") == len(answers))
+        eventually(lambda: metric(server, "bulkhead:kv_cache_blocks") == before["blocks"])

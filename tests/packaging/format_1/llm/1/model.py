@@ -1,0 +1,1 @@
+from bulkhead.server.llm import TritonPythonModel  # noqa: F401

@@ -1,0 +1,1 @@
+from bulkhead.server.render import TritonPythonModel  # noqa: F401
