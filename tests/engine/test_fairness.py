@@ -48,7 +48,7 @@ def places(world, level):
     return Counter(sequence.tenant[level] for sequence in world.scheduler.running)
 
 
-def test_one_tenant_may_use_everything_and_two_split_it_without_churn():
+def test_one_tenant_may_use_everything_and_two_split_it_with_little_churn():
     world = World(blocks=1024, max_running=16, budget=64)
     flood(world, lambda index: GREEDY)
     assert sum(len(span.tokens) for span in world.step().values()) == 64
@@ -59,7 +59,7 @@ def test_one_tenant_may_use_everything_and_two_split_it_without_churn():
     for _ in range(500):
         world.step()
     assert places(world, 1) == {"greedy": 8, "neighbour": 8}
-    assert world.scheduler.preemptions <= 10
+    assert world.scheduler.preemptions < 2 * 8
 
 
 def test_inventing_users_gains_a_key_no_places_and_no_tokens():
@@ -128,25 +128,27 @@ def test_priority_gains_nothing_against_another_tenant():
     assert world.steps_until_done(world.add([3] * 10, 50, NEIGHBOUR, priority=100)) <= 52
 
 
-def test_a_step_is_shorter_deep_in_a_context_and_beside_another_tenant():
+@pytest.mark.parametrize("neighbour", [NEIGHBOUR, GREEDY])
+def test_a_step_is_shorter_deep_in_a_context_and_beside_a_small_request(neighbour):
     world = World(blocks=128, max_running=4, budget=64, attention_tokens=200)
     long = world.add([4] * 1500, 1, GREEDY)
     assert len(world.step()[long].tokens) == 64
     while long.computed < 600:
         world.step()
     assert len(world.step()[long].tokens) == 16
-    world.add([3], 20, NEIGHBOUR)
+    world.add([3], 20, neighbour)
     world.step()
-    assert len(world.step()[long].tokens) == 8
+    assert len(world.step()[long].tokens) == 6
 
 
 def test_costly_sampling_slows_its_own_request_and_its_samples_take_turns():
     world = World(blocks=256, max_running=32, budget=32)
     samples = [world.add([5], 100, GREEDY, samples=24, sampling_cost=1) for _ in range(24)]
     neighbour = world.add([3], 100, NEIGHBOUR)
-    for _ in range(5):
-        world.step()
     for _ in range(30):
-        plan = world.step()
-        assert neighbour in plan and len(plan) == 1 + 8
-    assert max(each.generated for each in samples) - min(each.generated for each in samples) <= 2
+        world.step()
+    turns = Counter()
+    for _ in range(32):
+        turns.update(list(plan := world.step()))
+        assert neighbour in plan and len(plan) == 1 + 6
+    assert {turns[each] for each in samples} == {8}

@@ -47,14 +47,14 @@ class TokenBudget(Generic[S]):
         busy = {tenant for tenant, queue in tenants.items() if any(sequence.runnable for sequence in queue.running)}
         turns = in_turn((t.key, queue) for t, queue in tenants.items() if t in busy or queue in self._admitting)
 
-        # A step takes as long for all who are in it. So beside another, no tenant fills more than half of one.
-        half = -(-self._total // 2)
-        user_limit = half if len(busy) > 1 else self._total
-        key_limit = half if len({tenant.key for tenant in busy}) > 1 else self._total
+        # A step takes as long for all who are in it. So beside another, no tenant fills more than a third of one.
+        third = -(-self._total // 3)
+        key_limit = third if len({tenant.key for tenant in busy}) > 1 else self._total
         spent: Counter[TenantQueue[S]] = Counter()
 
         def serve_user(queue: TenantQueue[S], share: int) -> int:
-            spent[queue] += (cost := self._serve(queue, min(share, user_limit - spent[queue])))
+            limit = third if len(busy) > 1 else self._limit_alone(queue, third)
+            spent[queue] += (cost := self._serve(queue, min(share, limit - spent[queue])))
             return cost
 
         def serve_key(users: list[TenantQueue[S]], share: int) -> int:
@@ -62,6 +62,13 @@ class TokenBudget(Generic[S]):
 
         share_out(self._total, turns, serve_key)
         return self._granted
+
+    def _limit_alone(self, queue: TenantQueue[S], third: int) -> int:
+        """Clients that give no name are one tenant, so a far smaller request counts as a neighbour too."""
+        running = [sequence for sequence in queue.running if sequence.runnable]
+        largest = max((sequence.request_size for sequence in running), default=0)
+        small = sum(each.pending + len(each.draft) for each in running if each.is_short_beside(largest // 2))
+        return third + small if small else self._total
 
     def _serve(self, queue: TenantQueue[S], allowance: int) -> int:
         """Decodes come first, so a long prompt cannot freeze a stream. They leave prompts a quarter of the tokens."""

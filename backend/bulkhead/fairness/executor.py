@@ -1,6 +1,7 @@
 """The threads on which requests are parsed and rendered, in the gateway and in the Triton models alike."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,10 @@ from bulkhead.fairness.tenant import Tenant, find_excess
 T = TypeVar("T")
 
 LARGE_BYTES = 64 << 10
+_FREE_SECONDS = 0.02
+_LONGEST_REST_SECONDS = 3
+_REST_FACTOR = 4
+"""Parsing holds the GIL, which the engine and the event loop need too. So a thread rests after a heavy job."""
 _FULL = "too many requests are waiting to be read; try again later"
 
 
@@ -25,9 +30,10 @@ class _Job(NamedTuple):
 class FairExecutor:
     """A thread pool whose tenants take turns. When it is full, the tenant with the most jobs loses its newest."""
 
-    def __init__(self, threads: int, capacity: int) -> None:
+    def __init__(self, threads: int, capacity: int, rests: bool = False) -> None:
         self._threads = ThreadPoolExecutor(threads, "render")
         self._capacity = capacity
+        self._rests = rests
         self._lock = threading.Lock()
         self._queue: FairQueue[_Job] = FairQueue()
         self._held: Counter[Tenant] = Counter()
@@ -58,10 +64,13 @@ class FairExecutor:
         with self._lock:
             job = self._removed(self._queue.pop())
         if job.future.set_running_or_notify_cancel():
+            started = time.thread_time()
             try:
                 job.future.set_result(job.function())
             except BaseException as error:  # a panic in a Rust library is no Exception
                 job.future.set_exception(error)
+            if self._rests and (excess := time.thread_time() - started - _FREE_SECONDS) > 0:
+                time.sleep(min(_REST_FACTOR * excess, _LONGEST_REST_SECONDS))
 
     def _removed(self, job: _Job) -> _Job:
         self._size -= 1
@@ -76,7 +85,7 @@ class RenderExecutors:
 
     def __init__(self) -> None:
         self._ordinary = FairExecutor(2, 4096)
-        self._large = FairExecutor(2, 128)
+        self._large = FairExecutor(2, 128, rests=True)
         self._templates = FairExecutor(4, 128)
 
     def submit(self, tenant: Tenant, function: Callable[[], T], size: int, own_template: bool = False) -> Future[T]:

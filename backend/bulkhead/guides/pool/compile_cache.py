@@ -159,5 +159,5 @@ class CompileCache:
 
 def _call(helper: Helper, order: Prepare, tenant: Tenant) -> asyncio.Future[HelperReply | Lost]:
     future: asyncio.Future[HelperReply | Lost] = asyncio.get_running_loop().create_future()
-    helper.send(order, (*tenant, 0), lambda reply: None if future.done() else future.set_result(reply))
+    helper.send(order, (*tenant, False, 0), lambda reply: None if future.done() else future.set_result(reply))
     return future

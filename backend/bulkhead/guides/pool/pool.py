@@ -147,7 +147,10 @@ class GuidePool:
 
     def _advance(self, helper: Helper, request: MaskRequest, state: _MatcherState, start: Start | None) -> None:
         order = Advance(state.slot, state.tokens if start else request.tokens, request.budget, request.hint, start)
-        helper.send(order, (*request.matcher.tenant, request.matcher.request), partial(self._replied, request, state))
+        # Guides that are on their way to being slow share one turn, which also protects a client of the same tenant.
+        in_debt = bool(state.guide and state.guide.debt)
+        flow = (*request.matcher.tenant, in_debt, request.matcher.request)
+        helper.send(order, flow, partial(self._replied, request, state))
 
     def _replied(self, request: MaskRequest, state: _MatcherState, reply: HelperReply | Lost) -> None:
         guide, was_at_work = state.guide, bool(self._shared.busy[state.slot])
