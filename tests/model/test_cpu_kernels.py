@@ -65,7 +65,7 @@ def test_linear(library, dtype, rows, depth, columns):
 @pytest.mark.parametrize("options", [{}, {"window": 21}, {"soft_cap": 1.5}, {"sinks": True, "window": 5}])
 def test_attention_over_ragged_batches_with_a_shared_prefix(library, dtype, heads, kv_heads, size, options):
     variant = Variant(size**-0.5, **options | ({"sinks": torch.randn(heads)} if "sinks" in options else {}))
-    native = operations.NativeCache(library, ModelDimensions(1, 1, 1, heads, kv_heads, size), 12, dtype)
+    native = operations.NativeCache(library, ModelDimensions(1, 1, 1, heads, kv_heads, size, 1), 12, dtype)
     reference = TorchCache(1, 12, kv_heads, size, torch.float32, torch.device("cpu"))
     tables = [[3, 1, 5, 7], [3, 1, 0], [9, 2], [3, 1, 4]]
     poison = Batch.of([Span([0] * 192, 0, range(12), 0)])

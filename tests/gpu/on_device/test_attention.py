@@ -19,8 +19,8 @@ def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1
     blocks = sum((old + new) // 16 + 2 for old, new in spans)
     device = Device(WHERE)
     device.processors = processors
-    capacity = Capacity(1, 16 * blocks, blocks, sum(new for _, new in spans), len(spans), 1)
-    cache = KernelCache(device, ModelDimensions(1, capacity.context, 1, heads, kv_heads, size), capacity, dtype)
+    capacity = Capacity(1, 16 * blocks, blocks, sum(new for _, new in spans), len(spans), 1, 1, 1)
+    cache = KernelCache(device, ModelDimensions(1, capacity.context, 1, heads, kv_heads, size, 1), capacity, dtype)
     reference = TorchCache(1, blocks, kv_heads, size, dtype, WHERE)
     variant = Variant(size**-0.5, sinks=torch.randn(heads).to(WHERE, dtype) + 2 if sinks else None, **options)
     tables = scattered_blocks([old + new for old, new in spans], blocks)

@@ -51,7 +51,7 @@ def test_padded_replays_from_one_buffer_match_exact_steps():
 
 
 def test_a_bucket_has_one_layout_and_keeps_nothing_of_the_last_batch():
-    steps = StepBuffer(Device(WHERE), ModelDimensions(9, 64, 1, 8, 2, 16), Capacity(9, 64, 32, 7, 7, 1))
+    steps = StepBuffer(Device(WHERE), ModelDimensions(9, 64, 1, 8, 2, 16, 1), Capacity(9, 64, 32, 7, 7, 1, 1, 1))
 
     def layout(step):
         fixed = (step.tokens, step.positions, step.slots, step.tiles)

@@ -62,7 +62,7 @@ def _all_characters() -> str:
 
 @lru_cache(1024)
 def character_class(source: str, flags: int = 0) -> Ranges:
-    """MaskRequest the regex engine itself, so that categories and case folding mean what they mean there."""
+    """Ask the regex engine itself, so that categories and case folding mean what they mean there."""
     engine = regex if source[:2] in (r"\p", r"\P") else re
     runs = engine.finditer(f"(?:{source})+", _all_characters(), flags)
     return without(tuple((run.start(), run.end() - 1) for run in runs), ())
