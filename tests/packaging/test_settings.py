@@ -38,6 +38,7 @@ def load(tmp_path, monkeypatch):
         ({"num_gpu_blocks_override": 10, "block_size": 32}, {"kv_cache_tokens": 320}),
         ({"speculative_model": "[ngram]", "num_speculative_tokens": 5}, {"max_draft_tokens": 5}),
         ({"speculative_config": {"method": "ngram", "prompt_lookup_max": 4}}, {}),
+        ({"scheduling_policy": "priority"}, {}),
         (
             {"speculative_config": {"model": "a/b", "num_speculative_tokens": 3}},
             {"draft_model": "a/b", "max_draft_tokens": 3},

@@ -39,7 +39,7 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "task": (("auto", "generate"), "only text generation is served"),
     "runner": (("auto", "generate"), "only text generation is served"),
     "convert": (("auto", "none"), "only text generation is served"),
-    "scheduling_policy": (("fcfs",), "requests are served in the order of their arrival"),
+    "scheduling_policy": (("fcfs", "priority"), "a tenant's requests are served by priority, and then by arrival"),
     "generation_config": (("auto", "vllm"), "sampling settings come from the request"),
     "override_generation_config": (_OFF, "sampling settings come from the request"),
     "logits_processors": ((*_OFF, []), "logits processors are not supported"),
