@@ -55,6 +55,7 @@ def test_a_mistyped_key_gets_one_line(tmp_path):
         ([], "--model"),
         ([f"--model={SMOL}", "--set=dtype"], "KEY=VALUE"),
         ([f"--model={SMOL}", "--api-key="], "the API key is empty"),
+        ([f"--model={SMOL}", '--api-keys={"a": "b"}'], "takes the name of a file"),
         ([f"--model={SMOL}", "--allow-origin=example.com"], "such as https://"),
     ],
 )
@@ -72,6 +73,7 @@ def test_a_bad_flag_gets_one_line(flags, cause):
         ('["s3cret"]', "must be a JSON object"),
         ("a=s3cret", "not valid JSON"),
         ("{}", "one or more"),
+        ("", "not valid JSON"),
     ],
 )
 def test_bad_keys_are_refused_without_being_quoted(text, cause, monkeypatch):

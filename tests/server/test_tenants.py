@@ -27,6 +27,12 @@ def test_prefixes_are_shared_only_within_a_tenant_and_a_salt(server, model, name
     assert counts[:2] == [0, 0] and counts[2] > 48
 
 
+@pytest.mark.parametrize(("written", "meant"), [("cache_slat", "cache_salt"), ("tennant", "tenant")])
+def test_a_misspelt_separation_is_refused(server, written, meant):
+    status, answer = server.generate({"text_input": "Hi", "sampling_parameters": '{"max_tokens": 1}', written: "a"})
+    assert status == 400 and meant in str(answer)
+
+
 def test_a_salt_beside_the_other_dialects_settings_is_not_dropped(server):
     text = {"text_input": "All work and no play. " * 9, "return_num_cached_tokens": True}
     tensor = {"sampling_parameters": '{"max_tokens": 1}'}

@@ -91,8 +91,10 @@ def _named_keys(args: argparse.Namespace) -> dict[str, Any]:
 
     keys: dict[str, Any] = {}
     if args.api_keys:
+        if "{" in str(args.api_keys) or not args.api_keys.name:
+            raise ConfigError(f"--api-keys takes the name of a file; the JSON itself goes in ${KEYS_VARIABLE}")
         keys = _key_table(read_text(args.api_keys), str(args.api_keys))
-    elif text := os.environ.get(KEYS_VARIABLE):
+    elif (text := os.environ.get(KEYS_VARIABLE)) is not None:  # an empty one must not leave the server open
         keys = _key_table(text, KEYS_VARIABLE)
     single = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
     if single is not None and keys.setdefault("default", single) != single:

@@ -43,9 +43,7 @@ class Admission:
         with self._lock:
             self.check(len(generations))
             for other in self._evictions(generations[0]):
-                reason = (
-                    f"the queue is full ({self.limit} sequences), mostly of this client's requests; try again later"
-                )
+                reason = f"the queue is full ({self.limit} open sequences), mostly this client's; try again later"
                 self.emit(other, Update(final=True, error=BusyError(reason)))
                 abort(other)
             self._open[request] = generations
@@ -80,7 +78,7 @@ class Admission:
         held, others, evicted = self._held.copy(), {request: each[0] for request, each in self._open.items()}, []
         while missing > 0:
             if not (victim := _over_its_share(claimant, others, held) or self._much_larger(claimant, others)):
-                raise BusyError(f"the queue is full ({self.limit} sequences); try again later")
+                raise BusyError(f"the queue is full ({self.limit} open sequences); try again later")
             held[victim.tenant] -= victim.params.n
             missing -= victim.params.n
             del others[victim]

@@ -1,5 +1,7 @@
 """Reading a Triton request and building its responses."""
 
+import difflib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from bulkhead_render.inputs import shown
 Tensors = dict[str, np.ndarray]
 
 MAX_TENANT_LENGTH = 256
+_SEPARATING = ("tenant", "cache_salt")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class RequestInputs:
         parameters = json.loads(request.parameters())
         # /generate sets the request's id from `id`, and passes it on as a parameter too.
         ours = {key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")}
+        _refuse_misspelt(ours)
         tenant = Tenant(_key_name(ours.pop("tenant", "")), user_name(ours.pop("user", None)))
         return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()), tenant)
 
@@ -83,6 +87,13 @@ class Sender:
 
     def is_cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())
+
+
+def _refuse_misspelt(parameters: Mapping[str, Any]) -> None:
+    """Beside a tensor of settings, unknown parameters are ignored. One that was meant to keep prompts apart is not."""
+    for key in itertools.islice(parameters, 64):
+        if key not in _SEPARATING and (meant := difflib.get_close_matches(key[:32].lower(), _SEPARATING, 1, 0.8)):
+            raise RequestError(f"unknown parameter {shown(key)}; did you mean {meant[0]!r}?")
 
 
 def _key_name(value: object) -> str:
