@@ -1,9 +1,22 @@
 """What an answer must satisfy. The renderer says which guide a request needs; `bulkhead.guides` builds it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 GuideKind = Literal["json_schema", "json_object", "regex", "choice", "grammar", "structural_tag"]
+
+# Keys of ours in the formats of a structural tag.
+SUBJECT = "x-subject"
+"""What to call a schema in an error."""
+MAY_BE_MALFORMED = "x-may-be-malformed"
+"""If this schema is refused, only an answer that uses it fails."""
+ONE_LINE = "x-one-line"
+"""The mask keeps this JSON on one line, since no text marks where it begins."""
+ENDS_AT_REPEAT = "x-ends-at-repeat"
+"""The answer ends when one of these separated tags equals an earlier one."""
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w.-]+(?:\[.*\])?\s*::=", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -14,6 +27,8 @@ class Reasoning:
     close: str
     opened: bool
     """Whether the prompt already ends inside the block. If not, the model may open one or answer at once."""
+    cutoff: str = ""
+    """What ends a block that has used up its budget, if that is more than `close`."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +37,9 @@ class Guide:
 
     kind: GuideKind
     source: str = ""
-    """JSON text for a schema, a choice list or a structural tag (xgrammar's format); else the regex or EBNF."""
+    """JSON text for a schema, a choice list or a structural tag (xgrammar's format); else the regex, GBNF or Lark."""
     any_whitespace: bool = False
-    """Allow bounded free whitespace in JSON, in place of one line with ", " and ": "."""
+    """JSON reaches the client with the model's own whitespace, and not on one line with ", " and ": "."""
     disable_additional_properties: bool = True
     reasoning: Reasoning | None = None
     markers: tuple[str, ...] = ()
@@ -33,3 +48,30 @@ class Guide:
     """The answer is free text that may hold guided parts (`tool_choice: "auto"`), so `stop` applies outside those."""
     reserved: tuple[str, str] | None = None
     """A text and a structural tag: an answer that starts with the text is read as calls, so it must fit the tag."""
+    any_order: bool = False
+    """Required properties may come in any order."""
+    closes: bool = False
+    """As `max_tokens` nears, the answer is steered to a valid ending, if this kind of guide allows that."""
+
+    # These concern one answer, and not the compiled grammar:
+    must_close: bool = False
+    """It is an error if the guide cannot close its answer."""
+    prefill: str = ""
+    """The start of the JSON, with which the prompt ends."""
+    sources: tuple[str, ...] | None = None
+    """The input, of which a string with `x-quote` must be a span."""
+
+    @property
+    def is_json(self) -> bool:
+        return self.kind in ("json_schema", "json_object")
+
+    @property
+    def is_lark(self) -> bool:
+        return self.kind == "grammar" and not _GBNF_RULE.search(self.source)
+
+    def shared(self) -> "Guide":
+        """The part that is compiled."""
+        return replace(self, must_close=False, prefill="", sources=None)
+
+    def quoting(self, sources: tuple[str, ...]) -> "Guide":
+        return replace(self, sources=sources) if '"x-quote"' in self.source else self

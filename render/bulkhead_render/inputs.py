@@ -40,6 +40,15 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def strings_in(value: Any) -> list[str]:
+    """Every string of a JSON value, keys included."""
+    if isinstance(value, dict):
+        return [*value, *strings_in(list(value.values()))]
+    if isinstance(value, list):
+        return [text for item in value for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
 def nests_deeper(value: Any, limit: int) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limit):

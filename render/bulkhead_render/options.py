@@ -6,6 +6,7 @@ from bulkhead_render.errors import TemplateError
 from bulkhead_render.families.profiles import PROFILES
 from bulkhead_render.inputs import shown
 from bulkhead_render.parsing.call_formats import FORMAT_NAMES
+from bulkhead_render.request.guide_fields import SHOW_SCHEMA
 
 _FLAGS = ("trust_request_chat_template", "strict_template_kwargs", "allow_text_tool_arguments", "escape_control_tokens")
 
@@ -23,6 +24,8 @@ class RenderOptions:
     """If false, a kwarg that the template never reads is logged, not refused."""
     allow_text_tool_arguments: bool = False
     escape_control_tokens: bool = True
+    show_schema: str = "auto"
+    """For requests that do not say."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -30,6 +33,8 @@ class RenderOptions:
         for name, choices in (("family", tuple(PROFILES)), ("tool_call_format", FORMAT_NAMES)):
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
+        if self.show_schema not in SHOW_SCHEMA:
+            raise ValueError(f"show_schema must be one of {', '.join(SHOW_SCHEMA)}, not {shown(self.show_schema)}")
         for name in _FLAGS:
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {shown(value)}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from bulkhead_render.guide import Guide
+from bulkhead_render.guide import Guide, Reasoning
 from bulkhead_render.parsing.answer import AnswerParser
 from bulkhead_render.parsing.parsers import ContentParser
 
@@ -19,3 +19,5 @@ class Prompt:
     """Special tokens that must stay in the text that the parser is given. All others, and the EOS, are dropped."""
     parser: Callable[[], AnswerParser] = field(default=ContentParser, repr=False, compare=False)
     """Makes the parser for one sample."""
+    reasoning: Reasoning | None = None
+    """The block in which the model may reason before it answers."""

@@ -2,19 +2,23 @@
 
 import hashlib
 import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+from bulkhead_render.answers import with_chat_answer, with_filters
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
 from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
 from bulkhead_render.families.profiles import PROFILES, choose_profile
+from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import clean_text, shown
 from bulkhead_render.options import RenderOptions
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest, parse_request
+from bulkhead_render.request.schema_listing import MAX_AUTO_LENGTH, full_listing, missing_listing, with_listing
 from bulkhead_render.templates.templated import TemplatedChat
 
 if TYPE_CHECKING:
@@ -22,7 +26,10 @@ if TYPE_CHECKING:
 
 Body = ChatRequest | Mapping[str, Any] | str | bytes
 
-_PIPELINE_VERSION = 1
+_Written = tuple[str, list[int]]
+_ANSWER_TOKENS = 512
+"""A schema is shown unasked only if it leaves this much of the context."""
+_PIPELINE_VERSION = 2
 """In the fingerprint: raise it with any change to the ids that a request gets in every family."""
 
 
@@ -78,22 +85,11 @@ class Renderer:
         """The exact prompt, with the guide and the parser for its answer."""
         request = self._admitted(body)
         self._check_servable(request)
-        if self._harmony:
-            token_ids = self._harmony.render(request)
-            return self._harmony.prompt(request, self._harmony.decode(token_ids), token_ids)
-        return self._templated.prompt(request, *self._through_template(request))
+        return self._prompt(request, *self._with_schema(request, self._exact))
 
     def estimate(self, body: Body) -> Prompt:
         """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
-        request = self._admitted(body)
-        if self._harmony:
-            try:
-                token_ids = self._harmony.render(request)
-                return Prompt(self._harmony.decode(token_ids), token_ids, exact=False)
-            except HarmonyConversionError:
-                if self._templated.source(request) is None:
-                    raise
-        return Prompt(*self._through_template(request), exact=False)
+        return Prompt(*self._with_schema(self._admitted(body), self._estimated), exact=False)
 
     def count(self, body: Body) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
@@ -110,9 +106,22 @@ class Renderer:
         ids = list(token_ids)
         if not ids or min(ids) < 0 or max(ids) >= 1 << 31:
             raise RequestError(f"input_ids must be one or more token ids, not {shown(ids)}")
-        if self._harmony:
-            return self._harmony.prompt(request, self._harmony.decode(ids), ids)
-        return self._templated.prompt(request, self.tokenizer.decode(ids, skip_special_tokens=False), ids)
+        text = self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
+        return self._prompt(request, text, ids)
+
+    def complete(self, prompt: str | list[int], guide: Guide | None = None, show_schema: str | None = None) -> Prompt:
+        """A raw completion prompt, as text or ids. It is the client's own, so only "always" adds the schema to it."""
+        listing = full_listing(guide) + "\n\n" if guide and show_schema == "always" else ""
+        if isinstance(prompt, str):
+            text, ids = clean_text(prompt), self.encode(listing + prompt)
+        elif listing:
+            raise RequestError("show_schema cannot be always for a prompt of token ids")
+        else:
+            # Ids outside the vocabulary are for the engine to refuse.
+            text, ids = self.tokenizer.decode([id for id in prompt if id >= 0], skip_special_tokens=False), prompt
+        if guide:
+            return with_filters(Prompt(listing + text, ids, True, guide.quoting((text,))), guide)
+        return Prompt(text, ids, True, reasoning=self._templated.reasoning_after(text))
 
     def encode(self, text: str) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
@@ -125,6 +134,36 @@ class Renderer:
     def close(self) -> None:
         """End the processes in which requests' own templates run."""
         self._templated.close()
+
+    def _prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
+        return with_chat_answer((self._harmony or self._templated).prompt(request, text, token_ids), request)
+
+    def _with_schema(self, request: ChatRequest, write: Callable[[ChatRequest], _Written]) -> _Written:
+        mode, listing = request.guide_options.show_schema or self.options.show_schema, ""
+        if request.guide and not request.tool_choice.forced and mode == "always":
+            listing = full_listing(request.guide)
+        elif request.guide and not request.tool_choice.forced and mode == "auto":
+            said = "\n".join(message.text for message in request.messages)
+            listing = missing_listing(request.guide, said, MAX_AUTO_LENGTH)
+        if listing:
+            text, ids = write(replace(request, messages=with_listing(request.messages, listing)))
+            if mode == "always" or len(ids) + _ANSWER_TOKENS <= (self._context_length or math.inf):
+                return text, ids
+        return write(request)
+
+    def _exact(self, request: ChatRequest) -> _Written:
+        if not self._harmony:
+            return self._through_template(request)
+        token_ids = self._harmony.render(request)
+        return self._harmony.decode(token_ids), token_ids
+
+    def _estimated(self, request: ChatRequest) -> _Written:
+        try:
+            return self._exact(request)
+        except HarmonyConversionError:
+            if self._templated.source(request) is None:
+                raise
+        return self._through_template(request)
 
     def _admitted(self, body: Body) -> ChatRequest:
         """The request, after the checks that hold for an estimate too."""
@@ -162,7 +201,7 @@ class Renderer:
             raise RequestError(f"the prompt is too long: {length} characters cannot fit a context of {context} tokens")
         check_length(length)
 
-    def _through_template(self, request: ChatRequest) -> tuple[str, list[int]]:
+    def _through_template(self, request: ChatRequest) -> _Written:
         text = self._templated.text(request)
         if not text:
             raise TemplateError("the template wrote an empty prompt")

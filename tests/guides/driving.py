@@ -3,12 +3,17 @@
 import json
 import random
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from bulkhead.guides.helper.answer import Answer
+from bulkhead.guides.helper.layout import LayoutHabits
+from bulkhead.guides.helper.messages import Advance, Start
 from bulkhead.guides.matcher import has
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.verdicts import Judge, load_vocabulary
+from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render.guide import Guide
 from support import SMOL
 
@@ -39,13 +44,19 @@ def mask_of(matcher, compiler=None):
     return mask
 
 
+def is_parsed(compiled):
+    """Whether our parser may refuse what the masks allow."""
+    return compiled._plan.parsed
+
+
 def follows(compiled, tokens, compiler=None):
     """Whether the masks allow these tokens and then the end. On the way, `accept` must agree with each mask."""
     matcher = compiled.matcher()
     for token in tokens:
         allowed = has(mask_of(matcher, compiler), token)
-        assert matcher.accept(token) == allowed
-        if not allowed:
+        accepted = matcher.accept(token)
+        assert accepted == allowed or (allowed and is_parsed(compiled))
+        if not accepted:
             return False
     return has(mask_of(matcher, compiler), (compiler or judge().compiler).tokens.eos_ids[0])
 
@@ -69,13 +80,75 @@ def walk(compiled, seed, steps=120, compiler=None):
             return tokens
         assert len(allowed), f"dead end after {compiler.tokens.join(tokens)}"
         stranger = rng.randrange(compiler.tokens.size)
-        if stranger not in compiler.tokens.eos_ids:
+        if stranger not in compiler.tokens.eos_ids and not is_parsed(compiled):
             assert matcher.accept(stranger) == has(mask, stranger)
             if has(mask, stranger):
                 matcher.rollback(1)
         token = int(rng.choices(allowed, cum_weights=np.cumsum(_weights(compiler)[allowed]))[0])
         forced, piece = matcher.forced_text().encode(), compiler.tokens.pieces[token]
         assert piece.startswith(forced) or forced.startswith(piece)
-        assert matcher.accept(token)
-        tokens.append(token)
+        if matcher.accept(token):
+            tokens.append(token)
+        else:
+            assert is_parsed(compiled)
     return None
+
+
+class Generated(NamedTuple):
+    text: str
+    reason: str
+    tokens: int
+    steps: int
+
+
+def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
+    """Drives a helper's answer as the engine does. `choose` gets the text so far and the allowed ids, and gives one."""
+    compiler = compiler or judge().compiler
+    table, plan, policy = compiler.tokens, compiler.prepare(guide.shared()), DraftPolicy(["forced"], 16, 32)
+    masks = np.zeros((17, len(table.ordinary_mask)), np.int32)
+    start = Start(b"", plan, [], max_tokens, guide.must_close, guide.prefill, guide.sources, [])
+    answer = Answer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
+    tokens, chosen, steered = [], [], False
+    for step in range(20 * max_tokens):
+        reply = answer.advance(
+            Advance(0, chosen, policy.budget(0, 1, max_tokens - len(tokens) - len(chosen)), (), None)
+        )
+        tokens += [token for token in chosen[: len(chosen) - reply.retracted] if token not in table.eos_ids]
+        steered |= reply.out_of_room
+        if reply.complete or len(tokens) == max_tokens:
+            reason = "closed" if reply.complete and steered else "stop" if reply.complete else "cut"
+            return Generated(table.join(tokens).decode(errors="replace"), reason, len(tokens), step)
+        chosen = []
+        for row, drafted in enumerate([*reply.draft.tokens[: reply.draft.length], None]):
+            chosen.append(int(choose(table.join(tokens + chosen), np.flatnonzero(unpack(masks[row])))))
+            if chosen[-1] != drafted:
+                break
+    raise AssertionError(f"no progress after {table.join(tokens)}")
+
+
+def at_random(seed, compiler=None):
+    rng, compiler = np.random.default_rng(seed), compiler or judge().compiler
+    weights = _weights(compiler).copy()
+    weights[list(compiler.tokens.eos_ids)] = 3000
+
+    def choose(text, allowed):
+        totals = np.cumsum(weights[allowed])
+        return allowed[totals.searchsorted(rng.random() * totals[-1])]
+
+    return choose
+
+
+def wanting(wanted, otherwise=0):
+    """A model that writes `wanted` in the tokenizer's own tokens for as long as it may, and then chooses at random."""
+    table, fallback = judge().compiler.tokens, at_random(otherwise)
+
+    def choose(text, allowed):
+        rest = wanted.encode().removeprefix(text)
+        if not wanted.encode().startswith(text):
+            return fallback(text, allowed)
+        whole = table.encode(wanted)
+        own = (whole[index] for index in range(len(whole)) if table.join(whole[:index]) == text)
+        options = [*own, *table.split(rest)[:1], *table.split(rest[:1])] if rest else table.eos_ids
+        return next((token for token in options if token in allowed), None) or fallback(text, allowed)
+
+    return choose

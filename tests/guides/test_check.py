@@ -12,8 +12,8 @@ from guides.driving import MODEL
 
 pytestmark = pytest.mark.slow
 
-SCHEMA = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
-INSTANCES = [{"tags": ["<|im_end|>"]}, {"tags": 1}, {"tags": [1, 1]}, {"other": 1}]
+SCHEMA = {"type": "object", "properties": {"tags": {"type": "array", "items": {"format": "regex"}}}}
+INSTANCES = [{"tags": ["<|im_end|>"]}, {"tags": 1}, {"tags": ["("]}, {"other": 1}]
 
 
 def run(*arguments):
@@ -42,7 +42,7 @@ def test_command(tmp_path, capsys):
     good.write_text(json.dumps(INSTANCES[0]))
     twice.write_text(json.dumps(INSTANCES[2]))
     assert run(schema, good) == 0
-    expected = f"engine: xgrammar\nchecked only at the end:\n  uniqueItems at #/properties/tags\n{good}: allowed\n"
+    expected = f"engine: xgrammar\nchecked only at the end:\n  format at #/properties/tags/items\n{good}: allowed\n"
     assert capsys.readouterr().out == expected
     assert run(schema, twice) == 1
     assert f"{twice}: caught" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Regexes, grammars, structural tags and reasoning, on byte-level and SentencePiece vocabularies."""
 
+import itertools
 import json
 import pickle
 import re
@@ -20,7 +21,7 @@ from bulkhead_render.guide import Guide, Reasoning
 from guides.driving import MODEL, build, follows, judge, mask_of, schema_guide, verdict, walk
 
 LEVEL = {"$defs": {"n": {"type": "integer", "maximum": 9}}, "properties": {"n": {"$ref": "#/$defs/n"}}}
-TAGS = {"$defs": {"n": {"uniqueItems": True}}, "type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}}
+TAGS = {"$defs": {"n": {"items": {"format": "regex"}}}, "type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}}
 THINK = Reasoning("<think>", "</think>", opened=True)
 
 
@@ -74,9 +75,31 @@ def test_left_recursive_grammar():
         compiled.validate(judge().compiler.tokens.tokenizer.encode("1,2").ids)
 
 
-def test_a_word_boundary_is_checked_at_the_end():
-    compiled = build(Guide("regex", r"a\b.b"))
-    assert [verdict(compiled, text) for text in ("a b", "aab")] == ["allowed", "caught"]
+@pytest.mark.parametrize(
+    "source",
+    [r"a\b.b", r"(?:\b[ab]+\b ?)+", r"(?!.*\bab\b).*", r"a+\B.", r".*\b$", r"(?a)\w*\b.?", r"a$\b", r"(a|\b)+ b"],
+)
+def test_word_boundaries_are_masked(source):
+    compiled = build(Guide("regex", source))
+    for text in ("".join(letters) for length in range(1, 5) for letters in itertools.product("ab é", repeat=length)):
+        assert judge().verdict(compiled, text).word == ("allowed" if re.fullmatch(source, text) else "blocked"), text
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        '?start: "go " side\n\n?side: /le[f]t/ | "back"\n',
+        'start: "go" SIDE\r\nSIDE: "left"\r\n    | "back"  // one move\r\n%import common.WS\r\n%ignore WS\r\n',
+        '# Without a start rule.\nmove: "go " side -> moved\nside: "left"i | "back"',
+        'start: "go " ("left" | "back") ["," NUMBER]\n%import common.NUMBER',
+        'root ::= "go " side-name  # one move\r\nside-name ::= "left"\r\n    | "back"\r\n',
+        'root ::=\n  "go" [ ] (\n    "left" |\n    "ba" . "k"\n  )\n',
+        "root ::= 'go ' ('left' | \"back\")",
+    ],
+)
+def test_grammars_as_people_write_them(grammar):
+    compiled = build(Guide("grammar", grammar))
+    assert [verdict(compiled, text) for text in ("go left", "go back", "go up")] == ["allowed", "allowed", "blocked"]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +113,7 @@ def test_a_word_boundary_is_checked_at_the_end():
         (Guide("grammar", " "), ["grammar", "empty"]),
         (Guide("grammar", 'root ::= "one " beverage'), ["grammar", "beverage"]),
         (Guide("grammar", 'start ::= "a"'), ["grammar", "root"]),
+        (Guide("grammar", 'start: "one " beverage'), ["grammar", "beverage"]),
         (Guide("json_schema", "{"), ["schema", "JSON"]),
         (Guide("structural_tag", "{}"), ["structural tag", "format"]),
         (tag_guide({"type": "table"}), ["structural tag", "table"]),
@@ -111,15 +135,17 @@ def test_each_tag_has_its_own_schema_and_validation():
     structures = [{"begin": f"<f={name}>", "schema": s, "end": "</f>"} for name, s in (("a", LEVEL), ("b", TAGS))]
     compiled = build(Guide("structural_tag", json.dumps({"structures": structures, "triggers": ["<f="]})))
     assert verdict(compiled, 'Sure. <f=a>{"n": 9}</f> and <f=b>{"n": ["</f>"]}</f>') == "allowed"
-    assert verdict(compiled, '<f=a>{"n": 10}</f>') == verdict(compiled, '<f=a>{"n":1}</f>') == "blocked"
-    word, reason = judge().verdict(compiled, '<f=b>{"n": [1, 1]}</f> <f=b>{"n": [1]}</f>')
-    assert word == "caught" and "<f=b>" in reason and "uniqueItems" in reason
+    assert verdict(compiled, '<f=a>{"n": 10}</f>') == verdict(compiled, '<f=a>{"m": 1}</f>') == "blocked"
+    word, reason = judge().verdict(compiled, '<f=b>{"n": ["("]}</f> <f=b>{"n": [1]}</f>')
+    assert word == "caught" and "<f=b>" in reason and "format" in reason
 
 
 def test_one_of_several_schemas_in_a_place_is_enough():
-    parts = [{"type": "json_schema", "json_schema": schema} for schema in ({"uniqueItems": True}, {"maxItems": 2})]
+    parts = [
+        {"type": "json_schema", "json_schema": schema} for schema in ({"items": {"format": "regex"}}, {"maxItems": 1})
+    ]
     compiled = build(tag_guide({"type": "or", "elements": parts}))
-    assert [verdict(compiled, text) for text in ("[1, 1]", "[1, 1, 1]")] == ["allowed", "caught"]
+    assert [verdict(compiled, text) for text in ('["("]', '["(", ""]')] == ["allowed", "caught"]
 
 
 def test_markers_are_tokens_and_only_where_spelt():

@@ -6,6 +6,7 @@ import pydantic
 import pytest
 
 from bulkhead import GuideError
+from bulkhead.guides.frontends.schema.validation import Validator
 from bulkhead_render.guide import Guide
 from guides.driving import build, follows, judge, schema_guide, verdict
 
@@ -36,8 +37,8 @@ class Home(pydantic.BaseModel):
 CASES = {
     "pydantic": (
         Home.model_json_schema(),
-        [{"pet": {"kind": "cat", "lives": 9}, "annex": {"pet": {"name": "Émil"}, "annex": None}}],
-        [{"pet": {"kind": "dog", "lives": 9}}, {"pet": {"name": "Maxima"}}, {"pet": {"lives": 1, "name": 1}}],
+        [{"pet": {"kind": "cat", "lives": 9}, "annex": {"pet": {"kind": "dog", "name": "Émil"}, "annex": None}}],
+        [{"pet": {"kind": "dog", "lives": 9}}, {"pet": {"kind": "dog", "name": "Maxima"}}, {"pet": {"lives": 1}}],
     ),
     "pattern with lengths": (
         {**STRING, "pattern": "^[a-z ]+$", "minLength": 3, "maxLength": 6},
@@ -88,6 +89,56 @@ CASES = {
     ),
     "multiples": ({**INTEGER, "multipleOf": 7}, [0, -14, 700007], [1, 700008]),
     "round multiples": ({**INTEGER, "multipleOf": 100, "minimum": 0}, [0, 12300], [150, -100]),
+    "cents": ({"multipleOf": 0.01, "minimum": 0, "maximum": 50}, [0.29, 19.99, 0.07, 3], [0.295, 50.01]),
+    "decimal steps": ({"multipleOf": 0.35}, [0.7, -1.05, 350000.35, 7], [0.4, 1, 350000.7001]),
+    "large steps": ({**INTEGER, "multipleOf": 86400, "minimum": 1}, [86400, 8640000], [0, 86401]),
+    "set": (
+        {"uniqueItems": True},
+        [["a", "ab", 1, True, [1], {"a": 1}, {"a": 2}], [[1, 1], [1]]],
+        [["é", "é"], [1, 1.0], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [None, 1, None]],
+    ),
+    "sets in a set": (
+        {"uniqueItems": True, "items": {"uniqueItems": True}},
+        [[[1, 2], [2, 1]]],
+        [[[1, 1]], [[1], [1]]],
+    ),
+    "word boundary": ({**STRING, "pattern": r"\bcat\b"}, ["a\ncat.", "cat"], ["cats", "écat", "a_cat"]),
+    "not blank, and long": ({**STRING, "pattern": r"\S", "maxLength": 3000}, [" a"], ["", "  "]),
+    "OpenAPI's nullable": (
+        record(a={**STRING, "nullable": True, "enum": ["x"]}, b={"allOf": [INTEGER], "nullable": True}, c=STRING),
+        [{"a": None, "b": None, "c": ""}, {"a": "x", "b": 1, "c": ""}],
+        [{"a": None, "b": None, "c": None}, {"a": 1, "b": 1, "c": ""}],
+    ),
+    "a tag that only has a default": (
+        {"anyOf": [{"properties": {"kind": {"const": kind, "default": kind}, "n": INTEGER}} for kind in "ab"]},
+        [{"n": 1, "kind": "b"}],
+        [{"n": 1}, {}],
+    ),
+    "metaschema": (
+        record(s={"$ref": "https://json-schema.org/draft/2020-12/schema"}, t={"$ref": DRAFT_7}),
+        [{"s": {"type": "array", "items": {"minimum": 1}}, "t": {"required": ["a"]}}],
+        [{"s": {"items": {"type": "text"}}, "t": True}, {"s": True, "t": {"required": ["a", "a"]}}],
+    ),
+    "a root that names its draft, again": (
+        {"$schema": DRAFT_7, "properties": {"a": {"$ref": "#"}, "b": {"multipleOf": 0.01}}},
+        [{"a": {"b": 19.99}}],
+        [{"a": {"b": 0.001}}],
+    ),
+    "few of many": (
+        {"properties": dict.fromkeys("abcd", INTEGER), "required": ["c"], "minProperties": 2, "maxProperties": 3},
+        [{"d": 1, "c": 1, "a": 1}],
+        [{"c": 1}, {"a": 1, "b": 1, "d": 1}, dict.fromkeys("abcd", 1)],
+    ),
+    "2,000 optional": (
+        {"properties": {f"f{number}": STRING if number % 2 else {"const": number} for number in range(2000)}},
+        [{"f1999": "", "f4": 4, "f3": ""}],
+        [{"f4": 2}, {"f2000": ""}],
+    ),
+    "2,000 required": (
+        record(**{f"f{number}": {"type": "boolean"} for number in range(2000)}),
+        [{f"f{number}": True for number in range(2000)}],
+        [{"f0": True}],
+    ),
     "dates": ({"format": "date"}, ["2024-02-29", "2000-02-29"], ["2031-04-31", "1900-02-29", "0000-01-01"]),
     "unknown format": ({**STRING, "format": "colour"}, ["anything"], [1]),
     "unevaluated": (
@@ -105,15 +156,20 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("in_tag", [False, True], ids=["alone", "in a tag"])
+@pytest.mark.parametrize("place", ["alone", "in a tag", "in a tag that needs xgrammar"])
 @pytest.mark.parametrize("name", CASES)
-def test_masks_enforce(name, in_tag):
+def test_masks_enforce(name, place):
     schema, allowed, blocked = CASES[name]
-    tag = json.dumps({"format": {"type": "json_schema", "json_schema": schema}})
-    compiled = build(Guide("structural_tag", tag) if in_tag else schema_guide(schema))
+    form = {"type": "json_schema", "json_schema": schema}
+    if "xgrammar" in place:
+        form = {"type": "or", "elements": [form, {"type": "regex", "pattern": "No[.!]"}]}
+    compiled = build(
+        schema_guide(schema) if place == "alone" else Guide("structural_tag", json.dumps({"format": form}))
+    )
     for expected, instances in (("allowed", allowed), ("blocked", blocked)):
         for instance in instances:
-            assert verdict(compiled, json.dumps(instance, ensure_ascii=False)) == expected, instance
+            text = json.dumps(instance, ensure_ascii=False)
+            assert judge().verdict(compiled, text, every_mask=len(text) < 2000).word == expected, instance
 
 
 @pytest.mark.parametrize("extra", [{}, {"maxLength": 8}, {"maxLength": 800}, {"pattern": "^[^x]*$"}])
@@ -127,33 +183,40 @@ def test_strings_hold_only_well_formed_text(extra):
 
 
 @pytest.mark.parametrize("closed", [True, False])
-def test_layout(closed):
-    schema = record(a={"items": INTEGER}, b={"type": "number"})
-    fixed = build(schema_guide(schema, disable_additional_properties=closed))
-    free = build(schema_guide(schema, disable_additional_properties=closed, any_whitespace=True))
+def test_layout_is_free_but_bounded(closed):
+    compiled = build(
+        schema_guide(record(a={"items": INTEGER}, b={"type": "number"}), disable_additional_properties=closed)
+    )
     value = {"a": [1, 2], "b": 1.5}
-    assert verdict(fixed, json.dumps(value)) == verdict(free, json.dumps(value)) == "allowed"
-    for text in (json.dumps(value, indent=2), json.dumps(value, separators=(",", ":"))):
-        assert (verdict(fixed, text), verdict(free, text)) == ("blocked", "allowed")
-    assert verdict(free, "{" + "\n" * 40 + '"a": [], "b": 1}') == "blocked"
+    for layout in ({}, {"indent": 8}, {"indent": "\t"}, {"separators": (",", ":")}, {"separators": (" , ", " : ")}):
+        assert verdict(compiled, json.dumps(value, **layout)) == "allowed"
+    assert verdict(compiled, json.dumps(value, indent=2).replace("\n", "\r\n")) == "allowed"
+    for gap in ("\n" * 5, " " * 5, "\n" + " " * 70):
+        assert verdict(compiled, "{" + gap + '"a": [], "b": 1}') == "blocked"
     for number in ("1" * 30, "0." + "1" * 30, "1e1000"):
-        assert verdict(fixed, f'{{"a": [], "b": {number}}}') == "blocked"
-    assert fixed.matcher().forced_text() == '{"a": '
-    assert verdict(fixed, json.dumps(value | {"c": 1})) == ("blocked" if closed else "allowed")
-    assert verdict(fixed, '{"a": [], "b": 1, "\\u0062": ""}') == "blocked"
+        assert verdict(compiled, f'{{"a": [], "b": {number}}}') == "blocked"
+    assert verdict(compiled, json.dumps(value | {"c": 1})) == ("blocked" if closed else "allowed")
+    assert verdict(compiled, '{"a": [], "b": 1, "\\u0062": ""}') == "blocked"
 
 
-def test_optional_keys_may_move_only_where_undeclared_ones_are_allowed():
-    schema = {"properties": dict.fromkeys("abcd", INTEGER) | {"e": False}, "required": ["b", "d"]}
+@pytest.mark.parametrize("more", [0, 70])
+def test_optional_keys_come_in_any_order_and_each_once(more):
+    properties = dict.fromkeys([*"abcd", *map(str, range(more))], INTEGER) | {"e": False}
+    schema = {"properties": properties, "required": ["b", "d"]}
     closed, lifted = (build(schema_guide(schema, disable_additional_properties=flag)) for flag in (True, False))
 
     def verdicts(keys):
         text = "{" + ", ".join(f'"{key}": 1' for key in keys) + "}"
         return verdict(closed, text), verdict(lifted, text)
 
-    assert verdicts("abcd") == verdicts("bd") == ("allowed", "allowed")
-    assert verdicts("cbda") == verdicts("bdxa") == ("blocked", "allowed")
-    assert {verdicts(keys) for keys in ("db", "abda", "b", "xbd", "bde", "")} == {("blocked", "blocked")}
+    assert verdicts("abcd") == verdicts("bd") == verdicts("cbda") == ("allowed", "allowed")
+    assert verdicts("bdxa") == ("blocked", "allowed")
+    assert {verdicts(keys) for keys in ("db", "abda", "b", "xbd", "bde", "bdxx", "")} == {("blocked", "blocked")}
+
+
+def test_a_multiple_may_have_trailing_zeros():
+    compiled = build(schema_guide({"type": "number", "multipleOf": 0.05, "minimum": 0, "maximum": 5}))
+    assert [verdict(compiled, text) for text in ("1.50", "1.500", "2.0", "1.51")] == [*["allowed"] * 3, "blocked"]
 
 
 def test_digits_cannot_round_onto_an_exclusive_bound():
@@ -180,10 +243,8 @@ def test_a_large_tagged_union_is_exact():
 @pytest.mark.parametrize(
     ("keyword", "schema", "instance"),
     [
-        ("uniqueItems", {"uniqueItems": True}, ["a", "a"]),
         ("format", {"format": "regex"}, "("),
         ("pattern", {"pattern": r"^(.)\1$"}, "ab"),
-        ("multipleOf", {"multipleOf": 0.3}, 0.4),
     ],
 )
 def test_the_validator_catches_what_the_plan_lists(keyword, schema, instance):
@@ -228,7 +289,15 @@ def test_refusals_name_the_cause(schema, mentions):
     assert not re.search(r"\.cc|\d\d:\d\d:\d\d", caught.value.reason)
 
 
-def test_every_value_of_a_repeated_key_is_validated():
-    compiled = build(schema_guide({"additionalProperties": {"type": "array", "uniqueItems": True}}))
-    assert verdict(compiled, '{"a": [1], "a": [2]}') == "allowed"
-    assert verdict(compiled, '{"a": [1], "a": [1, 1], "a": [2]}') == "caught"
+def test_the_validator_reads_each_value_of_a_repeated_key():
+    validator = Validator({"additionalProperties": {"maxItems": 1}})
+    validator.check(b'{"a": [1], "a": [2]}')
+    with pytest.raises(GuideError, match="maxItems"):
+        validator.check(b'{"a": [1], "a": [1, 1], "a": [2]}')
+
+
+def test_the_validator_divides_in_decimal():
+    validator = Validator({"multipleOf": 0.07})
+    validator.check(b"700000000000000000.07")
+    with pytest.raises(GuideError, match="multiple"):
+        validator.check(b"700000000000000000.08")

@@ -60,6 +60,7 @@ def test_the_model_sees_tools_results_and_calls_in_the_spelling_that_is_parsed(n
 @given(CALLS, CUTS, st.sampled_from(["auto", "required"]))
 def test_calls_are_read_wherever_the_stream_is_cut(name, calls, cuts, choice):
     calls = calls[:1] if SPELLINGS[name][2] is None else calls
+    calls = list(dict.fromkeys(calls)) if choice == "required" else calls
     content = "Let me < look" if choice == "auto" else ""
     text = (content and content + "\n") + spelt(name, calls)
     prompt = family(name).render(chat(tools=TOOLS, tool_choice=choice))

@@ -108,7 +108,8 @@ HEADERS = [
 @settings(max_examples=60)
 @given(TEXT, TEXT, st.sampled_from(HEADERS), st.lists(st.integers(0, 999)), st.booleans())
 def test_channels_are_read_wherever_the_stream_is_cut(gpt_oss, encoding, thought, body, header, cuts, offered):
-    prompt = gpt_oss.render(chat(tools=[WEATHER], tool_choice="auto" if offered else "none"))
+    as_written = {"structured_outputs": {"disable_any_whitespace": False}}
+    prompt = gpt_oss.render(chat(tools=[WEATHER], tool_choice="auto" if offered else "none", **as_written))
     text, ids = "", []
     # Markers in the thought and the body are look-alikes, made of ordinary tokens.
     for markup, words in [("<|channel|>analysis<|message|>", thought), ("<|end|><|start|>assistant" + header, body)]:

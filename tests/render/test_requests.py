@@ -186,7 +186,8 @@ def test_any_value_in_any_field_renders_or_is_refused(gpt_oss, value):
     "fields",
     [
         {"respone_format": {"type": "json_object"}},
-        {"json_schema": {"type": "boolean"}},
+        {"on_max_tokens": "close"},
+        {"format": "yaml"},
         {"extra_body": {"guided_regex": "a"}},
     ],
 )

@@ -1,6 +1,7 @@
 """The operator's settings: `model.json`, and what overrides it. docs/configuration.md explains each."""
 
 import difflib
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -21,6 +22,16 @@ OVERRIDES_VARIABLE = "BULKHEAD_SETTINGS"
 """The environment variable whose JSON object overrides `model.json`. Flags reach Triton's stub through it."""
 STOP_FILE_VARIABLE = "BULKHEAD_STOP_FILE"
 """Names a file that the launcher creates when a drain's time is up. Triton does not tell a model that it is exiting."""
+
+
+class StructuredOutputs(BaseModel):
+    """For requests that do not say."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    on_max_tokens: Literal["cut", "close"] = "cut"
+    show_schema: Literal["auto", "always", "never"] = "auto"
+    confidence: bool = False
 
 
 class Settings(BaseModel):
@@ -52,6 +63,8 @@ class Settings(BaseModel):
     draft_model: str | None = None
     max_draft_tokens: int = Field(16, ge=0, le=64)
 
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    thinking_token_budget: int | None = Field(None, ge=0)
     guide_cache_mb: int = Field(256, ge=1)
     guide_memory_mb: int = Field(2048, ge=64)
 
@@ -67,6 +80,16 @@ class Settings(BaseModel):
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _object_or_text(cls, value: object) -> object:
+        value = json.loads(value) if isinstance(value, str) else value
+        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+    @property
+    def show_schema(self) -> str:
+        return self.structured_outputs.show_schema
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -97,6 +120,9 @@ class Settings(BaseModel):
             raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error
 
 
+_KEYS = (*Settings.model_fields, *(f"structured_outputs.{key}" for key in StructuredOutputs.model_fields))
+
+
 def load_settings(
     path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
 ) -> Settings:
@@ -110,7 +136,7 @@ def load_settings(
     except ValidationError as error:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         key = str(problem["loc"][0])
-        raise ConfigError(f"{'settings' if key in outside else path}: {_explain(key, problem)}") from None
+        raise ConfigError(f"{'settings' if key in outside else path}: {_explain(problem)}") from None
 
 
 def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,10 +189,11 @@ def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]
     return values
 
 
-def _explain(key: str, problem: Mapping[str, Any]) -> str:
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(step for step in problem["loc"] if isinstance(step, str))
     if problem["type"] == "missing":
         return f"{key!r} is missing"
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key, Settings.model_fields, n=1)
+        close = difflib.get_close_matches(key, _KEYS, n=1)
         return f"unknown key {shown(key)}" + (f"; did you mean {close[0]!r}?" if close else "")
     return f"{key} is {shown(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}"

@@ -5,6 +5,8 @@ import codecs
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.tokens import TokenTable
 
+DetokenizerState = tuple[tuple[bytes, int], str, str | None]
+
 
 class Detokenizer:
     """Works on each token's bytes, so it cannot lose a space, and holds back a character until it is whole."""
@@ -20,6 +22,15 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._reach = max(map(len, stops), default=1) - 1
+
+    @property
+    def state(self) -> DetokenizerState:
+        return self._decoder.getstate(), self._held, self.stopped_by
+
+    @state.setter
+    def state(self, state: DetokenizerState) -> None:
+        undecoded, self._held, self.stopped_by = state
+        self._decoder.setstate(undecoded)
 
     def add(self, token: int, may_stop: bool = True) -> str:
         """The text that is now certain."""

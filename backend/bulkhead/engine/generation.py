@@ -1,13 +1,16 @@
 """One of a request's `n` answers, and the rules that end it."""
 
 import copy
+import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
-from bulkhead.engine.detokenizer import Detokenizer
-from bulkhead.engine.penalties import Penalties
+from bulkhead.engine.detokenizer import Detokenizer, DetokenizerState
+from bulkhead.engine.penalties import LogitChanges, Penalties
 from bulkhead.engine.sequence import Sequence
+from bulkhead.engine.thinking import Thinking, ThinkingBudget, thinking_tokens
 from bulkhead.errors import RequestError
 from bulkhead.guides.pool.handles import MatcherHandle, guide_key
 from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
@@ -33,6 +36,21 @@ class GenerationSetup:
         self.hashes = request.prompt.block_hashes()
         self.ngrams = Ngrams(() if request.guide else prompt)  # a guided answer's are in its helper
         self.guide_key = guide_key(request.guide) if request.guide else b""
+        budget = thinking_tokens(
+            params.thinking_token_budget, self.max_tokens, bool(request.guide and request.guide.closes)
+        )
+        self.thinking = (
+            ThinkingBudget(request.reasoning, budget, token_table) if request.reasoning and budget is not None else None
+        )
+
+
+class _Checkpoint(NamedTuple):
+    """A generation before one of its tokens."""
+
+    logit_changes: LogitChanges
+    thinking: Thinking
+    text_length: int
+    detokenizer: DetokenizerState
 
 
 class Generation(Sequence):
@@ -57,7 +75,7 @@ class Generation(Sequence):
         self.ngrams = copy.copy(setup.ngrams)
         self.guesses = Draft()
         self.matcher = request.guide and MatcherHandle(
-            request.guide, setup.guide_key, request.prompt.token_ids, request.tenant, id(request)
+            request.guide, setup.guide_key, request.prompt.token_ids, setup.max_tokens, request.tenant, id(request)
         )
         self.mask_row: int | None = None
         """The first of its masks, one for the next token and one after each draft token; None until they come."""
@@ -66,16 +84,34 @@ class Generation(Sequence):
         """A guided answer is done only after its last token has been validated."""
         self.output = Output(index)
         """Not yet emitted."""
+        self.may_retract = bool(request.guide)
+        """Whether its guide may refuse a token that its mask allowed. The first masks say."""
+        self.unconfirmed: list[_Checkpoint] = []
+        """For each token that its guide may still refuse. Its output is held back meanwhile."""
+        self.redraws = 0
+        """How often its next token has been refused."""
+        self.steered = False
+        """Whether its guide has closed it, or begun to, for want of room."""
+        self._share = 1.0
+        self._budget = setup.thinking
+        self._thinking = setup.thinking.initial if setup.thinking else Thinking("after")
         self._stop_token: int | None = None
         self._text = Detokenizer(setup.token_table, params, params.stop, request.markers)
 
     def append(self, token: int, logprobs: Logprobs | None, may_end: bool) -> FinishReason | None:
         """Take one more token, and say whether it is the last. `may_end`: the guide, if any, is satisfied before it."""
+        if self.may_retract:
+            self.unconfirmed.append(
+                _Checkpoint(self.logit_changes, self._thinking, len(self.output.text), self._text.state)
+            )
         self.tokens.append(token)
+        if self._budget:
+            self._thinking = self._budget.after(self._thinking, token)
         self.logit_changes = self.penalties.after(self.logit_changes, token)
         self.output.token_ids.append(token)
         if logprobs:
-            self.output.logprobs.append(logprobs)
+            is_redraw = len(self.unconfirmed) == 1
+            self.output.logprobs.append(logprobs._replace(share=self._share) if is_redraw else logprobs)
         if token in self.eos_ids:
             return "stop"
         if may_end and token in self.params.stop_token_ids:
@@ -85,6 +121,34 @@ class Generation(Sequence):
         if self._text.stopped_by:
             return "stop"
         return None if self.room else "length"
+
+    @property
+    def has_thought_enough(self) -> bool:
+        return bool(self._budget and self._budget.is_spent(self._thinking))
+
+    def end_thinking(self, chosen: list[int]) -> FinishReason | None:
+        """Append the tokens that end its reasoning, also to `chosen`."""
+        certain = None if self.params.logprobs is None else Logprobs(0.0, 1, [])
+        for token in self._budget.cutoff if self._budget else ():
+            chosen.append(token)
+            if reason := self.append(token, certain, may_end=False):
+                return reason
+        return None
+
+    def confirm(self, retracted: int, out_of_room: bool) -> None:
+        """Its guide has judged the unconfirmed tokens, and refused the last `retracted` of them."""
+        if len(self.unconfirmed) > retracted:
+            self.redraws, self._share = 0, 1.0
+        self.steered |= out_of_room
+        if retracted:
+            if self.output.logprobs:
+                self._share *= 0 if out_of_room else 1 - math.exp(self.output.logprobs[-retracted].logprob)
+            self.logit_changes, self._thinking, text_length, self._text.state = self.unconfirmed[-retracted]
+            del self.tokens[-retracted:], self.output.token_ids[-retracted:], self.output.logprobs[-retracted:]
+            self.output.text = self.output.text[:text_length]
+            self.has_last_token = False
+            self.redraws += 1
+        self.unconfirmed.clear()
 
     def finish(self, reason: FinishReason) -> None:
         self.output.text += self._text.flush()

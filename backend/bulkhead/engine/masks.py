@@ -40,7 +40,7 @@ class MaskTracker:
         generation.mask_row = None
         if generation not in self._quick:
             self._set(generation, MaskState.LATE)
-        elif self._overlap and not generation.has_last_token and not budget.length:
+        elif self._overlap and not (generation.has_last_token or generation.may_retract or budget.length):
             self._set(generation, MaskState.DUE_IN_STEP)
         else:
             self._set(generation, MaskState.DUE_BEFORE_STEP)

@@ -37,6 +37,8 @@ class RequestTracker:
         self, generation: Generation, chosen: list[int], reason: FinishReason | None, hint: Sequence[int]
     ) -> None:
         """After `chosen` was appended: end the generation, or get its next draft and masks."""
+        if not reason and generation.has_thought_enough:
+            reason, hint = generation.end_thinking(chosen), ()
         generation.has_last_token = reason is not None
         if chosen:
             self._dirty[generation.request] = None
@@ -57,8 +59,15 @@ class RequestTracker:
                 continue
             if not isinstance(reply, Masks):
                 self.fail(generation.request, reply)
-            elif reply.complete or not generation.room:
-                self._finish(generation, "stop" if reply.complete else "length")
+                continue
+            if generation.unconfirmed:
+                self._dirty[generation.request] = None
+            generation.confirm(reply.retracted, reply.out_of_room)
+            generation.may_retract = reply.may_retract
+            if reply.retracted:
+                self._scheduler.rewind(generation)
+            if reply.complete or not generation.room:
+                self._finish(generation, "stop" if reply.complete and not generation.steered else "length")
             else:
                 self._masks.receive(generation, reply)
                 self._drafter.adopt(generation, reply.draft)
@@ -79,7 +88,8 @@ class RequestTracker:
             outputs = tuple(
                 each.take_output()
                 for each in generations
-                if each.output.finish_reason or (each.output.token_ids and not each.has_last_token)
+                if each.output.finish_reason
+                or (each.output.token_ids and not each.has_last_token and not each.unconfirmed)
             )
             if final := all(generation.done for generation in generations):
                 self._close(request)

@@ -22,7 +22,8 @@ def sample_rows(plan: StepPlan[Generation], masks: Ints) -> SampleRows:
         logprobs = -1 if params.logprobs is None else params.logprobs
         penalties, unbanned = generation.penalties, generation.logit_changes
         for depth in range(span.sampled):
-            uniform = _uniform(generation.seed, generation.index, generation.generated + depth) if temperature else 0
+            position, redraws = generation.generated + depth, 0 if depth else generation.redraws
+            uniform = _uniform(generation.seed, generation.index, position, redraws) if temperature else 0
             floats.append((temperature, max(params.top_p, 1e-9), params.min_p, uniform))
             mask_row = -1 if generation.mask_row is None else generation.mask_row + depth
             integers.append((max(params.top_k, 0), draft[depth] if depth < len(draft) else -1, logprobs, mask_row))
@@ -48,7 +49,7 @@ def sample_rows(plan: StepPlan[Generation], masks: Ints) -> SampleRows:
     )
 
 
-def _uniform(seed: int, index: int, position: int) -> float:
+def _uniform(seed: int, index: int, position: int, redraws: int) -> float:
     """Keyed, not drawn in turn, so that neither the batch nor a draft changes a seeded answer."""
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, index, position), digest_size=3).digest()
+    digest = hashlib.blake2b(b"%d %d %d" % (seed, index, position) + b"+" * redraws, digest_size=3).digest()
     return int.from_bytes(digest) / 2**24

@@ -84,6 +84,13 @@ class Scheduler(Generic[S]):
                 self.pool.publish(sequence.blocks[index], BlockContent(digest, *_block_at(sequence, index)))
         sequence.computed = computed
 
+    def rewind(self, sequence: S) -> None:
+        """After its last tokens were taken back. The token before them is computed again, for its logits."""
+        del sequence.hashes[len(sequence.tokens) // BLOCK_SIZE :]
+        if sequence.computed > len(sequence.tokens):  # others may already share the blocks with those tokens
+            self.preempt(sequence)
+        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
+
     def schedule(self, max_tokens: int) -> StepPlan[S]:
         self._step += 1
         self.copies = []

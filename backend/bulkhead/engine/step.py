@@ -134,7 +134,7 @@ class StepExecutor:
                 break  # if the fault is real, the next step meets it in its first row
             tokens.append(sampled.tokens[row])
             reason = generation.append(tokens[-1], sampled.logprobs.get(row), self._masks.may_end(generation, depth))
-            if reason or not sampled.confirmed[row]:
+            if reason or not sampled.confirmed[row] or generation.has_thought_enough:
                 break
         return tokens, reason
 

@@ -1,29 +1,24 @@
-"""From a guide to masks and a final check.
-
-Schemas, regexes and choices become one kind of grammar (`ir/`), which is written out for xgrammar, or for
-llguidance where xgrammar could not enforce it or would be slow. EBNF and structural tags always go to xgrammar.
-"""
+"""From a guide to matchers and a final check."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from importlib.util import find_spec
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bulkhead.guides.backends.base_cases import check_base_cases
-from bulkhead.guides.backends.ebnf import SHORT_STRING, EbnfWriter, suits_xgrammar
-from bulkhead.guides.backends.lark import write_lark
-from bulkhead.guides.backends.wide_classes import guard_wide_classes
+from bulkhead.guides.backends.ebnf import SHORT_STRING
 from bulkhead.guides.backends.xgrammar import XgrammarEngine, XgrammarGrammar
-from bulkhead.guides.final_check import check_parts, final_check, read_schema_source
-from bulkhead.guides.frontends.structural_tag import plan_structural_tag
-from bulkhead.guides.frontends.text import choice_grammar, regex_grammar
-from bulkhead.guides.ir.expressions import Grammar
+from bulkhead.guides.final_check import Check, check_parts, final_check
+from bulkhead.guides.ir.expressions import Expr, Grammar, Lexeme, Quoted, walk
+from bulkhead.guides.ir.lookahead import Lengths, Lookahead
+from bulkhead.guides.ir.parser import Parser
+from bulkhead.guides.ir.widening import widened
 from bulkhead.guides.matcher import CompiledGuide, Matcher
+from bulkhead.guides.parsed_matcher import ExactMatcher
 from bulkhead.guides.plan import GuidePlan
+from bulkhead.guides.planning import HAS_LLGUIDANCE, HAS_VALIDATOR, plan_guide, read_guide
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead.guides.vocabulary import Vocabulary
@@ -52,55 +47,28 @@ class Compiler:
         self.tokens = TokenMasks(vocabulary)
         self._xgrammar = XgrammarEngine(self.tokens)
         self._llguidance: LlguidanceEngine | None = None
-        if find_spec("llguidance"):
+        if HAS_LLGUIDANCE:
             from bulkhead.guides.backends import llguidance
 
             self._llguidance = llguidance.LlguidanceEngine(self.tokens)
-        self._has_validator = find_spec("jsonschema") is not None
-        if self._has_validator:
+        self._read = lru_cache(1)(partial(read_guide, tokens=self.tokens))
+        if HAS_VALIDATOR:
             self._warm_up()
 
     def prepare(self, guide: Guide) -> GuidePlan:
         """Check the guide and choose its engine. Raises GuideError."""
         subject = _subject(guide)
         try:
-            return self._plan(guide)
+            return plan_guide(guide, self._read(guide))
         except RecursionError:
             raise GuideError(f"the {subject} is nested too deeply") from None
 
     def compile(self, plan: GuidePlan) -> CompiledGuide:
         """Raises GuideError."""
         engine = self._llguidance if plan.engine == "llguidance" and self._llguidance else self._xgrammar
-        return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), self)
-
-    def _plan(self, guide: Guide) -> GuidePlan:
-        if guide.kind == "grammar":
-            if not guide.source.strip():
-                raise GuideError("the grammar is empty")
-            check_base_cases(guide.source)
-            return GuidePlan(guide, "xgrammar", guard_wide_classes(guide.source))
-        if guide.kind == "structural_tag":
-            return plan_structural_tag(guide, self.tokens)
-        grammar, skipped = self._grammar(guide)
-        if self._llguidance and not suits_xgrammar(grammar):
-            return GuidePlan(guide, "llguidance", write_lark(grammar), tuple(skipped))
-        writer = EbnfWriter(grammar)
-        return GuidePlan(guide, "xgrammar", writer.text, (*skipped, *writer.relaxed))
-
-    def _grammar(self, guide: Guide) -> tuple[Grammar, list[str]]:
-        if guide.kind == "regex":
-            return regex_grammar(guide.source)
-        if guide.kind == "choice":
-            return choice_grammar(guide.source), []
-        if not self._has_validator:
-            raise GuideError("a schema cannot be served without the package jsonschema")
-        from bulkhead.guides.frontends.schema.builder import Layout
-        from bulkhead.guides.frontends.schema.grammar import schema_grammar
-
-        # Where any key may be written, a model that is refused a declared key out of order would misspell it instead.
-        closed = guide.disable_additional_properties
-        layout = Layout(guide.any_whitespace, closed, shuffled=not closed and self._llguidance is not None)
-        return schema_grammar(read_schema_source(guide), layout)
+        # A plan passes between processes, which our grammars cannot, so the guide is read again.
+        exact = self._read(plan.guide).grammar if plan.parsed else None
+        return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), exact, self)
 
     def _warm_up(self) -> None:
         """Fill xgrammar's rule cache with the masks inside strings, each of which is a walk over the vocabulary."""
@@ -118,38 +86,58 @@ class Compiler:
 
 
 class _Compiled:
-    def __init__(self, plan: GuidePlan, grammar: "XgrammarGrammar | LlguidanceGrammar", compiler: Compiler) -> None:
-        self._plan, self._grammar, self._compiler, self._tokens = plan, grammar, compiler, compiler.tokens
+    def __init__(
+        self, plan: GuidePlan, native: "XgrammarGrammar | LlguidanceGrammar", exact: Grammar | None, compiler: Compiler
+    ) -> None:
+        self._plan, self._native, self._exact, self._compiler = plan, native, exact, compiler
+        self._tokens = compiler.tokens
+        self._loose = _loose_lexemes(exact, plan) if exact else set()
+        self._lengths = Lengths(exact) if exact and plan.guide.closes else None
         reasoning = plan.guide.reasoning
-        self._block = ReasoningBlock(plan.guide, reasoning, self._tokens, grammar.matcher) if reasoning else None
+        self._block = ReasoningBlock(plan.guide, reasoning, self._tokens, native.matcher) if reasoning else None
 
-    def matcher(self) -> Matcher:
-        return ReasoningMatcher(self._block) if self._block else self._grammar.matcher()
+    def matcher(self, sources: Sequence[str] | None = None) -> Matcher:
+        new_inner = partial(self._inner_matcher, sources)
+        return ReasoningMatcher(self._block, new_inner) if self._block else new_inner()
 
-    def validate(self, tokens: Sequence[int]) -> None:
-        answer, guide = self._block.answer(tokens) if self._block else tokens, self._plan.guide
+    def validate(self, tokens: Sequence[int], sources: Sequence[str] | None = None, whole: bool = True) -> None:
+        answer, guide = self._block.answer(tokens, self._native.matcher) if self._block else tokens, self._plan.guide
         if guide.kind != "structural_tag":
-            self._check(self._tokens.join(answer))
-        if guide.kind in ("grammar", "structural_tag") and isinstance(self._grammar, XgrammarGrammar):
-            captures = self._grammar.parse(answer)
-            if captures is None:
+            self._check(self._tokens.join(answer), sources)
+        if guide.kind in ("grammar", "structural_tag"):
+            if (captures := self._native.parse(answer, whole)) is None:
                 raise GuideError(f"the answer does not match the {_subject(guide)}")
-            check_parts(self._plan, captures)
+            check_parts(self._plan, captures, sources)
         if guide.reserved:
-            self._check_reserved(answer, *guide.reserved)
+            self._check_reserved(answer, sources, *guide.reserved)
 
     def size(self) -> int:
-        return self._grammar.size() + 4 * len(self._plan.guide.source) + len(self._plan.grammar)
+        copies = 100 if self._exact else 4
+        return self._native.size() + copies * len(self._plan.guide.source) + len(self._plan.grammar)
 
-    def _check_reserved(self, answer: Sequence[int], opening: str, tag: str) -> None:
+    def _inner_matcher(self, sources: Sequence[str] | None) -> Matcher:
+        if not self._exact:
+            return self._native.matcher()
+        parser = Parser(self._exact, sources)
+        return ExactMatcher(self._native.matcher(), parser, Lookahead(parser, self._loose, self._lengths), self._tokens)
+
+    def _check_reserved(self, answer: Sequence[int], sources: Sequence[str] | None, opening: str, tag: str) -> None:
         if not self._tokens.tokenizer.decode(list(answer), skip_special_tokens=False).startswith(opening):
             return
         calls = replace(self._plan.guide, source=tag, reasoning=None, reserved=None)
         try:
-            self._compiler.compile(self._compiler.prepare(calls)).validate(answer)
+            self._compiler.compile(self._compiler.prepare(calls)).validate(answer, sources)
         except GuideError as error:
             raise GuideError(f"the answer starts like a tool call, but is not a valid one: {error.reason}") from None
 
     @cached_property
-    def _check(self) -> Callable[[bytes], None]:
+    def _check(self) -> Check:
         return final_check(self._plan)
+
+
+def _loose_lexemes(grammar: Grammar, plan: GuidePlan) -> set[Expr]:
+    """Those that the engine may not enforce in full."""
+    if plan.engine == "llguidance":
+        return set(widened(grammar, keep_shuffles=True)[1])
+    parts = (part for body in (grammar.root, *grammar.rules.values()) for part in walk(body))
+    return {part for part in parts if isinstance(part, Lexeme | Quoted)}

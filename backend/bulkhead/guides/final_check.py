@@ -2,22 +2,24 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from bulkhead.guides.frontends.text import read_choices
+from bulkhead.guides.matcher import Captures
 from bulkhead.guides.plan import GuidePlan
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import load_json, shown
 
-Captures = list[tuple[str, bytes]]
+Check = Callable[[bytes, Sequence[str] | None], None]
+"""Of an answer, and the texts that it may quote."""
 
 
 def read_schema_source(guide: Guide) -> object:
     return {"type": "object"} if guide.kind == "json_object" else load_json(guide.source, "the schema", GuideError)
 
 
-def final_check(plan: GuidePlan) -> Callable[[bytes], None]:
+def final_check(plan: GuidePlan) -> Check:
     """The check of the whole text. It raises GuideError."""
     guide = plan.guide
     if guide.kind in ("json_schema", "json_object"):
@@ -27,7 +29,7 @@ def final_check(plan: GuidePlan) -> Callable[[bytes], None]:
         return Validator(read_schema_source(guide)).check
     choices = set(read_choices(guide.source)) if guide.kind == "choice" else None
 
-    def check(answer: bytes) -> None:
+    def check(answer: bytes, sources: Sequence[str] | None) -> None:
         try:
             text = answer.decode()
         except UnicodeDecodeError:
@@ -40,7 +42,7 @@ def final_check(plan: GuidePlan) -> Callable[[bytes], None]:
     return check
 
 
-def check_parts(plan: GuidePlan, captures: Captures) -> None:
+def check_parts(plan: GuidePlan, captures: Captures, sources: Sequence[str] | None) -> None:
     """Validate each JSON part of a structural tag. Where several schemas can stand in one place, one must hold."""
     faults: dict[tuple[str, bytes], list[GuideError | None]] = {}
     for name, text in captures:
@@ -49,9 +51,10 @@ def check_parts(plan: GuidePlan, captures: Captures) -> None:
         from bulkhead.guides.frontends.schema.validation import Validator
 
         part, fault = plan.parts[int(name)], None
-        subject = f"the JSON after {part.label!r:.200}" if part.label else "the JSON in the structural tag"
         try:
-            Validator(json.loads(part.schema), subject).check(text)
+            if part.fault:
+                raise GuideError(f"the answer has {part.subject}, but: {part.fault}")
+            Validator(json.loads(part.schema), part.subject).check(text, sources)
         except GuideError as error:
             fault = error
         faults.setdefault((part.label, text), []).append(fault)

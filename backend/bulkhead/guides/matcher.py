@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.int32]
 """One row of ceil(vocabulary size / 32) words. Token t is allowed if bit t % 32 of word t // 32 is set."""
+Captures = list[tuple[str, bytes]]
+"""The name and the text of each capturing rule."""
 
 
 def has(mask: Mask, token: int) -> bool:
@@ -18,7 +20,10 @@ class Matcher(Protocol):
     """One answer's place in a guide. A failure of the grammar engine is a GuideError."""
 
     def accept(self, token: int) -> bool:
-        """Advance over `token`, or return False and stay. True exactly where the mask allows it. Never given EOS."""
+        """Advance over `token`, or return False and stay. Never given EOS.
+
+        It is true exactly where the mask allows the token, except in a `ParsedMatcher`.
+        """
 
     def rollback(self, count: int) -> None:
         """Undo the last `count` accepted tokens."""
@@ -30,12 +35,28 @@ class Matcher(Protocol):
         """The text that every answer continues with from here, in whole characters; often empty."""
 
 
-class CompiledGuide(Protocol):
-    def matcher(self) -> Matcher:
-        """A matcher at the start of the answer."""
+class ParsedMatcher(Matcher, Protocol):
+    """The matcher of a plan that is `parsed`. It may refuse a token that its mask allows."""
 
-    def validate(self, tokens: Sequence[int]) -> None:
-        """Raise GuideError unless this finished answer, without its EOS, satisfies the original guide."""
+    def repeated(self) -> bool:
+        """Whether the answer has repeated a part that ends it."""
+
+    def distance(self) -> float:
+        """About how many characters a shortest ending has. Only a guide that `closes` knows."""
+
+    def ending(self) -> list[int] | None:
+        """The tokens of a shortest ending, if one can be found. Only a guide that `closes` knows."""
+
+
+class CompiledGuide(Protocol):
+    def matcher(self, sources: Sequence[str] | None = None) -> Matcher:
+        """A matcher at the start of the answer. `sources` are as in `Guide`."""
+
+    def validate(self, tokens: Sequence[int], sources: Sequence[str] | None = None, whole: bool = True) -> None:
+        """Raise GuideError unless this answer, without its EOS, satisfies the original guide.
+
+        It need not be `whole` if it was ended at a repeated part.
+        """
 
     def size(self) -> int:
         """About how many bytes this holds, for the cache's limit."""

@@ -20,10 +20,16 @@ class GuidePlan:
     """The special tokens that a structural tag spells."""
     parts: tuple["Part", ...] = ()
     """The schemas in a structural tag. Its grammar captures the text for each under its index."""
+    parsed: bool = False
+    """Our own parser follows the answer too: the engine's grammar allows too much, or the answer may need an ending."""
 
 
 @dataclass(frozen=True)
 class Part:
     label: str
-    """The literal text in front of it, which holds a tool's name."""
+    """The literal text in front of it."""
     schema: str
+    subject: str
+    """What to call it in an error."""
+    fault: str | None = None
+    """Why its schema was refused, which matters only to an answer that has this part."""

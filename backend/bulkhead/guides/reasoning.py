@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
-from bulkhead.guides.matcher import Mask, Matcher, has
+from bulkhead.guides.matcher import Mask, Matcher, ParsedMatcher, has
 from bulkhead.guides.tokens import TokenMasks, pack, unpack
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide, Reasoning
@@ -48,7 +48,6 @@ class ReasoningBlock:
         if not reasoning.close or not (reasoning.open or reasoning.opened):
             raise GuideError("the delimiters of the reasoning block must not be empty")
         self.tokens = tokens
-        self.new_inner = new_inner
         self.open, self.close, self.opened = reasoning.open.encode(), reasoning.close.encode(), reasoning.opened
         specials = (tokens.special_ids[name] for name in guide.markers if name in tokens.special_ids)
         self.markers = {id for id in specials if id not in tokens.eos_ids}
@@ -61,9 +60,17 @@ class ReasoningBlock:
                 f"every answer to this {guide.kind} begins with whitespace, which is dropped after reasoning"
             )
 
-    def answer(self, tokens: Sequence[int]) -> list[int]:
+    def spell(self, delimiter: bytes) -> list[int]:
+        marker = self.tokens.special_ids.get(delimiter.decode(errors="ignore"))
+        return (
+            [marker]
+            if marker is not None and marker in self.markers
+            else list(self.tokens.encode(delimiter.decode(errors="ignore")))
+        )
+
+    def answer(self, tokens: Sequence[int], new_inner: Callable[[], Matcher]) -> list[int]:
         """The tokens that the answer's own matcher took."""
-        matcher = ReasoningMatcher(self)
+        matcher = ReasoningMatcher(self, new_inner)
         if not all(matcher.accept(token) for token in tokens) or matcher.places[-1].phase == "thinking":
             raise GuideError("the answer ended inside its reasoning, or broke its guide")
         inner = matcher.places[-1].inner
@@ -77,12 +84,12 @@ class ReasoningBlock:
 class ReasoningMatcher:
     """A token that spans a boundary is allowed if its part in the answer is itself a token."""
 
-    def __init__(self, block: ReasoningBlock) -> None:
+    def __init__(self, block: ReasoningBlock, new_inner: Callable[[], Matcher]) -> None:
         self._block = block
         self._tokens = block.tokens
-        self._after = block.new_inner()
+        self._after = new_inner()
         # The start of `open` may also be the start of an answer, so an answer without reasoning has its own matcher.
-        self.places = [_Position("thinking") if block.opened else _Position("opening", inner=block.new_inner())]
+        self.places = [_Position("thinking") if block.opened else _Position("opening", inner=new_inner())]
         self.fed: list[int] = []
 
     def accept(self, token: int) -> bool:
@@ -126,6 +133,26 @@ class ReasoningMatcher:
     def forced_text(self) -> str:
         place = self.places[-1]
         return (place.inner or self._after).forced_text() if place.phase == "answer" else ""
+
+    def repeated(self) -> bool:
+        return self._to_answer()[1].repeated()
+
+    def distance(self) -> float:
+        before, inner = self._to_answer()
+        return len(before) + inner.distance()
+
+    def ending(self) -> list[int] | None:
+        before, inner = self._to_answer()
+        return None if (rest := inner.ending()) is None else before + rest
+
+    def _to_answer(self) -> tuple[list[int], ParsedMatcher]:
+        """The tokens that lead out of the reasoning, and the matcher that goes on from there."""
+        place, block, before = self.places[-1], self._block, []
+        if place.phase == "opening" and not place.inner:
+            before = block.spell(block.open[len(place.seen) :])
+        if place.phase == "thinking" or before:
+            before += block.spell(block.close)
+        return before, cast(ParsedMatcher, place.inner or self._after)
 
     def _guide_at(self, place: _Position) -> Matcher | None:
         return place.inner or (self._after if place.phase == "answer" else None)

@@ -1,7 +1,9 @@
 """Sets of tokens as masks."""
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +14,11 @@ from bulkhead.guides.matcher import Mask
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.protocol.tokens import TokenTable
 
-# To xgrammar, special token 7 is the text "\x1e7\x1f". A structural tag can spell that, a JSON string cannot hold it,
+# To a grammar, special token 7 is the text "\x1e7\x1f". A structural tag can spell that, a JSON string cannot hold it,
 # and ordinary tokens cannot imitate it, because those with the first byte are masked under a structural tag.
 MARK = "\x1e"
 _MARKED = re.compile(MARK + "([0-9]+)\x1f")
+_LONGEST_SPLIT = 12
 
 
 def marked(token: int) -> str:
@@ -55,10 +58,58 @@ class TokenMasks(TokenTable):
         self.ordinary_mask = pack(self.ordinary)
         self.eos_mask = self.mask_of(self.eos_ids)
         self._joined = b"".join(self.pieces)
-        self._ends = np.cumsum([len(piece) for piece in self.pieces])
+        self.lengths = np.array([len(piece) for piece in self.pieces])
+        self._ends = np.cumsum(self.lengths)
         self._starts = np.concatenate([[0], self._ends[:-1]])
         self.marking_mask = self.mask_of(self.containing(MARK.encode()))
         self.indents = self._indents()
+        in_order = sorted(np.flatnonzero(self.ordinary).tolist(), key=self.pieces.__getitem__)
+        self._sorted_pieces, self._sorted_ids = [self.pieces[id] for id in in_order], np.array(in_order)
+        self._after_all = b"\xff" * int(self.lengths.max())
+        self.encode = lru_cache(4096)(self._encode)
+
+    def text_of(self, token: int) -> bytes:
+        """As grammars see it."""
+        return marked(token).encode() if token in self.specials else self.pieces[token]
+
+    def usable(self, special_ids: Collection[int]) -> Mask:
+        """The tokens that a grammar which spells these special ones may allow."""
+        if not special_ids:
+            return self.ordinary_mask
+        return self.ordinary_mask & ~self.marking_mask | self.mask_of(special_ids) & ~self.eos_mask
+
+    def by_next_byte(self, prefix: bytes) -> Iterator[tuple[bytes, NDArray[np.int64]]]:
+        """The ordinary tokens that are longer than `prefix` and begin with it, grouped by their next byte."""
+        pieces, width = self._sorted_pieces, len(prefix) + 1
+        start = bisect_right(pieces, prefix)
+        while start < len(pieces) and pieces[start].startswith(prefix):
+            end = bisect_left(pieces, pieces[start][:width] + self._after_all, start)
+            yield pieces[start][len(prefix) : width], self._sorted_ids[start:end]
+            start = end
+
+    def split(self, text: bytes) -> list[int]:
+        """Into the longest ordinary tokens. Masks judge bytes, so any split will do. -1 stands for an unknown byte."""
+        tokens, start = [], 0
+        while start < len(text):
+            piece = text[start : start + _LONGEST_SPLIT]
+            while len(piece) > 1 and piece not in self.by_piece:
+                piece = piece[:-1]
+            tokens.append(self.by_piece.get(piece, -1))
+            start += len(piece)
+        return tokens
+
+    def encode_marked(self, text: str) -> list[int]:
+        parts = enumerate(_MARKED.split(text))
+        return [token for index, part in parts for token in ([int(part)] if index % 2 else self.encode(part))]
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        """As in mid-text: after a NUL, which takes the space that some tokenizers put before a text."""
+        tokens, wanted = self.tokenizer.encode("\0" + text, add_special_tokens=False).ids, text.encode()
+        for skipped in range(min(4, len(tokens) + 1)):
+            rest = tokens[skipped:]
+            if all(token < self.size and self.ordinary[token] for token in rest) and self.join(rest) == wanted:
+                return tuple(rest)
+        return tuple(self.split(wanted))
 
     def containing(self, text: bytes) -> set[int]:
         return set(self._find(text)[0].tolist())
@@ -79,7 +130,7 @@ class TokenMasks(TokenTable):
 
     def _indents(self) -> Indents:
         rests = [piece.lstrip() for piece in self.pieces]
-        widths = self._ends - self._starts - np.array([len(rest) for rest in rests])
+        widths = self.lengths - np.array([len(rest) for rest in rests])
         rest_ids = np.array([self.by_piece.get(rest, -1) for rest in rests])
         rest_ids = np.where(widths == 0, np.arange(self.size), np.where(self.ordinary, rest_ids, -1))
         return Indents(widths, rest_ids, self.ordinary & np.array([not rest for rest in rests]))

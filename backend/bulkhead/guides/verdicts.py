@@ -13,8 +13,6 @@ from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.vocabulary import Vocabulary
 
-_LONGEST_PIECE = 12
-
 
 def load_vocabulary(model: str) -> Vocabulary:
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -29,20 +27,17 @@ class Judge:
         self._tokens = self.compiler.tokens
 
     def verdict(self, compiled: CompiledGuide, answer: str, every_mask: bool = False) -> Verdict:
-        """`accept` is true exactly where the mask allows a token, so the masks are filled only on request."""
-        text = answer.encode(errors="backslashreplace")
+        """`accept` is never true where the mask forbids a token, so the masks are filled only on request."""
+        tokens = self._tokens.split(answer.encode(errors="backslashreplace"))
         matcher, mask = compiled.matcher(), np.empty_like(self._tokens.ordinary_mask)
-        tokens, offset = [], 0
-        while offset < len(text):
-            piece = self._next_piece(text, offset)
-            token = self._tokens.by_piece.get(piece, -1)
+        for index, token in enumerate(tokens):
             if every_mask:
                 matcher.fill_mask(mask)
             if (every_mask and not has(mask, token)) or not matcher.accept(token):
-                before = text[max(offset - 60, 0) : offset].decode(errors="ignore")
-                return Verdict("blocked", f"{piece.decode(errors='replace')!r} cannot follow {before!r}")
-            tokens.append(token)
-            offset += len(piece)
+                piece, before = self._tokens.pieces[token], self._tokens.join(tokens[:index])[-60:]
+                return Verdict(
+                    "blocked", f"{piece.decode(errors='replace')!r} cannot follow {before.decode(errors='ignore')!r}"
+                )
         matcher.fill_mask(mask)
         if not has(mask, self._tokens.eos_ids[0]):
             return Verdict("blocked", "the answer cannot end here")
@@ -51,13 +46,6 @@ class Judge:
         except GuideError as error:
             return Verdict("caught", error.reason)
         return Verdict("allowed")
-
-    def _next_piece(self, text: bytes, offset: int) -> bytes:
-        """Masks judge bytes, so any split will do. The tokenizer's own may add a space, or find special tokens."""
-        piece = text[offset : offset + _LONGEST_PIECE]
-        while len(piece) > 1 and piece not in self._tokens.by_piece:
-            piece = piece[:-1]
-        return piece
 
 
 def serve(connection: Connection, model: str) -> None:

@@ -1,11 +1,14 @@
 """A chat answer as typed events, in the order in which the model wrote them. Each API writes its reply from these."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol, get_args
 
+from bulkhead.protocol.confidence import ConfidenceMeter
 from bulkhead.protocol.request import FinishReason, Logprobs, Output
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import CallArguments, CallStart, Content, Prompt, Thought
 
 FORMAT_PARAMETER = "chat_response_format"
@@ -28,6 +31,7 @@ class Finished:
     reason: FinishReason
     stop_reason: str | int | None
     called_tools: bool
+    confidence: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,35 @@ AnswerEvent = Started | Content | Thought | CallStart | CallArguments | TokenLog
 _EVENTS = {kind.__name__: kind for kind in get_args(AnswerEvent)}
 
 
+@dataclass(frozen=True)
+class Reporting:
+    """What a request wants to be told. The engine may compute more logprobs than these, for the confidence."""
+
+    logprobs: int | None = None
+    confidence: Literal["values", "text"] | None = None
+    """Of each value of the JSON content, or of the content as a whole. Tool calls have values either way."""
+
+    def trimmed(self, output: Output) -> Output:
+        if self.logprobs is None:
+            return replace(output, logprobs=[]) if output.logprobs else output
+        if not self.confidence:
+            return output
+        return replace(output, logprobs=[each._replace(top=each.top[: self.logprobs]) for each in output.logprobs])
+
+
 class AnswerReader:
     """From one sample's output to its events."""
 
-    def __init__(self, prompt: Prompt, eos_ids: Sequence[int]) -> None:
+    def __init__(self, prompt: Prompt, token_table: TokenTable, reporting: Reporting) -> None:
         self._parser = prompt.parser()
-        self._eos_ids = eos_ids
+        self._prefill = prompt.guide.prefill if prompt.guide else ""
+        self._token_table = token_table
+        self._reporting = reporting
         self._first: list[AnswerEvent] = [Started(len(prompt.token_ids))]
         self._called_tools = False
+        self._whole = Output(0)
+        self._texts: dict[int | None, list[str]] = defaultdict(list)
+        """Of each call, and of the content."""
 
     def read(self, output: Output) -> list[AnswerEvent]:
         events, self._first = self._first, []
@@ -56,13 +81,33 @@ class AnswerReader:
         if output.finish_reason:
             events += self._parser.finish()
         self._called_tools |= any(isinstance(event, CallStart) for event in events)
-        if output.logprobs:
-            ends_with_eos = output.finish_reason == "stop" and output.token_ids[-1] in self._eos_ids
+        if self._reporting.confidence:
+            self._keep(output, events)
+        if logprobs := self._reporting.trimmed(output).logprobs:
+            ends_with_eos = output.finish_reason == "stop" and output.token_ids[-1] in self._token_table.eos_ids
             end = -1 if ends_with_eos else None
-            events.append(TokenLogprobs(output.token_ids[:end], output.logprobs[:end]))
+            events.append(TokenLogprobs(output.token_ids[:end], logprobs[:end]))
         if output.finish_reason:
-            events.append(Finished(output.finish_reason, output.stop_reason, self._called_tools))
+            events.append(Finished(output.finish_reason, output.stop_reason, self._called_tools, self._confidence()))
         return events
+
+    def _keep(self, output: Output, events: Sequence[AnswerEvent]) -> None:
+        self._whole.token_ids += output.token_ids
+        self._whole.logprobs += output.logprobs
+        for event in events:
+            if isinstance(event, Content | CallArguments):
+                self._texts[event.index if isinstance(event, CallArguments) else None].append(event.text)
+
+    def _confidence(self) -> dict[str, float] | None:
+        if not self._reporting.confidence:
+            return None
+        meter = ConfidenceMeter(self._token_table.pieces, self._whole.token_ids, self._whole.logprobs)
+        content = "".join(self._texts.pop(None, ()))
+        if self._called_tools:
+            return meter.of_documents([(f"/{index}", "".join(parts)) for index, parts in self._texts.items()])
+        if self._reporting.confidence == "values":
+            return meter.of_documents([("", content)], self._prefill)
+        return meter.of_text(content)
 
 
 class AnswerWriter(Protocol):
@@ -95,3 +140,9 @@ def read_events(text: bytes) -> tuple[list[AnswerEvent], Usage | None]:
     """Of a request with one sample. Raises KeyError for any other JSON."""
     body = json.loads(text)
     return [_EVENTS[kind](**fields) for _, kind, fields in body["events"]], body["usage"] and Usage(**body["usage"])
+
+
+def read_confidence(text: bytes) -> dict[int, dict[str, float]]:
+    """From an `EventWriter`'s JSON, for each sample that has finished with one."""
+    events = json.loads(text)["events"]
+    return {sample: fields["confidence"] for sample, _, fields in events if fields.get("confidence") is not None}

@@ -62,6 +62,7 @@ class ChatCompletionWriter:
         if events and isinstance(end := events[-1], Finished):
             reason = "tool_calls" if end.reason == "stop" and end.called_tools else end.reason
             choice |= {"finish_reason": reason, "stop_reason": end.stop_reason}
+            choice |= {} if end.confidence is None else {"confidence": end.confidence}
         return with_field(choice, "logprobs", with_field({}, "content", logprobs.pieces()) if logprobs else [b"null"])
 
     def _entries(self, event: TokenLogprobs) -> list[bytes]:

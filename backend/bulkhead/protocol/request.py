@@ -8,7 +8,7 @@ from bulkhead.errors import Failure
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.sampling_params import SamplingParams
-from bulkhead_render.guide import Guide
+from bulkhead_render.guide import Guide, Reasoning
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,6 +19,8 @@ class Logprobs(NamedTuple):
     logprob: float
     rank: int
     top: list[tuple[int, float]]
+    share: float = 1.0
+    """The probability that was left to this choice, where the guide had refused earlier ones."""
 
 
 @dataclass
@@ -74,3 +76,4 @@ class Request:
     markers: tuple[str, ...] = ()
     """Special tokens that stay in the text."""
     tenant: Tenant = field(default_factory=Tenant)
+    reasoning: Reasoning | None = None

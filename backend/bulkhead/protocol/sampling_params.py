@@ -22,6 +22,7 @@ _INTEGERS = {
     "top_k": (-1, _INT32),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "thinking_token_budget": (-1, _INT32),
     "priority": (-(2**63), 2**63 - 1),
 }
 _NUMBERS = {
@@ -72,6 +73,8 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    thinking_token_budget: int | None = None
+    """After this many tokens, reasoning is ended. -1 is no limit."""
     priority: int = 0
     """Among one tenant's requests, the lower goes first."""
     cache_salt: str | None = None

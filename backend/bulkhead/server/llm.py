@@ -13,9 +13,11 @@ from typing import Any
 from bulkhead.config.settings import STOP_FILE_VARIABLE
 from bulkhead.engine.start import start_engine
 from bulkhead.errors import RequestError
+from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.server.dialects import tensorrt, vllm
 from bulkhead.server.dialects.vllm_responses import VllmResponder
 from bulkhead.server.intake import Intake
+from bulkhead.server.job import settled
 from bulkhead.server.metrics import EngineMetrics
 from bulkhead.server.open_request import Built, OpenRequest, Responder
 from bulkhead.server.outbox import Outbox
@@ -85,13 +87,17 @@ class TritonPythonModel:
 
     def _submit(self, inputs: RequestInputs, chat: ChatRequest | None, request: OpenRequest) -> None:
         self._engine.check_capacity()
+        token_table, wanted = self._engine.token_table, inputs.wanted
         responder: Responder
         if inputs.dialect == "tensorrt_llm":
-            jobs = tensorrt.decode(inputs, self._renderer, self._engine.token_table)
-            responder = tensorrt.TensorRTResponder(jobs, inputs)
+            rows = tensorrt.decode(inputs, self._renderer, token_table)
+            jobs = [settled(job, self._settings, "confidence" in wanted) for job in rows]
+            responder = tensorrt.TensorRTResponder(jobs, inputs, token_table)
         else:
-            jobs = [vllm.decode(inputs, chat, self._renderer)]
-            responder = VllmResponder(jobs[0], inputs, self._model_name, self._engine.token_table)
+            job = vllm.decode(inputs, chat, self._renderer)
+            in_response = "chat_response" in wanted and (chat is not None or FORMAT_PARAMETER in inputs.parameters)
+            jobs = [settled(job, self._settings, in_response or "confidence" in wanted)]
+            responder = VllmResponder(jobs[0], inputs, self._model_name, token_table)
         if jobs[0].stream and not inputs.decoupled:
             raise RequestError("stream is true, but this model is not decoupled: it gives one response")
         self._adopted += jobs[0].adopted

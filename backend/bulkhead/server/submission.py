@@ -9,7 +9,7 @@ from bulkhead.engine.engine import Engine
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.protocol.prompt import TokenPrompt, prefix_salt
 from bulkhead.protocol.request import Request, Update
-from bulkhead.server.dialects.vllm import Job
+from bulkhead.server.job import Job
 from bulkhead.server.metrics import EngineMetrics, Record
 from bulkhead.server.open_request import OpenRequest
 
@@ -32,9 +32,11 @@ class Submission:
             self._engine.check_capacity(sum(job.params.n for job in self._jobs))
             for job in self._jobs:
                 first_index = sum(request.params.n for request in requests)
-                emit = partial(self._emit, Record(len(job.token_ids), job.params.n), first_index)
-                prompt = TokenPrompt(job.token_ids, prefix_salt(tenant.key, job.params.cache_salt))
-                request = Request(prompt, job.params, emit, job.guide, job.chat.markers if job.chat else (), tenant)
+                emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)
+                prompt = TokenPrompt(job.prompt.token_ids, prefix_salt(tenant.key, job.params.cache_salt))
+                request = Request(
+                    prompt, job.params, emit, job.prompt.guide, job.prompt.markers, tenant, job.prompt.reasoning
+                )
                 self._engine.submit(request)
                 requests.append(request)
         if self._failed or len(requests) < len(self._jobs):

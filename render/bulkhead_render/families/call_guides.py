@@ -1,11 +1,12 @@
 """Tool calls as formats of xgrammar's structural tags, in plain dicts."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from bulkhead_render.errors import RequestError
-from bulkhead_render.guide import Guide
+from bulkhead_render.guide import ENDS_AT_REPEAT, MAY_BE_MALFORMED, SUBJECT, Guide
 from bulkhead_render.inputs import shown
 from bulkhead_render.parsing.call_formats import LLAMA3, LLAMA3_TAGGED, CallFormat
 from bulkhead_render.request.chat import ChatRequest
@@ -38,9 +39,11 @@ def either(*elements: Format) -> Format:
     return elements[0] if len(elements) == 1 else {"type": "or", "elements": list(elements)}
 
 
-def _call_tag(begin: str, tool: Tool, end: str) -> Format:
+def arguments_format(tool: Tool, request: ChatRequest) -> Format:
     """Each tool's schema is a root of its own, so its `$ref`s keep their meaning."""
-    return {"type": "tag", "begin": begin, "content": {"type": "json_schema", "json_schema": tool.schema}, "end": end}
+    may_go_unused = not request.tool_choice.forced or len(request.tool_choice.allowed) > 1
+    subject = f"the parameters of the tool {shown(tool.name)}"
+    return {"type": "json_schema", "json_schema": tool.schema, SUBJECT: subject, MAY_BE_MALFORMED: may_go_unused}
 
 
 def content_format(guide: Guide) -> Format:
@@ -53,11 +56,10 @@ def content_format(guide: Guide) -> Format:
         case "regex":
             return {"type": "regex", "pattern": guide.source}
         case "grammar":
-            return {"type": "grammar", "grammar": guide.source}
+            return {"type": "grammar", "grammar": guide.source, "syntax": "lark" if guide.is_lark else "ebnf"}
         case "choice":
             # Not literals, in which a marker's spelling would stand for its token.
-            choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(guide.source))
-            return {"type": "grammar", "grammar": "root ::= " + " | ".join(choices)}
+            return {"type": "regex", "pattern": "|".join(map(re.escape, json.loads(guide.source)))}
         case "structural_tag":
             return json.loads(guide.source)["format"]
 
@@ -99,18 +101,30 @@ def calls_guide(request: ChatRequest, spelling: CallFormat) -> Guide:
     if request.guide is not None:
         calls = _calls(request, spelling)
         guide = tag_guide(either(calls, content_format(request.guide)), request)
-        if request.guide.kind in ("json_schema", "json_object"):  # JSON cannot start like a call: see `unambiguous`
+        if request.guide.is_json:  # JSON cannot start like a call: see `unambiguous`
             return guide
         return replace(guide, reserved=(spelling.open + spelling.head, tag_guide(calls, request).source))
     return tag_guide(_text_and_calls(request, spelling), request)
 
 
 def _tags(request: ChatRequest, spelling: CallFormat) -> list[Format]:
-    return [_call_tag(spelling.opening(tool.name), tool, spelling.tail) for tool in request.tool_choice.allowed]
+    return [
+        {
+            "type": "tag",
+            "begin": spelling.opening(tool.name),
+            "content": arguments_format(tool, request),
+            "end": spelling.tail,
+        }
+        for tool in request.tool_choice.allowed
+    ]
 
 
 def _one_call_only(request: ChatRequest, spelling: CallFormat) -> bool:
     return spelling.separator is None or not request.tool_choice.parallel
+
+
+def ends_at_repeat(request: ChatRequest) -> bool:
+    return request.tool_choice.forced and request.tool_choice.parallel
 
 
 def _calls(request: ChatRequest, spelling: CallFormat) -> Format:
@@ -119,6 +133,8 @@ def _calls(request: ChatRequest, spelling: CallFormat) -> Format:
         calls = either(*tags)
     else:
         calls = {"type": "tags_with_separator", "tags": tags, "separator": spelling.separator, "at_least_one": True}
+        # Without prose to go on with, a model that does not want to end writes the same call again and again.
+        calls |= {ENDS_AT_REPEAT: True} if ends_at_repeat(request) else {}
     return {"type": "tag", "begin": spelling.open, "content": calls, "end": spelling.close} if spelling.open else calls
 
 

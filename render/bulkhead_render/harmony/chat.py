@@ -13,6 +13,7 @@ from bulkhead_render.encoder import check_length
 from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
 from bulkhead_render.families.call_guides import (
     Format,
+    arguments_format,
     check_names,
     content_format,
     either,
@@ -20,9 +21,9 @@ from bulkhead_render.families.call_guides import (
     sequence,
     tag_guide,
 )
-from bulkhead_render.guide import Guide
+from bulkhead_render.guide import Guide, Reasoning
 from bulkhead_render.harmony.parser import MARKERS, HarmonyParser
-from bulkhead_render.inputs import as_text, map_strings, shown
+from bulkhead_render.inputs import as_text, shown, strings_in
 from bulkhead_render.options import RenderOptions
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest
@@ -87,7 +88,11 @@ class HarmonyChat:
     def prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         names = frozenset(tool.name for tool in request.tool_choice.allowed)
         parser = partial(HarmonyParser, self._encoding, names, in_final=request.continue_final_message)
-        return Prompt(text, token_ids, exact=True, guide=_guide(request), markers=MARKERS, parser=parser)
+        # Without tools, the model is taken to its final answer. With them, the guide allows no more reasoning.
+        cutoff = "<|end|><|start|>assistant" + ("" if names else "<|channel|>final<|message|>")
+        analysis = Reasoning("<|channel|>analysis<|message|>", "<|end|>", opened=False, cutoff=cutoff)
+        reasoning = None if request.continue_final_message else analysis
+        return Prompt(text, token_ids, True, _guide(request), MARKERS, parser, reasoning)
 
 
 def _conversation(request: ChatRequest) -> Iterator[harmony.Message]:
@@ -157,13 +162,7 @@ def _assistant(message: Message, with_reasoning: bool) -> Iterator[harmony.Messa
 
 
 def _check_cost(conversation: harmony.Conversation) -> None:
-    texts: list[str] = []
-
-    def collect(text: str) -> str:
-        texts.append(text)
-        return text
-
-    map_strings(conversation.to_dict(), collect)
+    texts = strings_in(conversation.to_dict())
     check_length(sum(map(len, texts)))
     runs = (len(run.encode()) for text in texts if len(text) >= 256 for kind in _RUNS for run in kind.findall(text))
     if sum(length**2 for length in runs) > MAX_RUN**2:
@@ -184,7 +183,7 @@ def _guide(request: ChatRequest) -> Guide | None:
                 literal(f"<|channel|>commentary to=functions.{tool.name} <|constrain|>json<|message|>"),
                 literal(f" to=functions.{tool.name}<|channel|>commentary <|constrain|>json<|message|>"),
             ),
-            {"type": "json_schema", "json_schema": tool.schema},
+            arguments_format(tool, request),
         )
         for tool in choice.allowed
     ]

@@ -1,60 +1,85 @@
-"""The request fields that ask for a guide: `response_format`, and vLLM's `structured_outputs` in its spellings."""
+"""The request fields that ask for a guide: `response_format`, vLLM's `structured_outputs`, and other servers'."""
 
 import difflib
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from bulkhead_render.errors import GuideError, RequestError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import as_bool, as_object, load_json, load_object, nests_deeper, shown
+from bulkhead_render.layout.places import mark_unlabelled
 
 MAX_GUIDE_LENGTH = 1 << 20
 MAX_GUIDE_DEPTH = 100
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
-_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
+_FLAGS = ("disable_any_whitespace", "disable_additional_properties", "confidence")
+ON_MAX_TOKENS = ("cut", "close")
+SHOW_SCHEMA = ("auto", "always", "never")
+_WORDS = {"on_max_tokens": ON_MAX_TOKENS, "show_schema": SHOW_SCHEMA}
 _ENGINE_CHOICES = ("backend", "disable_fallback")  # they pick vLLM's grammar engine, and say nothing of the answer
-_FIELDS = ("response_format", "structured_outputs", "guided_decoding", *(f"guided_{kind}" for kind in _KINDS[:4]))
-_OTHER_SERVERS_FIELDS = ("json_schema", "grammar", "regex", "structural_tag", "guided_decoding_guide_type")
+_TOP_LEVEL_KINDS = {
+    **{f"guided_{kind}": kind for kind in _KINDS[:4]},
+    # As SGLang and llama.cpp call them:
+    **{"json_schema": "json", "regex": "regex", "ebnf": "grammar", "grammar": "grammar"},
+    "structural_tag": "structural_tag",
+}
+_FIELDS = ("response_format", "structured_outputs", "guided_decoding", "format", *_TOP_LEVEL_KINDS)
+_MISPLACED = ("guided_decoding_guide_type", "on_max_tokens", "show_schema")
 
 
 @dataclass(frozen=True)
 class GuideOptions:
-    """How JSON is written, in whichever guide the request ends up with."""
+    """They hold for whichever guide the request ends up with. None leaves the choice to the server."""
 
     any_whitespace: bool = False
     disable_additional_properties: bool = True
+    on_max_tokens: str | None = None
+    show_schema: str | None = None
+    confidence: bool | None = None
 
     def applied_to(self, guide: Guide) -> Guide:
+        closes = self.on_max_tokens == "close"
         return replace(
-            guide, any_whitespace=self.any_whitespace, disable_additional_properties=self.disable_additional_properties
+            guide,
+            any_whitespace=self.any_whitespace,
+            disable_additional_properties=self.disable_additional_properties,
+            closes=closes,
+            must_close=closes,
         )
+
+    def as_fields(self) -> dict[str, Any]:
+        """As in `structured_outputs`."""
+        fields = {key: value for key, value in asdict(self).items() if value is not None}
+        return {"disable_any_whitespace": not fields.pop("any_whitespace"), **fields}
 
 
 def parse_guide(options: Mapping[str, Any] | str, name: str = "structured_outputs") -> Guide | None:
     """The guide that a `structured_outputs` object, or its JSON text, asks for. None if it holds only options."""
-    guides, guide_options = _structured_outputs(load_object(options, name, GuideError), name)
-    return _only_guide(guides, guide_options)
+    guides, given = _structured_outputs(load_object(options, name, GuideError), name)
+    return _only_guide(guides, _guide_options(given))
 
 
 def request_guide(body: Mapping[str, Any]) -> tuple[Guide | None, GuideOptions]:
     """The guide of a chat body, from whichever field holds it."""
     _refuse_misplaced_guides(body)
     guides: dict[str, Guide] = {}
-    options = GuideOptions()
+    given: dict[str, Any] = {}
     for name in ("guided_decoding", "structured_outputs"):
         if body.get(name) is not None:
             found, options = _structured_outputs(as_object(body[name], name, GuideError), name)
-            guides |= found
-    for kind in ("json", "regex", "choice", "grammar"):
-        if body.get(name := f"guided_{kind}") is not None:
+            guides, given = guides | found, given | options
+    for name, kind in _TOP_LEVEL_KINDS.items():
+        if body.get(name) or (name.startswith("guided_") and body.get(name) is not None):
             guides[name] = _guide(kind, body[name], name)
+    if body.get("format") and body["format"] != "text":  # Ollama's
+        guides["format"] = _guide("json_object" if body["format"] == "json" else "json", body["format"], "format")
     if body.get("response_format") is not None and (guide := _response_format(body["response_format"])):
         guides["response_format"] = guide
-    return _only_guide(guides, options), options
+    return _only_guide(guides, _guide_options(given)), _guide_options(given)
 
 
 def guide_source(value: Any, name: str) -> str:
@@ -71,8 +96,9 @@ def _refuse_misplaced_guides(body: Mapping[str, Any]) -> None:
         raise GuideError(f"extra_body.{found[0]} belongs at the top of the body; only an SDK moves it there")
     for key in itertools.islice((key for key in body if key not in _FIELDS and body[key]), 256):
         misspelt = key[:3] in ("res", "str", "gui") and difflib.get_close_matches(key[:64], _FIELDS, cutoff=0.85)
-        if misspelt or key in _OTHER_SERVERS_FIELDS:
-            raise GuideError(f"{shown(key)} is not a field here: give a guide in response_format or structured_outputs")
+        if misspelt or key in _MISPLACED or (key == "confidence" and body[key] is True):
+            where = "a guide goes in response_format or structured_outputs, and its options in structured_outputs"
+            raise GuideError(f"{shown(key)} is not a field here: {where}")
 
 
 def _limited(source: str, name: str) -> str:
@@ -82,27 +108,39 @@ def _limited(source: str, name: str) -> str:
 
 
 def _only_guide(guides: dict[str, Guide], options: GuideOptions) -> Guide | None:
+    if any(guide.kind == "json_schema" for guide in guides.values()):  # a schema says all that JSON mode does
+        guides = {name: guide for name, guide in guides.items() if guide.kind != "json_object"}
     if len(set(guides.values())) > 1:
         raise GuideError(f"a request takes one guide, but this one has {' and '.join(guides)}")
     return options.applied_to(next(iter(guides.values()))) if guides else None
 
 
-def _structured_outputs(fields: dict[str, Any], name: str) -> tuple[dict[str, Guide], GuideOptions]:
-    guides = {}
-    flags = dict.fromkeys(_OPTIONS, True)
+def _guide_options(given: dict[str, Any]) -> GuideOptions:
+    others = {key: value for key, value in given.items() if key != "disable_any_whitespace"}
+    return GuideOptions(any_whitespace=not given.get("disable_any_whitespace", True), **others)
+
+
+def _structured_outputs(fields: dict[str, Any], name: str) -> tuple[dict[str, Guide], dict[str, Any]]:
+    """The guides, and the options that were given."""
+    guides, options = {}, dict[str, Any]()
     for key, value in fields.items():
         path = f"{name}.{key}"
         if value is None or key.startswith("_") or key in _ENGINE_CHOICES:
             continue
-        if key in _OPTIONS:
-            flags[key] = as_bool(value, path)
+        if key in _FLAGS:
+            options[key] = as_bool(value, path)
+        elif key in _WORDS:
+            options[key] = str(value).strip().lower()
+            if options[key] not in _WORDS[key]:
+                raise GuideError(f"{path} must be one of {', '.join(_WORDS[key])}, not {shown(value)}")
         elif key == "whitespace_pattern":
-            raise GuideError(f"{path} is not supported; for free whitespace, set disable_any_whitespace to false")
+            raise GuideError(f"{path} is not supported; for the model's own, set disable_any_whitespace to false")
         elif key not in _KINDS:
-            raise GuideError(f"{name} has an unknown key {shown(key)}; it takes {', '.join(_KINDS + _OPTIONS)}")
+            known = ", ".join((*_KINDS, *_FLAGS, *_WORDS))
+            raise GuideError(f"{name} has an unknown key {shown(key)}; it takes {known}")
         elif key != "json_object" or as_bool(value, path):
             guides[path] = _guide(key, value, path)
-    return guides, GuideOptions(not flags["disable_any_whitespace"], flags["disable_additional_properties"])
+    return guides, options
 
 
 def _response_format(value: Any) -> Guide | None:
@@ -141,7 +179,9 @@ def _guide(kind: str, value: Any, name: str) -> Guide:
             raise GuideError(f"{name} must be a list of one or more strings, not {shown(value)}")
         return Guide("choice", guide_source(value, name))
     if kind == "structural_tag":
-        return Guide("structural_tag", guide_source(_structural_tag(as_object(value, name, GuideError), name), name))
+        tag = json.loads(guide_source(_structural_tag(as_object(value, name, GuideError), name), name))
+        mark_unlabelled(tag["format"])
+        return Guide("structural_tag", guide_source(tag, name))
     if not isinstance(value, dict | bool):
         raise GuideError(f"{name} must be a JSON schema, not {shown(value)}")
     return Guide("json_schema", guide_source(value, name))

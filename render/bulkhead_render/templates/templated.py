@@ -82,7 +82,8 @@ class TemplatedChat:
         source = self.source(request) or ""
         choice, guide = request.tool_choice, request.guide
         spelling = unambiguous(choose_format(self._options.tool_call_format, source), request)
-        reasoning = _reasoning(self._profile.reasoning_markers(source), request, text)
+        prefill = request.messages[-1].text if request.continue_final_message else ""
+        reasoning = _reasoning(self._profile.reasoning_markers(source), text, prefill)
         spelt = ((reasoning.open, reasoning.close) if reasoning else ()) + (spelling.tokens if choice.allowed else ())
         markers = tuple(marker for marker in spelt if marker in self._encoder.added_tokens)
         if choice.allowed:
@@ -95,7 +96,11 @@ class TemplatedChat:
             answer = CallParser(spelling, choice, guide.free_text) if guide and choice.allowed else ContentParser()
             return ReasoningParser(reasoning, answer, guided=guide is not None) if reasoning else answer
 
-        return Prompt(text, token_ids, exact=True, guide=guide, markers=markers, parser=parser)
+        return Prompt(text, token_ids, exact=True, guide=guide, markers=markers, parser=parser, reasoning=reasoning)
+
+    def reasoning_after(self, text: str) -> Reasoning | None:
+        """For a prompt that the client wrote itself."""
+        return _reasoning(self._profile.reasoning_markers(self._sources.get("default", "")), text, "")
 
     def _markers(self, source: str) -> Iterable[str]:
         yield from self._profile.reasoning_markers(source) or ()
@@ -160,12 +165,11 @@ def _continued(template: Template, variables: dict[str, Any]) -> str:
     return text if rest.startswith(" ") else text.rstrip()  # a template that trims the message trims the prefill too
 
 
-def _reasoning(markers: tuple[str, str] | None, request: ChatRequest, text: str) -> Reasoning | None:
+def _reasoning(markers: tuple[str, str] | None, text: str, prefill: str) -> Reasoning | None:
     """Whether the answer starts inside a thinking block, may open one, or comes after it, by how the prompt ends."""
     if markers is None:
         return None
     opening, closing = markers
-    prefill = request.messages[-1].text if request.continue_final_message else ""
     text = text.rstrip()
     if text.endswith(opening) or prefill.rfind(opening) > prefill.rfind(closing):
         return Reasoning(opening, closing, opened=True)

@@ -53,7 +53,8 @@ class MessageWriter:
                     yield self._delta("input_json_delta", text)
                 case Finished() if usage:
                     yield from self._close()
-                    yield {"type": "message_delta", "delta": _ending(event), "usage": self._usage(usage)}
+                    ending = _ending(event) | ({} if event.confidence is None else {"confidence": event.confidence})
+                    yield {"type": "message_delta", "delta": ending, "usage": self._usage(usage)}
                     yield {"type": "message_stop"}
 
     def _begin(self, block: Json) -> Iterator[Json]:

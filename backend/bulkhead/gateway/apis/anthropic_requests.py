@@ -5,7 +5,8 @@ from typing import Any
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import flag
 from bulkhead.gateway.http.failures import HttpError, Json
-from bulkhead_render.inputs import as_list, as_object, as_text, shown
+from bulkhead.protocol.sampling_params import within
+from bulkhead_render.inputs import as_int, as_list, as_object, as_text, shown
 from bulkhead_render.request.messages import MAX_MESSAGES, MAX_PARTS
 from bulkhead_render.request.tools import MAX_TOOLS
 
@@ -14,6 +15,7 @@ _AS_THEY_ARE = (
     # Not Anthropic's, but as useful here as on the chat route.
     *("seed", "min_p", "min_tokens", "ignore_eos", "repetition_penalty", "logit_bias"),
     *("structured_outputs", "chat_template", "chat_template_kwargs", "priority", "cache_salt"),
+    "thinking_token_budget",
 )
 _ROLES = ("user", "assistant", "system")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -37,7 +39,11 @@ def chat_body(fields: Json, counting: bool = False) -> Json:
         elif len(messages) > 1:
             messages.pop()
     if fields.get("thinking") is not None:
-        switch = {"enable_thinking": as_object(fields["thinking"], "thinking").get("type") != "disabled"}
+        thinking = as_object(fields["thinking"], "thinking")
+        if thinking.get("budget_tokens") is not None:
+            budget = as_int(thinking["budget_tokens"], "thinking.budget_tokens")
+            body["thinking_token_budget"] = within(budget, "thinking.budget_tokens", 0, 2**31 - 1)
+        switch = {"enable_thinking": thinking.get("type") != "disabled"}
         body["chat_template_kwargs"] = switch | as_object(body.get("chat_template_kwargs", {}), "chat_template_kwargs")
     return body | _tools(fields) | _output(fields)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.tensors import OutputTensors
-from bulkhead.protocol.answer import Usage
+from bulkhead.protocol.answer import Usage, read_confidence
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded, with_field
 from bulkhead.protocol.openai import usage_json
 
@@ -24,9 +24,12 @@ class _Choice:
 class ChoiceWriter:
     """From the worker's tensors to OpenAI's choices."""
 
-    def __init__(self, samples: int, has_logprobs: bool, echoes: Sequence[str], eos_ids: Collection[int]) -> None:
+    def __init__(
+        self, samples: int, has_logprobs: bool, is_guided: bool, echoes: Sequence[str], eos_ids: Collection[int]
+    ) -> None:
         self._samples = samples
         self._has_logprobs = has_logprobs
+        self._is_guided = is_guided
         self._eos_ids = eos_ids
         self._choices = [_Choice(echo) for echo in echoes for _ in range(samples)]
         self._counts = dict.fromkeys(COUNTS, 0)
@@ -36,6 +39,7 @@ class ChoiceWriter:
             self._counts[name] += response.count(name)
         texts, reasons = response.strings("text_output"), response.strings("finish_reason")
         logprobs = response.strings("logprobs") if self._has_logprobs else None
+        confidence = read_confidence(response.string("chat_response")) if self._is_guided else {}
         choices = []
         for sample, (text, reason) in enumerate(zip(texts, reasons, strict=True)):
             choice = self._choices[index := position * self._samples + sample]
@@ -48,6 +52,7 @@ class ChoiceWriter:
                     "text": choice.echo + text,
                     "logprobs": logprobs and self._logprobs(choice, json.loads(logprobs[sample]), reason),
                     "finish_reason": reason if choice.finished else None,
+                    **({"confidence": confidence[sample]} if sample in confidence else {}),
                 }
             )
             choice.echo = ""
@@ -76,14 +81,16 @@ class WholeAnswer:
 
     def __init__(self) -> None:
         self._texts: dict[int, list[str]] = defaultdict(list)
-        self._reasons: dict[int, str | None] = {}
+        self._endings: dict[int, Json] = {}
         self._logprobs: dict[int, dict[str, JsonArray]] = defaultdict(lambda: defaultdict(JsonArray))
         self._size = 0
 
     def add(self, choices: Sequence[Json]) -> None:
         for choice in choices:
             self._texts[choice["index"]].append(choice["text"])
-            self._reasons[choice["index"]] = choice["finish_reason"]
+            self._endings[choice["index"]] = {
+                key: choice[key] for key in ("finish_reason", "confidence") if key in choice
+            }
             for name, values in (choice["logprobs"] or {}).items():
                 items = [encoded(values)[1:-1]] if values else []
                 self._size += self._logprobs[choice["index"]][name].extend(items)
@@ -92,7 +99,7 @@ class WholeAnswer:
     def pieces(self) -> list[bytes]:
         choices = JsonArray()
         for index in sorted(self._texts):
-            choice = {"index": index, "text": "".join(self._texts[index]), "finish_reason": self._reasons[index]}
+            choice = {"index": index, "text": "".join(self._texts[index]), **self._endings[index]}
             choices.append(with_field(choice, "logprobs", _table(self._logprobs.get(index))))
         return choices.pieces()
 

@@ -15,9 +15,11 @@ from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
+from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead.protocol.openai import completion_head
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead_render import Guide
 from bulkhead_render.inputs import as_list, shown
 from bulkhead_render.request.guide_fields import request_guide
 
@@ -31,6 +33,8 @@ class _Completion:
     samples: int
     logprobs: int | None
     echo: bool
+    guide: Guide | None
+    show_schema: str | None
 
 
 async def complete(context: Context, request: HttpRequest) -> Answer:
@@ -45,11 +49,15 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
     # Logprobs come as a stream even for a whole answer, so that no one response takes long to rewrite.
     in_parts = stream or job.logprobs is not None
     shared = {**shared, "sampling_parameters": job.settings, "stream": in_parts, "exclude_input_in_output": True}
+    if job.guide:  # the confidence comes as events, since a repository of an earlier release has no output for it
+        shared, outputs = {**shared, FORMAT_PARAMETER: "events"}, [*outputs, "chat_response"]
     calls = [
         context.dispatcher.send(request, {**shared, **_prompt_tensor(prompt)}, outputs, own)
         for prompt, own in zip(job.prompts, ids, strict=True)
     ]
-    writer = ChoiceWriter(job.samples, job.logprobs is not None, echoes, context.renderer.eos_token_ids)
+    writer = ChoiceWriter(
+        job.samples, job.logprobs is not None, job.guide is not None, echoes, context.renderer.eos_token_ids
+    )
     if stream:
         return _events(_merged(calls), writer, head, wants_usage(fields))
     whole = WholeAnswer()
@@ -66,13 +74,11 @@ def _read(fields: Json) -> _Completion:
     if echo and params.logprobs is not None:
         raise RequestError("echo cannot be combined with logprobs: the prompt's logprobs are not computed")
     settings = {key: fields[key] for key in SamplingParams.__dataclass_fields__ if key in fields}
-    if guide := request_guide(fields)[0]:
-        settings["structured_outputs"] = {
-            "json" if guide.kind == "json_schema" else guide.kind: guide.source or True,
-            "disable_any_whitespace": not guide.any_whitespace,
-            "disable_additional_properties": guide.disable_additional_properties,
-        }
-    return _Completion(prompts, encoded(settings), params.n, params.logprobs, echo)
+    guide, options = request_guide(fields)
+    if guide or options.confidence:
+        source = {"json" if guide.kind == "json_schema" else guide.kind: guide.source or True} if guide else {}
+        settings["structured_outputs"] = source | options.as_fields()
+    return _Completion(prompts, encoded(settings), params.n, params.logprobs, echo, guide, options.show_schema)
 
 
 def _prompts(value: Any) -> list[str | array]:
@@ -100,9 +106,12 @@ def _prepare(job: _Completion, context: Context, salt: bytes) -> tuple[list[str]
             echoes[position] = prompt if isinstance(prompt, str) else context.renderer.tokenizer.decode(prompt.tolist())
         if context.dispatcher.has_choice:
             with suppress(RequestError):
-                ids[position] = RoutedPrompt.of(
-                    context.renderer.encode(prompt) if isinstance(prompt, str) else prompt, True, salt
+                served = (
+                    context.renderer.complete(prompt, job.guide, job.show_schema).token_ids
+                    if isinstance(prompt, str)
+                    else prompt
                 )
+                ids[position] = RoutedPrompt.of(served, True, salt)
     return echoes, ids
 
 

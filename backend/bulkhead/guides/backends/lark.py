@@ -9,6 +9,7 @@ from bulkhead.guides.ir.expressions import (
     NOTHING,
     Alt,
     And,
+    Capture,
     Chars,
     Expr,
     Grammar,
@@ -21,10 +22,14 @@ from bulkhead.guides.ir.expressions import (
     Shuffle,
     Text,
     Words,
+    walk,
 )
 from bulkhead.guides.ir.quoting import quoted
 from bulkhead.guides.ir.regex import class_source
 
+NO_FORCING = '%llguidance {"no_forcing": true}'
+"""With forcing, a mask would hold only the one token that llguidance's own tokenization of forced text begins with."""
+_IN_RULES = (Rule, Lexeme, Quoted, Shuffle, Capture)
 _OPERATORS: dict[type, str] = {Seq: " ", Alt: " | ", And: " & "}
 _MAX_NESTING = 8
 """llguidance refuses deep parentheses, so what lies deeper gets a name of its own."""
@@ -32,9 +37,8 @@ _MAX_NESTING = 8
 
 def write_lark(grammar: Grammar) -> str:
     terminals: dict[Expr, str] = {}
-    shuffles = count()
-    # With forcing, a mask would hold only the one token that llguidance's own tokenization of forced text begins with.
-    lines = ['%llguidance {"no_forcing": true}']
+    numbers = count()
+    lines = [NO_FORCING]
 
     def write(expr: Expr, depth: int = 0) -> str:
         match expr:
@@ -50,6 +54,14 @@ def write_lark(grammar: Grammar) -> str:
                 return terminal(expr, lambda: quoted(string))
             case Shuffle() as items:
                 return shuffled(items)
+            case Capture(item, name):
+                rule = f"part{next(numbers)}"
+                lines.append(f'{rule}[capture="{name}"]: {write(item)}')
+                return rule
+            case _ if depth > _MAX_NESTING and any(isinstance(part, _IN_RULES) for part in walk(expr)):
+                name = f"inner{next(numbers)}"
+                lines.append(f"{name}: {write(expr)}")
+                return name
             case _ if depth > _MAX_NESTING:
                 return terminal(expr, lambda: expr)
             case Words(texts):
@@ -70,11 +82,12 @@ def write_lark(grammar: Grammar) -> str:
 
     def shuffled(items: Shuffle) -> str:
         """A pair of rules whose parameter has a bit set for each item so far."""
-        name, needed = f"s{next(shuffles)}", len(items.required)
+        name, needed = f"s{next(numbers)}", len(items.required)
         members = [*items.required, *items.optional]
         options = []
         for bit, member in enumerate(members):
-            turn = f"and(bit_clear({bit}), bit_set({bit - 1}))" if 0 < bit < needed else f"bit_clear({bit})"
+            follows = items.ordered and 0 < bit < needed
+            turn = f"and(bit_clear({bit}), bit_set({bit - 1}))" if follows else f"bit_clear({bit})"
             options.append(f"{write(member)} {name}_rest::set_bit({bit}) %if {turn}")
         complete = f" %if is_ones([0:{needed}])" if needed else ""
         more = f"{write(items.separator)} {name}::_"

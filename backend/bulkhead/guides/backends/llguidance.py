@@ -1,12 +1,13 @@
 """llguidance behind the matcher interface."""
 
 import codecs
+from collections.abc import Sequence
 
 import llguidance
 
-from bulkhead.guides.matcher import Mask, has
+from bulkhead.guides.matcher import Captures, Mask, has
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.guides.tokens import TokenMasks
+from bulkhead.guides.tokens import MARK, TokenMasks
 from bulkhead_render.errors import GuideError
 
 _LIMITS = llguidance.LLParserLimits(
@@ -26,7 +27,10 @@ class _Vocabulary:
 
     def __init__(self, tokens: TokenMasks) -> None:
         self.eos_token_id = tokens.eos_ids[0]
-        self.tokens = [piece if tokens.ordinary[id] else b"\xff<%d>" % id for id, piece in enumerate(tokens.pieces)]
+        seen = (
+            tokens.ordinary[id] or (id in tokens.specials and id not in tokens.eos_ids) for id in range(tokens.size)
+        )
+        self.tokens = [tokens.text_of(id) if visible else b"\xff<%d>" % id for id, visible in enumerate(seen)]
 
     def __call__(self, text: str) -> list[int]:
         return []
@@ -48,30 +52,41 @@ class LlguidanceEngine:
         start = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         if start.is_error():
             raise GuideError(f"the {subject} cannot be compiled: {_reason(start)}")
-        return LlguidanceGrammar(start, self._tokens, len(plan.grammar))
+        return LlguidanceGrammar(start, self._tokens, plan)
 
 
 class LlguidanceGrammar:
-    def __init__(self, start: llguidance.LLMatcher, tokens: TokenMasks, length: int) -> None:
-        self._start = start
-        self._tokens = tokens
-        self._length = length
+    def __init__(self, start: llguidance.LLMatcher, tokens: TokenMasks, plan: GuidePlan) -> None:
+        self.start = start
+        self.tokens = tokens
+        self.usable = tokens.usable(plan.special_ids)
+        self.has_markers = bool(plan.special_ids)
+        self._length = len(plan.grammar)
 
     def matcher(self) -> "LlguidanceMatcher":
-        return LlguidanceMatcher(self._start.deep_copy(), self._tokens)
+        return LlguidanceMatcher(self)
 
     def size(self) -> int:
         return 100_000 + 50 * self._length
 
+    def parse(self, tokens: Sequence[int], whole: bool) -> Captures | None:
+        """None if `tokens` are not an answer or, unless `whole`, the start of one."""
+        native = self.start.deep_copy()
+        if not all(has(self.usable, token) for token in tokens) or native.try_consume_tokens(list(tokens)) < len(
+            tokens
+        ):
+            return None
+        return native.get_captures() if native.is_accepting() or not whole else None
+
 
 class LlguidanceMatcher:
-    def __init__(self, native: llguidance.LLMatcher, tokens: TokenMasks) -> None:
-        self._native = native
-        self._tokens = tokens
+    def __init__(self, grammar: LlguidanceGrammar) -> None:
+        self._grammar = grammar
+        self._native = grammar.start.deep_copy()
 
     def accept(self, token: int) -> bool:
         # `consume_token` would leave the matcher dead after a token that it refuses.
-        accepted = has(self._tokens.ordinary_mask, token) and self._native.try_consume_tokens([token]) == 1
+        accepted = has(self._grammar.usable, token) and self._native.try_consume_tokens([token]) == 1
         self._check()
         return accepted
 
@@ -82,15 +97,16 @@ class LlguidanceMatcher:
     def fill_mask(self, mask: Mask) -> None:
         self._native.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         self._check()
-        mask &= self._tokens.ordinary_mask
+        mask &= self._grammar.usable
         if self._native.is_accepting():
-            mask |= self._tokens.eos_mask
+            mask |= self._grammar.tokens.eos_mask
 
     def forced_text(self) -> str:
         try:
-            return codecs.utf_8_decode(self._native.compute_ff_bytes())[0]
+            text = codecs.utf_8_decode(self._native.compute_ff_bytes())[0]
         except UnicodeDecodeError:  # the answer so far ends inside a character
             return ""
+        return text.partition(MARK)[0] if self._grammar.has_markers else text
 
     def _check(self) -> None:
         if self._native.is_error():

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import xgrammar
 
-from bulkhead.guides.matcher import Mask, has
+from bulkhead.guides.matcher import Captures, Mask, has
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.guides.tokens import MARK, TokenMasks, marked
+from bulkhead.guides.tokens import MARK, TokenMasks
 from bulkhead_render.errors import GuideError
 
 RULE_CACHE_BYTES = 64 << 20
@@ -38,9 +38,7 @@ def _quiet() -> Iterator[None]:
 class XgrammarEngine:
     def __init__(self, tokens: TokenMasks) -> None:
         self._tokens = tokens
-        pieces = list(tokens.pieces)
-        for id in tokens.special_ids.values():
-            pieces[id] = marked(id).encode()
+        pieces = list(map(tokens.text_of, range(tokens.size)))
         info = xgrammar.TokenizerInfo(pieces, vocab_size=tokens.size, stop_token_ids=list(tokens.eos_ids))
         self._compiler = xgrammar.GrammarCompiler(
             info, max_threads=1, cache_limit_bytes=RULE_CACHE_BYTES, enable_dynamic_compilation=True
@@ -55,10 +53,7 @@ class XgrammarEngine:
                 compiled = build(plan.grammar)
         except Exception as error:  # the bindings raise several unrelated types
             raise GuideError(f"invalid {subject}: {tokens.unmarked(native_reason(error))}") from None
-        usable = tokens.ordinary_mask
-        if plan.special_ids:
-            usable = usable & ~tokens.marking_mask | tokens.mask_of(plan.special_ids) & ~tokens.eos_mask
-        return XgrammarGrammar(compiled, tokens, usable, bool(plan.special_ids))
+        return XgrammarGrammar(compiled, tokens, tokens.usable(plan.special_ids), bool(plan.special_ids))
 
 
 class XgrammarGrammar:
@@ -75,11 +70,11 @@ class XgrammarGrammar:
         # Masks are built on first use, so leave room for those to come.
         return self.compiled.memory_size_bytes + 32 * self.usable.nbytes
 
-    def parse(self, tokens: Sequence[int]) -> list[tuple[str, bytes]] | None:
-        """The text of each capturing rule in a whole answer, or None if `tokens` are not one."""
+    def parse(self, tokens: Sequence[int], whole: bool) -> Captures | None:
+        """None if `tokens` are not an answer or, unless `whole`, the start of one."""
         native = xgrammar.GrammarMatcher(self.compiled)
-        whole = all(has(self.usable, token) and native.accept_token(token) for token in tokens)
-        return native.get_captures() if whole and native.is_completed() else None
+        accepted = all(has(self.usable, token) and native.accept_token(token) for token in tokens)
+        return native.get_captures() if accepted and (native.is_completed() or not whole) else None
 
 
 class XgrammarMatcher:

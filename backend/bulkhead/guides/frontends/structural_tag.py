@@ -1,33 +1,50 @@
-"""Rewrites a structural tag for xgrammar: our grammars replace its schemas and regexes, and markers become tokens."""
+"""Reads a structural tag: our grammars replace its schemas and regexes, and markers become tokens."""
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from bulkhead.guides.backends.base_cases import check_base_cases
-from bulkhead.guides.backends.ebnf import EbnfWriter
-from bulkhead.guides.backends.wide_classes import guard_wide_classes
+from bulkhead.guides.backends.gbnf import client_gbnf
 from bulkhead.guides.frontends.text import regex_grammar
-from bulkhead.guides.plan import GuidePlan, Part
+from bulkhead.guides.ir.expressions import Grammar
+from bulkhead.guides.plan import Part
 from bulkhead.guides.tokens import MARK, TokenMasks, marked
 from bulkhead_render.errors import GuideError
-from bulkhead_render.guide import Guide
+from bulkhead_render.guide import MAY_BE_MALFORMED, ONE_LINE, SUBJECT, Guide
 from bulkhead_render.inputs import as_object, load_json, shown
 
 _LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes")
 _FREE_TEXT = ("any_text", "triggered_tags", "dispatch")
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-def plan_structural_tag(guide: Guide, tokens: TokenMasks) -> GuidePlan:
+@dataclass(frozen=True)
+class Embedded:
+    """Stands in a tag's format for a schema or a regex."""
+
+    grammar: Grammar
+    capture: str | None
+    """The index of a schema among the tag's parts."""
+    place: str
+
+
+@dataclass(frozen=True)
+class Tag:
+    format: Any
+    special_ids: tuple[int, ...]
+    parts: tuple[Part, ...]
+    checked_at_end: tuple[str, ...]
+
+
+def read_tag(guide: Guide, tokens: TokenMasks) -> Tag:
     tag = as_object(guide.source, "the structural tag", GuideError)
     if "format" not in tag and isinstance(tag.get("structures"), list):
         tags = [_from_legacy(structure) for structure in tag["structures"]]
         tag = {"format": {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}}
     rewriter = _Rewriter(guide, tokens, tag)
-    rewritten = {"type": "structural_tag", "format": rewriter.format(tag.get("format"))}
-    grammar = json.dumps(rewritten, ensure_ascii=False)
-    special_ids = tuple(sorted(rewriter.special_ids))
-    return GuidePlan(guide, "xgrammar", grammar, tuple(rewriter.checked_at_end), special_ids, tuple(rewriter.parts))
+    rewritten = rewriter.format(tag.get("format"))
+    return Tag(rewritten, tuple(sorted(rewriter.special_ids)), tuple(rewriter.parts), tuple(rewriter.checked_at_end))
 
 
 def _from_legacy(structure: Any) -> dict[str, Any]:
@@ -63,15 +80,14 @@ class _Rewriter:
         label = given.get("begin", given.get("value"))
         self._label = label if isinstance(label, str) and label.strip() else self._label
         if kind in ("json_schema", "qwen_xml_parameter", "regex"):
+            place = given.get(SUBJECT) or "the structural tag" + (f" after {self._label!r:.200}" if self._label else "")
             try:
-                return {"type": "grammar", "grammar": self._regex(given) if kind == "regex" else self._schema(given)}
+                return {"type": "grammar", "grammar": (self._regex if kind == "regex" else self._schema)(given, place)}
             except GuideError as error:
-                place = f" after {self._label!r:.200}" if self._label else ""
-                raise GuideError(f"in the structural tag{place}: {error.reason}") from None
+                raise GuideError(f"in {place}: {error.reason}") from None
         result = given | {key: self._literal(given[key]) for key in _LITERALS if key in given}
         if isinstance(given.get("grammar"), str) and given.get("syntax", "ebnf") == "ebnf":
-            check_base_cases(given["grammar"])
-            result["grammar"] = guard_wide_classes(given["grammar"])
+            result["grammar"] = client_gbnf(given["grammar"])
         if "content" in given:
             result["content"] = self.format(given["content"])
         for key in ("elements", "tags"):
@@ -96,7 +112,7 @@ class _Rewriter:
             rewritten.append(self.format(option))
         return rewritten
 
-    def _schema(self, given: dict[str, Any]) -> str:
+    def _schema(self, given: dict[str, Any], place: str) -> Embedded:
         # Imported here so that regexes and grammars work without the validator's packages.
         from bulkhead.guides.frontends.schema.builder import Layout
         from bulkhead.guides.frontends.schema.grammar import schema_grammar
@@ -107,22 +123,26 @@ class _Rewriter:
             raise GuideError(f"a json_schema with {option} is not served, because its answer cannot be validated")
         schema = given.get("json_schema")
         schema = load_json(schema, "the schema", GuideError) if isinstance(schema, str) else schema
-        grammar, skipped = schema_grammar(
-            schema, Layout(self._guide.any_whitespace, self._guide.disable_additional_properties)
-        )
-        writer = EbnfWriter(grammar, capture=str(len(self.parts)))
-        self.parts.append(Part(self._label, json.dumps(schema)))
-        self.checked_at_end += [f"{keyword} after {self._label!r}" for keyword in skipped + writer.relaxed]
-        return writer.text
+        guide, index, fault = self._guide, len(self.parts), None
+        one_line = bool(given.get(ONE_LINE)) and not guide.any_whitespace
+        layout = Layout(guide.disable_additional_properties, one_line, guide.any_order or bool(given.get("any_order")))
+        try:
+            grammar, skipped = schema_grammar(schema, layout, prefix=f"p{index}r")
+        except GuideError as error:
+            if not given.get(MAY_BE_MALFORMED):
+                raise
+            (grammar, skipped), fault = schema_grammar(_NO_ARGUMENTS, layout, prefix=f"p{index}r"), error.reason
+        self.parts.append(Part(self._label, json.dumps(schema), f"the JSON in {place}", fault))
+        self.checked_at_end += [f"{keyword} in {place}" for keyword in skipped]
+        return Embedded(grammar, str(index), place)
 
-    def _regex(self, given: dict[str, Any]) -> str:
+    def _regex(self, given: dict[str, Any], place: str) -> Embedded:
         if not isinstance(source := given.get("pattern"), str):
             raise GuideError(f'the "pattern" of a regex must be a string, not {shown(source)}')
         grammar, skipped = regex_grammar(source, banned=MARK if self._markers else "")
-        writer = EbnfWriter(grammar)
-        if skipped := skipped + writer.relaxed:
+        if skipped:
             raise GuideError(f"{skipped[0]} {shown(source)} cannot be enforced here")
-        return writer.text
+        return Embedded(grammar, None, place)
 
     def _literal(self, value: Any) -> Any:
         if isinstance(value, dict):

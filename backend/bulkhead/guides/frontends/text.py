@@ -2,7 +2,7 @@
 
 import re
 
-from bulkhead.guides.ir.automata import is_empty
+from bulkhead.guides.ir.automata import Predicate, is_empty
 from bulkhead.guides.ir.expressions import NOTHING, And, Grammar, Lexeme, walk, words
 from bulkhead.guides.ir.regex import translate
 from bulkhead_render.errors import GuideError
@@ -18,9 +18,9 @@ def regex_grammar(source: str, banned: str = "") -> tuple[Grammar, list[str]]:
     if "a backreference" in language.relaxed:
         raise GuideError(f"the regex {shown(source)} has a backreference, which no mask can follow")
     expr = language.expr
-    if expr is NOTHING or (any(isinstance(part, And) for part in walk(expr)) and is_empty(expr)):
+    if expr is NOTHING or (any(isinstance(part, And | Predicate) for part in walk(expr)) and is_empty(expr)):
         raise GuideError(f"no text matches the regex {shown(source)}")
-    grammar = Grammar(Lexeme(expr), origins={Lexeme(expr): "a lookahead in the regex"})
+    grammar = Grammar(Lexeme(expr), origins={Lexeme(expr): "a lookahead or word boundary in the regex"})
     return grammar, [f"{construct} in the regex" for construct in language.relaxed]
 
 

@@ -58,12 +58,18 @@ class Start(NamedTuple):
     key: bytes
     plan: GuidePlan
     prompt: Sequence[int]
+    max_tokens: int
+    must_close: bool
+    prefill: str
+    sources: Sequence[str] | None
+    tokens: Sequence[int]
+    """The answer so far, from which the matcher is rebuilt."""
 
 
 class Advance(NamedTuple):
     slot: int
     tokens: Sequence[int]
-    """Those chosen since the last time; with `start`, all so far, which rebuilds the matcher."""
+    """Those chosen since the last time."""
     budget: DraftBudget
     hint: Sequence[int]
     start: Start | None
@@ -81,7 +87,11 @@ class Advanced(NamedTuple):
     draft: Draft
     complete: bool
     """The answer is over, and it passed the final validation."""
-    seconds: float
+    retracted: int = 0
+    """How many of the order's last tokens the guide refused. The first mask no longer allows the first of them."""
+    out_of_room: bool = False
+    """They were refused, or the answer was ended, so that it closes within `max_tokens`."""
+    seconds: float = 0
 
 
 class Refused(NamedTuple):

@@ -1,15 +1,20 @@
 """Finite automata by Brzozowski's derivatives, which handle intersection and complement as easily as union."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from bulkhead.guides.ir.expressions import (
+    ANY_TEXT,
     EMPTY,
     NOTHING,
     UNICODE,
     Alt,
     And,
+    Boundary,
     Chars,
     Expr,
     Not,
@@ -19,13 +24,11 @@ from bulkhead.guides.ir.expressions import (
     Text,
     Words,
     alt,
-    every,
+    map_parts,
     merge,
-    negate,
     ranges_of,
     repeat,
     seq,
-    without,
     words,
 )
 
@@ -33,12 +36,24 @@ _CACHED = 20_000
 _EMPTINESS_STATES = 300
 
 
-@dataclass(eq=False)
-class Multiple(Expr):
-    """Texts whose digits, written after `remainder`, are a multiple of `modulus`. Only an automaton can follow it."""
+class Predicate(Expr, ABC):
+    """A language that is given by its derivatives, because no grammar engine could be told of it."""
 
-    modulus: int
-    remainder: int = 0
+    @abstractmethod
+    def nullable(self) -> bool: ...
+
+    @abstractmethod
+    def derive(self, character: str) -> Expr: ...
+
+    @abstractmethod
+    def first_classes(self) -> frozenset[Ranges]: ...
+
+    def min_length(self) -> int:
+        """A lower bound, which guides the search for a shortest text."""
+        return 0 if self.nullable() else 1
+
+    def superset(self) -> Expr:
+        return ANY_TEXT
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,27 +64,30 @@ class State:
 
 
 @lru_cache(_CACHED)
-def nullable(expr: Expr) -> bool:
+def nullable(expr: Expr, boundary: bool | None = None) -> bool:
+    """`boundary`: whether this place in the text is a word boundary, where that is known."""
     match expr:
         case Text(text):
             return not text
         case Words(texts):
             return "" in texts
         case Seq(items) | And(items):
-            return all(map(nullable, items))
+            return all(nullable(item, boundary) for item in items)
         case Alt(items):
-            return any(map(nullable, items))
+            return any(nullable(item, boundary) for item in items)
         case Repeat(item, low, _):
-            return not low or nullable(item)
+            return not low or nullable(item, boundary)
         case Not(item):
-            return not nullable(item)
-        case Multiple(_, remainder):
-            return not remainder
+            return not nullable(item, boundary)
+        case Boundary(present):
+            return present is boundary
+        case Predicate():
+            return expr.nullable()
     return False
 
 
 @lru_cache(_CACHED)
-def _derive(expr: Expr, character: str) -> Expr:
+def derive(expr: Expr, character: str, boundary: bool | None = None) -> Expr:
     """What may follow `character` in the texts of `expr` that begin with it."""
     match expr:
         case Text(text):
@@ -77,28 +95,28 @@ def _derive(expr: Expr, character: str) -> Expr:
         case Words(texts):
             return words(text[1:] for text in texts if text[:1] == character)
         case Chars(ranges):
-            index = bisect_right(ranges, (ord(character), 0x110000))
-            return EMPTY if index and ord(character) <= ranges[index - 1][1] else NOTHING
+            return EMPTY if contains(ranges, character) else NOTHING
         case Seq(items):
-            rest, first = seq(*items[1:]), _derive(items[0], character)
+            rest, first = seq(*items[1:]), derive(items[0], character, boundary)
             options = [seq(option, rest) for option in (first.items if isinstance(first, Alt) else (first,))]
-            return alt(*options, _derive(rest, character) if nullable(items[0]) else NOTHING)
-        case Alt(items):
-            return alt(*(_derive(item, character) for item in items))
-        case And(items):
-            return every(*(_derive(item, character) for item in items))
-        case Not(item):
-            return negate(_derive(item, character))
+            return alt(*options, derive(rest, character, boundary) if nullable(items[0], boundary) else NOTHING)
+        case Alt() | And() | Not():
+            return map_parts(expr, lambda item: derive(item, character, boundary))
         case Repeat(item, low, high):
-            fewer = repeat(item, 0 if nullable(item) else max(low - 1, 0), None if high is None else high - 1)
-            return seq(_derive(item, character), fewer)
-        case Multiple(modulus, remainder) if "0" <= character <= "9":
-            return Multiple(modulus, (remainder * 10 + int(character)) % modulus)
-    return expr
+            least = 0 if nullable(item, boundary) else max(low - 1, 0)
+            return seq(derive(item, character, boundary), repeat(item, least, None if high is None else high - 1))
+        case Predicate():
+            return expr.derive(character)
+    return NOTHING
+
+
+def contains(ranges: Ranges, character: str) -> bool:
+    index = bisect_right(ranges, (ord(character), 0x110000))
+    return bool(index) and ord(character) <= ranges[index - 1][1]
 
 
 @lru_cache(_CACHED)
-def _first_classes(expr: Expr) -> frozenset[Ranges]:
+def first_classes(expr: Expr) -> frozenset[Ranges]:
     """The sets of characters that `expr` tells apart at its start."""
     match expr:
         case Text(text):
@@ -108,35 +126,45 @@ def _first_classes(expr: Expr) -> frozenset[Ranges]:
         case Chars(ranges):
             return frozenset([ranges])
         case Seq(items):
-            reach = next((index for index, item in enumerate(items) if not nullable(item)), len(items))
-            return frozenset().union(*map(_first_classes, items[: reach + 1]))
+            needed = (index for index, item in enumerate(items) if not (nullable(item, True) or nullable(item, False)))
+            return frozenset().union(*map(first_classes, items[: next(needed, len(items)) + 1]))
         case Alt(items) | And(items):
-            return frozenset().union(*map(_first_classes, items))
+            return frozenset().union(*map(first_classes, items))
         case Repeat(item, _, _) | Not(item):
-            return _first_classes(item)
-    return frozenset(map(ranges_of, "0123456789"))
+            return first_classes(item)
+        case Predicate():
+            return expr.first_classes()
+    return frozenset()
 
 
 @lru_cache(1024)
-def _partition(classes: frozenset[Ranges]) -> list[Ranges]:
-    parts = [UNICODE]
-    for ranges in sorted(classes):
-        outsides = [without(part, ranges) for part in parts]
-        parts = [part for part in [*map(without, parts, outsides), *outsides] if part]
-    return parts
+def partition(classes: frozenset[Ranges]) -> list[Ranges]:
+    """The characters, in groups that belong to the same classes."""
+    toggles: dict[int, int] = defaultdict(int)
+    for bit, ranges in enumerate([UNICODE, *classes]):
+        for low, high in ranges:
+            toggles[low] ^= 1 << bit
+            toggles[high + 1] ^= 1 << bit
+    groups: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    members = 0
+    for start, end in pairwise(sorted(toggles)):
+        members ^= toggles[start]
+        if members & 1:
+            groups[members].append((start, end - 1))
+    return list(map(merge, groups.values()))
 
 
 def _moves(expr: Expr) -> dict[Expr, Ranges]:
     moves: dict[Expr, Ranges] = {}
-    for part in _partition(_first_classes(expr)):
-        if (target := _derive(expr, chr(part[0][0]))) is not NOTHING:
+    for part in partition(first_classes(expr)):
+        if (target := derive(expr, chr(part[0][0]))) is not NOTHING:
             moves[target] = merge(moves[target] + part) if target in moves else part
     return moves
 
 
 def matches(expr: Expr, text: str) -> bool:
     for character in text:
-        expr = _derive(expr, character)
+        expr = derive(expr, character)
     return nullable(expr)
 
 

@@ -1,7 +1,7 @@
 """Expressions over Unicode text. Build them with the functions below, which fold away what is empty or trivial."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 Ranges = tuple[tuple[int, int], ...]
@@ -86,6 +86,14 @@ class Lexeme(Expr):
     item: Expr
 
 
+class Delimited(Lexeme):
+    """Free text together with the literal that ends it."""
+
+
+class Punctuation(Lexeme):
+    """A lexeme whose whitespace is layout, and means nothing."""
+
+
 @dataclass(eq=False)
 class Quoted(Expr):
     """A lexeme: the JSON strings whose decoded content matches `item` and has `low` to `high` characters."""
@@ -93,11 +101,44 @@ class Quoted(Expr):
     item: Expr
     low: int = 0
     high: int | None = None
+    from_input: bool = False
+    """The content must also be a span of the request's input."""
+
+
+@dataclass(eq=False)
+class Boundary(Expr):
+    """A word boundary, or its absence. It has a meaning only inside `WordBoundaries`."""
+
+    present: bool
+
+
+@dataclass(eq=False)
+class Wrapper(Expr):
+    """The texts of `item`, with something more to say of them."""
+
+    item: Expr
+
+
+class Scope(Wrapper):
+    """Within it, no two `Distinct` items are equal."""
+
+
+class Distinct(Wrapper):
+    """A JSON value that differs from those before it in its `Scope`. No grammar engine can follow this."""
+
+
+class EndsAtRepeat(Distinct):
+    """It may equal an earlier one, but that is the end of the answer."""
+
+
+@dataclass(eq=False)
+class Capture(Wrapper):
+    name: str
 
 
 @dataclass(eq=False)
 class Shuffle(Expr):
-    """One or more separated items: `required` in order, each of `optional` at most once, anywhere among them.
+    """One or more separated items: each of `required`, and each of `optional` at most once, anywhere among them.
 
     Any number of `other` may come once nothing is required. Only llguidance can follow this, by a bit for each item.
     """
@@ -106,6 +147,8 @@ class Shuffle(Expr):
     optional: tuple[Expr, ...]
     other: Expr
     separator: Expr
+    ordered: bool
+    """Whether `required` keep their order."""
 
 
 MAX_SHUFFLED = 64
@@ -116,7 +159,7 @@ class Grammar:
     root: Expr
     rules: dict[str, Expr] = field(default_factory=dict)
     origins: dict[Expr, str] = field(default_factory=dict)
-    """What to report for a lexeme that an engine cannot enforce in full."""
+    """What to report for a part that an engine cannot enforce in full."""
 
 
 EMPTY = Text("")
@@ -190,10 +233,20 @@ def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
     return item if low == high == 1 else Repeat(item, low, high)
 
 
-def shuffle(required: Iterable[Expr], optional: Iterable[Expr], other: Expr, separator: Expr) -> Expr:
-    result = Shuffle(tuple(required), tuple(item for item in optional if item is not NOTHING), other, separator)
+def shuffle(required: Iterable[Expr], optional: Iterable[Expr], other: Expr, separator: Expr, ordered: bool) -> Expr:
+    possible_optional = tuple(item for item in optional if item is not NOTHING)
+    result = Shuffle(tuple(required), possible_optional, other, separator, ordered)
     possible = NOTHING not in result.required and (result.required or result.optional or other is not NOTHING)
     return result if possible else NOTHING
+
+
+def in_any_order(required: list[Expr], optional: Expr, other: Expr, separator: Expr) -> Expr:
+    """As a `Shuffle`, but `optional` may come any number of times."""
+    extra = alt(optional, other)
+    if not required:
+        return seq(extra, repeat(seq(separator, extra)))
+    later = (seq(repeat(seq(separator, optional)), separator, item) for item in required[1:])
+    return seq(repeat(seq(optional, separator)), required[0], *later, repeat(seq(separator, extra)))
 
 
 def every(*items: Expr) -> Expr:
@@ -210,13 +263,33 @@ def negate(item: Expr) -> Expr:
     return ANY_TEXT if item is NOTHING else NOTHING if item == ANY_TEXT else Not(item)
 
 
+def map_parts(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`expr` with `change` applied to each of its direct parts. A lexeme has none."""
+    match expr:
+        case Seq(items):
+            return seq(*map(change, items))
+        case Alt(items):
+            return alt(*map(change, items))
+        case And(items):
+            return every(*map(change, items))
+        case Not(item):
+            return negate(change(item))
+        case Repeat(item, low, high):
+            return repeat(change(item), low, high)
+        case Wrapper(item):
+            return NOTHING if (changed := change(item)) is NOTHING else replace(expr, item=changed)
+        case Shuffle(required, optional, other, separator, ordered):
+            return shuffle(map(change, required), map(change, optional), change(other), separator, ordered)
+    return expr
+
+
 def walk(expr: Expr) -> Iterator[Expr]:
     pending = [expr]
     while pending:
         yield (expr := pending.pop())
         if isinstance(expr, Seq | Alt | And):
             pending += expr.items
-        elif isinstance(expr, Repeat | Not):
+        elif isinstance(expr, Repeat | Not | Wrapper):
             pending.append(expr.item)
         elif isinstance(expr, Shuffle):
             pending += [*expr.required, *expr.optional, expr.other, expr.separator]

@@ -9,10 +9,8 @@ from bulkhead.guides.ir.expressions import (
     Rule,
     Seq,
     Shuffle,
-    alt,
-    repeat,
-    seq,
-    shuffle,
+    Wrapper,
+    map_parts,
     walk,
 )
 
@@ -41,7 +39,9 @@ def _can_finish(expr: Expr, dead: set[str]) -> bool:
             return any(_can_finish(item, dead) for item in items)
         case Repeat(item, low, _):
             return not low or _can_finish(item, dead)
-        case Shuffle(required, optional, other, _):
+        case Wrapper(item):
+            return _can_finish(item, dead)
+        case Shuffle(required, optional, other):
             return _can_finish(Seq(required) if required else Alt((*optional, other)), dead)
     return True
 
@@ -54,18 +54,7 @@ def pruned(grammar: Grammar, dead: set[str]) -> Grammar:
     pending: list[str] = []
 
     def prune(expr: Expr) -> Expr:
-        match expr:
-            case Rule(name) if name in dead:
-                return NOTHING
-            case Seq(items):
-                return seq(*map(prune, items))
-            case Alt(items):
-                return alt(*map(prune, items))
-            case Repeat(item, low, high):
-                return repeat(prune(item), low, high)
-            case Shuffle(required, optional, other, separator):
-                return shuffle(map(prune, required), map(prune, optional), prune(other), separator)
-        return expr
+        return NOTHING if isinstance(expr, Rule) and expr.name in dead else map_parts(expr, prune)
 
     def keep(expr: Expr) -> Expr:
         expr = prune(expr)

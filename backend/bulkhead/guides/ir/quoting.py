@@ -1,10 +1,13 @@
 """How the characters of a JSON string are spelt between its quotes."""
 
 import json
+from dataclasses import dataclass
 from functools import lru_cache
 
+from bulkhead.guides.ir.automata import Predicate, contains, derive, first_classes, nullable
 from bulkhead.guides.ir.expressions import (
     ANY_TEXT,
+    NOTHING,
     UNICODE,
     Alt,
     And,
@@ -77,3 +80,37 @@ def spelt(expr: Expr) -> Expr:
         case Repeat(item, low, high):
             return repeat(spelt(item), low, high)
     raise TypeError(f"{type(expr).__name__} is not a regular expression")
+
+
+_ESCAPES = {dumps(character)[1:-1]: character for character in ['"', "\\", *map(chr, range(0x20))]}
+
+
+@dataclass(eq=False)
+class Spelt(Predicate):
+    """As `spelt(item)`, for any `item`. `escape` is the part of an escape sequence that has been read."""
+
+    item: Expr
+    escape: str = ""
+
+    def nullable(self) -> bool:
+        return not self.escape and nullable(self.item)
+
+    def derive(self, character: str) -> Expr:
+        if not self.escape and character != "\\":
+            rest = derive(self.item, character) if contains(RAW.ranges, character) else NOTHING
+        elif (escape := self.escape + character) in _ESCAPES:
+            rest = derive(self.item, _ESCAPES[escape])
+        else:
+            return longer if (longer := Spelt(self.item, escape)).escapes() else NOTHING
+        return NOTHING if rest is NOTHING else Spelt(rest)
+
+    def first_classes(self) -> frozenset[Ranges]:
+        if self.escape:
+            return frozenset(ranges_of(rest[0]) for rest in self.escapes())
+        return first_classes(self.item) | {RAW.ranges, ranges_of("\\")}
+
+    def escapes(self) -> dict[str, Expr]:
+        """Each way to finish `escape`, and what may follow it."""
+        begun = {escape: character for escape, character in _ESCAPES.items() if escape.startswith(self.escape)}
+        rests = {escape[len(self.escape) :]: derive(self.item, character) for escape, character in begun.items()}
+        return {text: rest for text, rest in rests.items() if rest is not NOTHING}

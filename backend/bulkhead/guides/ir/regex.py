@@ -18,6 +18,7 @@ from bulkhead.guides.ir.expressions import (
     EMPTY,
     NOTHING,
     UNICODE,
+    Boundary,
     Expr,
     Ranges,
     Text,
@@ -32,10 +33,12 @@ from bulkhead.guides.ir.expressions import (
     seq,
     without,
 )
+from bulkhead.guides.ir.predicates import WordBoundaries
 
 MAX_COUNT = 1_000_000
 _STARTS = {"AT_BEGINNING", "AT_BEGINNING_STRING"}
 _ENDS = {"AT_END", "AT_END_STRING"}
+_BOUNDARIES = {"AT_BOUNDARY", "AT_NON_BOUNDARY"}
 _LOOKAROUNDS = {"ASSERT", "ASSERT_NOT"}
 _ASSERTIONS = _STARTS | _ENDS | _LOOKAROUNDS
 _REPEATS = {"MAX_REPEAT", "MIN_REPEAT", "POSSESSIVE_REPEAT"}
@@ -121,6 +124,9 @@ def translate(source: str, *, in_schema: bool = False, banned: str = "") -> Lang
     if in_schema:
         later = translator.then(items, ANY_TEXT, flags, at_start=False)
         expr = seq(ANY_TEXT, expr) if later == expr else alt(expr, seq(ANY_CHAR, ANY_TEXT, later))
+    if _holds(items, _BOUNDARIES):
+        dialects = {flags & re.ASCII, *[re.ASCII] * in_schema}
+        expr = every(*(WordBoundaries(expr, character_class(r"\w", each)) for each in sorted(dialects)))
     return Language(expr, tuple(translator.relaxed))
 
 
@@ -180,9 +186,10 @@ class _Translator:
                 return self._relax("a multiline anchor", tail)
             if value.name in _STARTS:
                 return tail if at_start else NOTHING
-            return EMPTY if nullable(tail) else NOTHING
+            ends = [Boundary(present) for present in (True, False) if nullable(tail, present)]
+            return EMPTY if len(ends) == 2 else alt(*ends)
         if name == "AT":
-            return self._relax("a word boundary", tail)
+            return seq(Boundary(value.name == "AT_BOUNDARY"), tail)
         if name in _LOOKAROUNDS:
             if value[0] < 0:
                 return self._relax("a lookbehind", tail)

@@ -68,7 +68,8 @@ class CompileCache:
         verdict = self._verdicts.get(key := matcher.key)
         if not verdict or verdict.expires <= time.monotonic():
             if key not in self._underway:
-                self._underway[key] = asyncio.create_task(self._judge(Prepare(key, matcher.guide), matcher.tenant))
+                order = Prepare(key, matcher.guide.shared())
+                self._underway[key] = asyncio.create_task(self._judge(order, matcher.tenant))
             verdict = await asyncio.shield(self._underway[key])
         if isinstance(verdict, _Refusal):
             raise verdict.tier(verdict.reason)

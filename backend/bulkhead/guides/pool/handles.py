@@ -12,7 +12,7 @@ from bulkhead_render.guide import Guide
 
 
 def guide_key(guide: Guide) -> bytes:
-    return hashlib.blake2b(repr(guide).encode(), digest_size=16).digest()
+    return hashlib.blake2b(repr(guide.shared()).encode(), digest_size=16).digest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class MatcherHandle:
     guide: Guide
     key: bytes
     prompt: Sequence[int]
+    max_tokens: int
     tenant: Tenant
     request: int
     """The same for all answers of one request, which together get one turn in a helper."""
@@ -43,6 +44,11 @@ class Masks(NamedTuple):
     complete: bool
     quick: bool
     """Whether the next masks will come from a shared helper."""
+    may_retract: bool
+    """Whether the guide may refuse a token that these masks allow."""
+    retracted: int
+    """As in `Advanced`."""
+    out_of_room: bool
 
 
 MaskReplies = list[tuple[MatcherHandle, Masks | Failure]]

@@ -100,7 +100,6 @@ class GuidePool:
                     continue
                 self._matchers[request.matcher] = _MatcherState(self._free_slots.pop())
             state = self._matchers[request.matcher]
-            state.tokens += request.tokens
             state.has_open_request = True
             self._dispatch(request, state)
         for matcher in closed:
@@ -143,10 +142,21 @@ class GuidePool:
         else:
             state.helper, state.placing = helper, None
             helper.answers += 1
-            self._advance(helper, request, state, Start(guide.key, guide.plan, matcher.prompt))
+            own = matcher.guide
+            start = Start(
+                guide.key,
+                guide.plan,
+                matcher.prompt,
+                matcher.max_tokens,
+                own.must_close,
+                own.prefill,
+                own.sources,
+                state.tokens,
+            )
+            self._advance(helper, request, state, start)
 
     def _advance(self, helper: Helper, request: MaskRequest, state: _MatcherState, start: Start | None) -> None:
-        order = Advance(state.slot, state.tokens if start else request.tokens, request.budget, request.hint, start)
+        order = Advance(state.slot, request.tokens, request.budget, request.hint, start)
         # Guides that are on their way to being slow share one turn, which also protects a client of the same tenant.
         in_debt = bool(state.guide and state.guide.debt)
         flow = (*request.matcher.tenant, in_debt, request.matcher.request)
@@ -159,8 +169,12 @@ class GuidePool:
             self._vacate(request.matcher, state)
         elif isinstance(reply, Advanced):
             self._charge(guide, reply)
-            row = state.slot * self._setup.masks_per_slot
-            self._conclude(request, state, Masks(row, reply.draft, reply.complete, not state.needs_isolation))
+            state.tokens += request.tokens[: len(request.tokens) - reply.retracted]
+            row, quick = state.slot * self._setup.masks_per_slot, not state.needs_isolation
+            masks = Masks(
+                row, reply.draft, reply.complete, quick, guide.plan.parsed, reply.retracted, reply.out_of_room
+            )
+            self._conclude(request, state, masks)
         elif isinstance(reply, Refused):
             self._conclude(request, state, GuideError(reply.reason))
         elif isinstance(reply, Failed):
@@ -182,7 +196,9 @@ class GuidePool:
         if how is Lost.TOO_SLOW or state.losses > 1:
             self.compile_cache.mark_slow(guide, f"its helper {how.value}")
         if state.isolated and (how is Lost.TOO_SLOW or state.losses > 1):
-            reason = f"following or validating the guide {how.value} after {len(state.tokens)} tokens"
+            reason = (
+                f"following or validating the guide {how.value} after {len(state.tokens) + len(request.tokens)} tokens"
+            )
             self._conclude(request, state, GuideError(reason))
         else:
             self._dispatch(request, state)

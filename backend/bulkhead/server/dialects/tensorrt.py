@@ -10,11 +10,14 @@ from bulkhead.errors import RequestError
 from bulkhead.protocol.request import Output, Update, merge_outputs
 from bulkhead.protocol.sampling_params import MAX_SAMPLES, MAX_TOKEN_IDS, MAX_WORD_LENGTH, SamplingParams, within
 from bulkhead.protocol.tokens import TokenTable
-from bulkhead.server.dialects.vllm import SCHEDULING_KEYS, Job, guide_from_tensors
+from bulkhead.server.dialects.samples import sample_readers
+from bulkhead.server.dialects.vllm import SCHEDULING_KEYS, text_guide
+from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
 
+_PARAMETERS = (*SCHEDULING_KEYS, "structured_outputs", "thinking_token_budget")
 _SAME_NAMES = ("max_tokens", "temperature", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _OLD_NAMES = {"min_tokens": "min_length", "seed": "random_seed"}
 _LACKING = {
@@ -31,7 +34,7 @@ _LACKING = {
 
 def decode(inputs: RequestInputs, renderer: Renderer, token_table: TokenTable) -> list[Job]:
     """A job for each row of the batch."""
-    if unknown := [name for name in inputs.parameters if name not in SCHEDULING_KEYS]:
+    if unknown := [name for name in inputs.parameters if name not in _PARAMETERS]:
         raise RequestError(f"this model has no input named {shown(unknown[0])}")
     if "text_input" not in inputs.tensors:
         raise RequestError("text_input is missing")
@@ -50,7 +53,7 @@ def decode(inputs: RequestInputs, renderer: Renderer, token_table: TokenTable) -
 def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable) -> Job:
     if (beams := _value(row, "beam_width")) not in (None, 0, 1):
         raise RequestError(f"beam_width is {beams}, but beam search is not supported")
-    guide = guide_from_tensors(row)
+    guide, options = text_guide(row.parameters, row)
     if "max_tokens" not in row.tensors and not guide:
         raise RequestError("max_tokens is missing")
 
@@ -70,7 +73,7 @@ def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable)
 
     text, stream = row.text("text_input") or "", row.flag("stream")
     echo = "" if stream or row.flag("exclude_input_in_output") else text
-    return Job(renderer.encode(text), params, guide, stream, echo)
+    return Job(renderer.complete(text, guide, options.show_schema), params, options, stream, echo)
 
 
 def _value(row: RequestInputs, name: str) -> Any:
@@ -114,11 +117,13 @@ def _biases(row: RequestInputs, token_table: TokenTable) -> dict[int, float]:
 class TensorRTResponder:
     """A response for each sample that has news. A model that is not decoupled gives them as the rows of one."""
 
-    def __init__(self, jobs: Sequence[Job], inputs: RequestInputs) -> None:
+    def __init__(self, jobs: Sequence[Job], inputs: RequestInputs, token_table: TokenTable) -> None:
+        self._readers = [reader for job in jobs for reader in sample_readers(job, token_table, True, False)]
+        self._has_confidence = any(job.reporting.confidence for job in jobs)
         self._samples = [(row, index, job) for row, job in enumerate(jobs) for index in range(job.params.n)]
         self._cumulative = [0.0] * len(self._samples)
         self._decoupled = inputs.decoupled
-        self._has_logprobs = any(job.params.logprobs is not None for job in jobs)
+        self._has_logprobs = any(job.reporting.logprobs is not None for job in jobs)
         self._counts = [name for name in ("num_input_tokens", "num_output_tokens") if inputs.flag(f"return_{name}")]
         self._updates: list[Update] = []
 
@@ -126,7 +131,8 @@ class TensorRTResponder:
         self._updates += updates
 
     def take(self, final: bool) -> list[Tensors]:
-        news, self._updates = merge_outputs(self._updates), []
+        news = [self._readers[output.index].read(output)[0] for output in merge_outputs(self._updates)]
+        self._updates = []
         return [self._tensors([output]) for output in news] if self._decoupled else [self._tensors(news)]
 
     def _tensors(self, outputs: Sequence[Output]) -> Tensors:
@@ -134,12 +140,14 @@ class TensorRTResponder:
         columns = {
             "batch_index": rows,
             "sequence_index": indices,
-            "num_input_tokens": [len(job.token_ids) for job in jobs],
+            "num_input_tokens": [len(job.prompt.token_ids) for job in jobs],
             "num_output_tokens": [len(output.token_ids) for output in outputs],
         }
         names = ("batch_index", "sequence_index", *self._counts)
         tensors = {name: np.array(columns[name], dtype=np.int32).reshape(-1, 1) for name in names}
         tensors["text_output"] = strings(*(job.echo + output.text for job, output in zip(jobs, outputs, strict=True)))
+        if self._has_confidence:
+            tensors["confidence"] = strings(*(self._readers[output.index].confidence for output in outputs))
         if self._has_logprobs:
             longest = max(len(output.logprobs) for output in outputs)
             logprobs = tensors["output_log_probs"] = np.zeros((len(outputs), 1, longest), dtype=np.float32)

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from bulkhead.errors import GuideError, RequestError
 from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
+from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs
-from bulkhead_render import ChatRequest, Guide, Prompt, Renderer, parse_guide
+from bulkhead_render import ChatRequest, Guide, Renderer, parse_guide
 from bulkhead_render.inputs import as_bool, as_int, as_object, load_json, shown
+from bulkhead_render.request.guide_fields import GuideOptions, request_guide
 
 _TEXT_MAX_TOKENS = 16  # vLLM's default
 SCHEDULING_KEYS = ("priority", "cache_salt")
 """They count as request parameters in every dialect, also beside a tensor that holds the other settings."""
 _GUIDE_KEYS = ("structured_outputs", "guided_decoding")
+_SECOND_GUIDE = "guided_decoding_guide_type cannot be combined with another guide or with tools"
 _GUIDE_TYPES = {
     "json": "json_object",
     "json_schema": "json",
@@ -33,34 +36,17 @@ _HARMLESS = (
 )
 
 
-@dataclass(frozen=True)
-class Job:
-    token_ids: list[int]
-    params: SamplingParams
-    guide: Guide | None
-    stream: bool
-    echo: str = ""
-    """What goes in front of `text_output`."""
-    chat: Prompt | None = None
-    adopted: bool = False
-    """Whether a chat's ids were taken as they came."""
-    hides_logprobs: bool = False
-    """They are computed only for their sum."""
-
-
 def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer) -> Job:
     for name, what in (("image", "images"), ("embedding_request", "embeddings")):
         if any(inputs.tensors.get(name, ())):
             raise RequestError(f"{name} was given, but {what} are not supported")
-    job = _decode_chat(chat, inputs, renderer) if chat else _decode_text(inputs, renderer)
-    if guide := guide_from_tensors(inputs):
-        if job.guide:
-            raise GuideError("guided_decoding_guide_type cannot be combined with another guide or with tools")
-        if job.chat:
-            raise GuideError("a chat_request takes its guide in response_format or structured_outputs")
-        job = replace(job, guide=guide)
-    if inputs.flag("return_cumulative_logprob") and job.params.logprobs is None and not job.chat:
-        job = replace(job, params=replace(job.params, logprobs=0), hides_logprobs=True)
+    if not chat:
+        return _decode_text(inputs, renderer)
+    job = _decode_chat(chat, inputs, renderer)
+    if _guide_from_tensors(inputs):
+        if job.prompt.guide:
+            raise GuideError(_SECOND_GUIDE)
+        raise GuideError("a chat_request takes its guide in response_format or structured_outputs")
     return job
 
 
@@ -75,7 +61,7 @@ def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
     prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist()) if adopt else renderer.render(request)
-    return Job(prompt.token_ids, params, prompt.guide, stream, chat=prompt, adopted=adopt)
+    return Job(prompt, params, request.guide_options, stream, chat=request, adopted=adopt)
 
 
 def _with_scheduling(values: Mapping[str, Any], inputs: RequestInputs) -> Mapping[str, Any]:
@@ -111,10 +97,7 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer) -> Job:
     if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
         raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
 
-    guides = [guide for key in _GUIDE_KEYS if values.get(key) and (guide := parse_guide(values[key], key))]
-    if len(guides) > 1:
-        raise GuideError("give either structured_outputs or guided_decoding, not both")
-    guided = guides or inputs.text("guided_decoding_guide_type")
+    guide, options = text_guide(values, inputs)
     # A request parameter cannot be a list or an object, so these may come as JSON text.
     texts = {key: values[key] for key in ("stop_token_ids", "logit_bias") if isinstance(values.get(key), str)}
     for key in ("stop", "bad_words"):
@@ -123,18 +106,31 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer) -> Job:
     params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}})
     if params.seed == -1:  # vLLM's other spelling of none
         params = replace(params, seed=None)
-    if "max_tokens" not in values and not guided:
+    if "max_tokens" not in values and not guide:
         params = replace(params, max_tokens=max(_TEXT_MAX_TOKENS, params.min_tokens))
 
     stream = inputs.flag("stream")
     echoes = not inputs.flag("exclude_input_in_output", stream)
     if stream and echoes:
         raise RequestError("exclude_input_in_output cannot be false when stream is true")
-    token_ids = inputs.tensors["input_ids"].tolist() if text is None else renderer.encode(text)
-    return Job(token_ids, params, guides[0] if guides else None, stream, echo=text if text and echoes else "")
+    prompt = renderer.complete(
+        inputs.tensors["input_ids"].tolist() if text is None else text, guide, options.show_schema
+    )
+    echo = text if text and echoes else ""
+    return Job(prompt, params, options, stream, echo, sums_logprobs=inputs.flag("return_cumulative_logprob"))
 
 
-def guide_from_tensors(inputs: RequestInputs) -> Guide | None:
+def text_guide(values: Mapping[str, Any], inputs: RequestInputs) -> tuple[Guide | None, GuideOptions]:
+    """The guide is in the settings or in tensors, and its options are in the settings."""
+    guide, options = request_guide({key: values[key] for key in _GUIDE_KEYS if values.get(key)})
+    if from_tensors := _guide_from_tensors(inputs):
+        if guide:
+            raise GuideError(_SECOND_GUIDE)
+        guide = options.applied_to(from_tensors)
+    return guide, options
+
+
+def _guide_from_tensors(inputs: RequestInputs) -> Guide | None:
     """Spelt as for TensorRT-LLM, where an empty string is none."""
     kind, source = (inputs.text("guided_decoding_guide_type") or "").strip(), inputs.text("guided_decoding_guide")
     if not kind and not source:

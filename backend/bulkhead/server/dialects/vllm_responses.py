@@ -5,12 +5,13 @@ from functools import cache
 
 import numpy as np
 
-from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerReader, AnswerWriter, EventWriter, Usage
+from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerWriter, EventWriter, Finished, Usage
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded
 from bulkhead.protocol.openai import ChatCompletionWriter
 from bulkhead.protocol.request import Output, Update, merge_outputs
 from bulkhead.protocol.tokens import TokenTable
-from bulkhead.server.dialects.vllm import Job
+from bulkhead.server.dialects.samples import sample_readers
+from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
 
 _ON_REQUEST = (
@@ -31,23 +32,23 @@ class VllmResponder:
         self._job = job
         self._token_table = token_table
         self._names = inputs.wanted & {"text_output", *(name for name in _ON_REQUEST if inputs.flag(f"return_{name}"))}
-        self._reports_logprobs = (
-            "logprobs" in self._names and job.params.logprobs is not None and not job.hides_logprobs
-        )
+        self._names |= inputs.wanted & {"confidence"} if job.reporting.confidence else set()
+        self._reports_logprobs = "logprobs" in self._names and job.reporting.logprobs is not None
         self._reasons = ["None"] * job.params.n
         self._cumulative = np.zeros(job.params.n, dtype=np.float32)
         self._generated = self._cached = 0
         self._writer: AnswerWriter | None = None
-        if job.chat and "chat_response" in inputs.wanted:
-            self._readers = [AnswerReader(job.chat, token_table.eos_ids) for _ in range(job.params.n)]
-            as_events = inputs.parameters.get(FORMAT_PARAMETER) == "events"
-            self._writer = EventWriter() if as_events else ChatCompletionWriter(job.stream, model, token_table)
+        if "chat_response" in inputs.wanted and inputs.parameters.get(FORMAT_PARAMETER) == "events":
+            self._writer = EventWriter()
+        elif "chat_response" in inputs.wanted and job.chat:
+            self._writer = ChatCompletionWriter(job.stream, model, token_table)
+        self._readers = sample_readers(job, token_table, "text_output" in self._names, bool(self._writer and job.chat))
         self._begin_response()
 
     def add(self, updates: Sequence[Update]) -> None:
         self._cached = updates[-1].cached_tokens
-        for output in merge_outputs(updates):
-            index = output.index
+        for raw in merge_outputs(updates):
+            output, events = self._readers[index := raw.index].read(raw)
             self._texts[index].append(output.text)
             self._counts[index] += len(output.token_ids)
             self._generated += len(output.token_ids)
@@ -55,15 +56,20 @@ class VllmResponder:
             if output.logprobs:
                 self._cumulative[index] += sum(each.logprob for each in output.logprobs)
             if self._reports_logprobs:
-                self._logprobs_size += self._logprobs[index].extend(self._positions(output))
+                self._logprobs_size += self._logprobs[index].extend(
+                    self._positions(self._job.reporting.trimmed(output))
+                )
             if self._writer:
-                self._writer.add(index, self._readers[index].read(output))
+                self._writer.add(
+                    index, events if self._job.chat else [each for each in events if isinstance(each, Finished)]
+                )
         check_logprobs_size(self._logprobs_size + (self._writer.size if self._writer else 0))
 
     def take(self, final: bool) -> list[Tensors]:
-        prompt_tokens = len(self._job.token_ids)
+        prompt_tokens = len(self._job.prompt.token_ids)
         builders: dict[str, Callable[[], np.ndarray]] = {
             "text_output": lambda: strings(*(self._job.echo + "".join(parts) for parts in self._texts)),
+            "confidence": lambda: strings(*(reader.confidence for reader in self._readers)),
             "finish_reason": lambda: strings(*self._reasons),
             "cumulative_logprob": self._cumulative.copy,
             "logprobs": lambda: strings(

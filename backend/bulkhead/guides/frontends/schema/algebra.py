@@ -51,6 +51,11 @@ def intersect(first: Shape, second: Shape) -> Shape:
     if first is EVERY_TYPE[first.type] or second is EVERY_TYPE[first.type]:
         return second if first is EVERY_TYPE[first.type] else first
     match first, second:
+        case (Constants(_, members), Strings(from_input=True) as quoted) | (
+            Strings(from_input=True) as quoted,
+            Constants(_, members),
+        ):
+            return Strings(words(filter(quoted.admits, members)), from_input=True)
         case Constants() as constants, other:
             return _filtered(constants, other, keep=True)
         case other, Constants() as constants:
@@ -58,9 +63,11 @@ def intersect(first: Shape, second: Shape) -> Shape:
         case Numbers() as a, Numbers() as b if {a.whole, b.whole} != {True, False}:
             low = max(filter(None, (a.low, b.low)), default=None)
             high = min(filter(None, (a.high, b.high)), key=lambda end: (end.value, not end.exclusive), default=None)
-            return Numbers(low, high, b.whole if a.whole is None else a.whole, _joined(a.steps, b.steps))
+            whole = b.whole if a.whole is None else a.whole
+            return Numbers(low, high, whole, _joined(a.steps, b.steps), every(a.texts, b.texts))
         case Strings() as a, Strings() as b:
-            return Strings(every(a.language, b.language), max(a.low, b.low), _least(a.high, b.high))
+            language = every(a.language, b.language)
+            return Strings(language, max(a.low, b.low), _least(a.high, b.high), a.from_input or b.from_input)
         case Arrays() as a, Arrays() as b:
             return Arrays(
                 tuple(both(a.item(index), b.item(index)) for index in range(max(len(a.prefix), len(b.prefix)))),
@@ -110,6 +117,8 @@ def _failures(shape: Shape, within: Shape) -> list[Shape]:
                 *([Numbers(whole=not whole)] if whole is not None else []),
             ]
         case Strings(language):
+            if shape.from_input:
+                raise TooHardError
             return [*_wrong_sizes(shape), *([Strings(negate(language))] if language != ANY_TEXT else [])]
         case Arrays():
             return [*_wrong_sizes(shape), *_array_failures(shape, within)]

@@ -7,68 +7,74 @@ from bulkhead.guides.frontends.schema.evaluator import Evaluator
 from bulkhead.guides.frontends.schema.numbers import number_texts
 from bulkhead.guides.frontends.schema.shapes import Constants, Numbers, Strings, Values
 from bulkhead.guides.ir import automata
-from bulkhead.guides.ir.automata import Multiple
 from bulkhead.guides.ir.expressions import (
-    ANY_TEXT,
-    EMPTY,
     NOTHING,
     And,
-    Chars,
+    Distinct,
     Expr,
     Lexeme,
+    Punctuation,
     Quoted,
     Rule,
     Text,
-    alt,
-    every,
-    ranges_of,
     repeat,
     seq,
     words,
 )
 from bulkhead.guides.ir.quoting import content, dumps
+from bulkhead.guides.ir.regex import translate
+from bulkhead.guides.ir.shortest import NoText, shortest
 from bulkhead_render.errors import GuideError
 
 MAX_RULES = 100_000
-MAX_WHITESPACE = 16
-"""Characters between two JSON tokens, under `any_whitespace`."""
-MAX_NUMBER_STATES = 1500
 
 
 @dataclass(frozen=True)
 class Layout:
-    any_whitespace: bool
     closed: bool
     """Undeclared properties are left out, unless the schema asks for them."""
-    shuffled: bool = False
-    """Optional properties may come in any order, which needs llguidance."""
+    one_line: bool = False
+    """Only for JSON that could not be found again in the answer, to put it on one line afterwards."""
+    any_order: bool = False
+    """Required properties too may come in any order."""
 
 
 @dataclass(frozen=True)
-class Punctuation:
+class Marks:
     comma: Expr
     colon: Expr
     brackets: tuple[Expr, Expr]
     braces: tuple[Expr, Expr]
 
 
-_SPACE = repeat(Chars(ranges_of(" \t\r\n")), 0, MAX_WHITESPACE)
-ONE_LINE = Punctuation(Text(", "), Text(": "), (Text("["), Text("]")), (Text("{"), Text("}")))
-SPACED = Punctuation(
-    Lexeme(seq(_SPACE, Text(","), _SPACE)),
-    Lexeme(seq(_SPACE, Text(":"), _SPACE)),
-    (Lexeme(seq(Text("["), _SPACE)), Lexeme(seq(_SPACE, Text("]")))),
-    (Lexeme(seq(Text("{"), _SPACE)), Lexeme(seq(_SPACE, Text("}")))),
+# A model that is refused its line break picks another token, such as a digit more or a string that holds a comma.
+# So whitespace is allowed wherever JSON has it, in the shapes in which people write it.
+GAP = translate(r"[ \t]{0,2}(?:(?:\r?\n){1,2}(?: {0,64}|\t{0,16}))?").expr
+LEADING_GAP = Punctuation(repeat(Text(" "), 0, 1))
+"""For tokenizers that begin a text with a space."""
+_FREE = Marks(
+    Punctuation(seq(GAP, Text(","), GAP)),
+    Punctuation(seq(GAP, Text(":"), GAP)),
+    (Punctuation(seq(Text("["), GAP)), Punctuation(seq(GAP, Text("]")))),
+    (Punctuation(seq(Text("{"), GAP)), Punctuation(seq(GAP, Text("}")))),
+)
+_ONE_LINE = Marks(
+    Punctuation(Text(", ")),
+    Punctuation(Text(": ")),
+    (Punctuation(Text("[")), Punctuation(Text("]"))),
+    (Punctuation(Text("{")), Punctuation(Text("}"))),
 )
 
 
 class Builder:
     """A rule is named at once and written later, so that recursion and depth need no stack."""
 
-    def __init__(self, evaluator: Evaluator, layout: Layout, write_values: "ValuesWriter") -> None:
+    def __init__(self, evaluator: Evaluator, layout: Layout, write_values: "ValuesWriter", prefix: str) -> None:
+        """`prefix` begins each rule's name."""
+        self._prefix = prefix
         self.evaluator = evaluator
         self.layout = layout
-        self.marks = SPACED if layout.any_whitespace else ONE_LINE
+        self.marks = _ONE_LINE if layout.one_line else _FREE
         self.origins: dict[Expr, str] = {}
         self._write_values = write_values
         self._lexemes: dict[Values, Expr] = {}
@@ -80,7 +86,7 @@ class Builder:
         if key not in self.named:
             if len(self.named) >= MAX_RULES:
                 raise GuideError(f"the schema needs more than the limit of {MAX_RULES} grammar rules")
-            self.named[key] = Rule(f"r{len(self.named)}")
+            self.named[key] = Rule(f"{self._prefix}{len(self.named)}")
             self._pending.append((self.named[key].name, write))
         return self.named[key]
 
@@ -108,34 +114,22 @@ class Builder:
         return texts if texts is NOTHING or isinstance(texts, Text) else Lexeme(texts)
 
     def string(self, shape: Strings, origin: str) -> Expr:
-        lexeme = Quoted(shape.language, shape.low, shape.high)
-        if shape.language != ANY_TEXT and isinstance(content(lexeme), And) and automata.is_empty(content(lexeme)):
+        lexeme = Quoted(shape.language, shape.low, shape.high, shape.from_input)
+        if isinstance(content(lexeme), And | automata.Predicate) and automata.is_empty(content(lexeme)):
             return NOTHING
         self.origins.setdefault(lexeme, origin)
         return NOTHING if shape.language is NOTHING else lexeme
 
     def number(self, shape: Numbers, path: str) -> Expr:
-        texts, enforced = number_texts(shape)
-        if isinstance(texts, And) and any(isinstance(item, Multiple) for item in texts.items):
-            states = automata.automaton(texts, MAX_NUMBER_STATES)
-            if states is not None:
-                return self._number_state(states, 0) if states else NOTHING
-            texts, enforced = every(*(item for item in texts.items if not isinstance(item, Multiple))), False
-        if not enforced:
-            self.leave_to_validator("multipleOf", path)
-        if texts is NOTHING or (isinstance(texts, And) and automata.is_empty(texts)):
+        texts = number_texts(shape)
+        if texts is NOTHING or (isinstance(texts, And) and shortest(texts) is NoText.EXISTS):
             return NOTHING
         self.origins.setdefault(Lexeme(texts), f"multipleOf at {path}")
         return Lexeme(texts)
 
-    def _number_state(self, states: dict[int, automata.State], number: int) -> Rule:
-        state = states[number]
-
-        def write() -> Expr:
-            moves = (seq(Chars(ranges), self._number_state(states, to)) for to, ranges in state.moves.items())
-            return alt(*moves, EMPTY if state.final else NOTHING)
-
-        return self.rule(state, write)
+    def distinct(self, item: Expr, origin: str) -> Expr:
+        self.origins.setdefault(Distinct(item), origin)
+        return NOTHING if item is NOTHING else Distinct(item)
 
 
 ValuesWriter = Callable[[Builder, Values], Expr]

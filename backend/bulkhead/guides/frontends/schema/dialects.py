@@ -1,8 +1,9 @@
 """The drafts of JSON Schema: which keywords count in each, and the library validator for it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,8 @@ from jsonschema import ValidationError
 
 from bulkhead.guides.ir.regex import python_pattern
 from bulkhead_render.errors import GuideError
+
+QUOTE = "x-quote"
 
 _DRAFT_4, _DRAFT_7, _LATEST = jsonschema.Draft4Validator, jsonschema.Draft7Validator, jsonschema.Draft202012Validator
 _DRAFTS = {
@@ -53,7 +56,9 @@ def _dialect(name: str) -> Dialect:
         "additionalItems": _additional_items,
         "prefixItems": _LATEST.VALIDATORS["prefixItems"],
     }
-    validator = jsonschema.validators.extend(draft, additions)
+    additions |= {"multipleOf": _multiple_of, QUOTE: quote_check(None)}
+    keywords = {keyword: _unless_nullable(check) for keyword, check in (draft.VALIDATORS | additions).items()}
+    validator = jsonschema.validators.extend(draft, keywords)
     companions = [word for keyword, group in _COMPANIONS.items() if keyword in draft.VALIDATORS for word in group]
     return Dialect(
         validator,
@@ -62,6 +67,42 @@ def _dialect(name: str) -> Dialect:
         "id" if draft is _DRAFT_4 else "$id",
         ignores_ref_siblings=name.startswith("draft"),
     )
+
+
+class WrittenFloat(float):
+    """It keeps the digits that it was written with."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def quote_check(sources: Sequence[str] | None) -> Any:
+    """The check of `x-quote`. Without `sources`, any string passes."""
+
+    def check(validator: Any, wanted: bool, instance: Any, schema: Any) -> Iterator[ValidationError]:
+        quoted = wanted and isinstance(instance, str) and instance
+        if quoted and sources is not None and not any(instance in source for source in sources):
+            yield ValidationError(f"{instance!r} is not in the input")
+
+    return check
+
+
+def _unless_nullable(check: Any) -> Any:
+    """OpenAPI's `nullable` lets null past every keyword beside it."""
+
+    def checked(validator: Any, value: Any, instance: Any, schema: Any) -> Any:
+        return () if instance is None and schema.get("nullable") is True else check(validator, value, instance, schema)
+
+    return checked
+
+
+def _multiple_of(validator: Any, step: float, instance: Any, schema: Any) -> Iterator[ValidationError]:
+    """In decimal. The library divides floats, to which 19.99 is no multiple of 0.01."""
+    if validator.is_type(instance, "number") and Fraction(repr(instance)) % Fraction(repr(step)):
+        yield ValidationError(f"{instance!r} is not a multiple of {step}")
 
 
 def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[ValidationError]:

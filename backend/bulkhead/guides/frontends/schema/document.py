@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from referencing import Registry
+from jsonschema_specifications import REGISTRY as METASCHEMAS
 from referencing.exceptions import Unresolvable
 
-from bulkhead.guides.frontends.schema.dialects import dialect_of
+from bulkhead.guides.frontends.schema.dialects import QUOTE, dialect_of
+from bulkhead.guides.frontends.schema.pydantic_types import DECIMAL, decimal_branches, is_from_pydantic, is_http_url
 from bulkhead.guides.ir.regex import MAX_COUNT, python_pattern, translate
 from bulkhead_render.errors import GuideError
 
@@ -69,7 +70,7 @@ _VALUES = _table(
     ({"exclusiveMinimum", "exclusiveMaximum"}, "a number", lambda value: _is_number(value) or type(value) is bool),
     ({"multipleOf"}, "a number above 0", lambda value: _is_number(value) and value > 0),
     ({"pattern", "format", *REFERENCES}, "a string", lambda value: isinstance(value, str)),
-    ({"uniqueItems"}, "true or false", lambda value: isinstance(value, bool)),
+    ({"uniqueItems", QUOTE}, "true or false", lambda value: isinstance(value, bool)),
     ({"required"}, "a list of property names", _is_names),
     ({"enum"}, "a list", lambda value: isinstance(value, list)),
     (_SCHEMA_LISTS, "a list of schemas", lambda value: isinstance(value, list)),
@@ -90,11 +91,12 @@ def read_schema(schema: object) -> Subschema:
 class _Reader:
     def __init__(self, schema: Any) -> None:
         self._dialect = dialect_of(schema)
+        self._from_pydantic = is_from_pydantic(schema)
         self._read: dict[int, Subschema] = {}
         self._pending: list[tuple[Subschema, dict[str, Any], Any, int]] = []
         resolver = None
         if isinstance(schema, dict):
-            resolver = Registry().resolver_with_root(self._resource(schema, "#"))
+            resolver = METASCHEMAS.resolver_with_root(self._resource(schema, "#"))
         self.root = self._subschema(schema, "#", resolver, 0, entered=True)
         while self._pending:
             self._fill(*self._pending.pop())
@@ -129,9 +131,8 @@ class _Reader:
             pointer = "/".join(str(step).replace("~", "~0").replace("/", "~1") for step in steps)
             return self._subschema(value, f"{path}/{pointer}", resolver, depth + 1)
 
-        if "$ref" in schema and self._dialect.ignores_ref_siblings:
-            schema = {"$ref": schema["$ref"]}
-        for keyword, value in schema.items():
+        alone = "$ref" in schema and self._dialect.ignores_ref_siblings
+        for keyword, value in ({"$ref": schema["$ref"]} if alone else schema).items():
             if keyword not in self._dialect.keywords:
                 continue
             if keyword in _VALUES and not _VALUES[keyword][1](value):
@@ -158,6 +159,11 @@ class _Reader:
                 if value > MAX_COUNT:
                     raise GuideError(f'the schema\'s "{keyword}" at {path} is {value}; the limit is {MAX_COUNT}')
             subschema.keywords[keyword] = value
+        if schema.get(QUOTE) and (alone or "string" not in schema.get("type", "string")):
+            raise GuideError(f'invalid schema: "{QUOTE}" at {path} must stand beside the "type" string')
+        if self._from_pydantic:
+            _add_pydantic_types(subschema, schema)
+        _add_openapi_keywords(subschema, schema)
 
     def _target(self, keyword: str, reference: str, path: str, resolver: Any) -> Subschema:
         try:
@@ -167,6 +173,23 @@ class _Reader:
             fault = "points to nothing" if local else "is not in this schema, and remote references are never fetched"
             raise GuideError(f'invalid schema: "{keyword}" at {path}: {shown(reference)} {fault}') from None
         return self._subschema(found.contents, reference, found.resolver, 0, entered=True)
+
+
+def _add_pydantic_types(subschema: Subschema, schema: dict[str, Any]) -> None:
+    if "anyOf" in subschema.keywords and (found := decimal_branches(schema["anyOf"])):
+        for branch in subschema.keywords["anyOf"][found[0] : found[0] + 2]:
+            branch.keywords[DECIMAL] = found[1]
+    if is_http_url(schema):
+        subschema.keywords["format"] = "http-url"
+
+
+def _add_openapi_keywords(subschema: Subschema, schema: dict[str, Any]) -> None:
+    tag = schema.get("discriminator")
+    if isinstance(name := tag.get("propertyName") if isinstance(tag, dict) else tag, str):
+        subschema.keywords["discriminator"] = name
+    if schema.get("nullable") is True:
+        branches = [Subschema(subschema.path, keywords) for keywords in (subschema.keywords, {"type": "null"})]
+        subschema.keywords = {"anyOf": branches}
 
 
 def _check_pattern(pattern: str, keyword: str, path: str) -> None:

@@ -124,7 +124,7 @@ class Evaluator:
                     for part in parts[::-1] if leads else parts:
                         yield keyword, partial(self._and, values_of(part), leads)
                 elif keyword in ("anyOf", "oneOf"):
-                    yield keyword, partial(self._union, keyword, schema.path, list(map(values_of, value)), leads)
+                    yield keyword, partial(self._union, keyword, schema, leads)
         if "if" in keywords:
             condition, then, otherwise = (values_of(keywords.get(word)) for word in ("if", "then", "else"))
             yield "if", partial(self._conditional, condition, then, otherwise)
@@ -153,8 +153,11 @@ class Evaluator:
                 raise TooHardError
         return shapes
 
-    def _union(self, keyword: str, path: str, branches: list[Values], leads: bool, shapes: list[Shape]) -> list[Shape]:
+    def _union(self, keyword: str, schema: Subschema, leads: bool, shapes: list[Shape]) -> list[Shape]:
+        path, branches = schema.path, list(map(values_of, schema.keywords[keyword]))
         parts = [self._and(branch, leads, shapes) for branch in branches]
+        if tag := schema.keywords.get("discriminator") or self._discriminator(parts):
+            parts = [[_requiring(tag, shape) for shape in part] for part in parts]
         if sum(map(len, parts)) > 4 * MAX_SHAPES + len(shapes) + sum(len(self.shapes(branch)) for branch in branches):
             raise TooHardError
         if keyword == "oneOf" and not self._are_tagged(parts):
@@ -167,6 +170,16 @@ class Evaluator:
                         if self._work > MAX_WORK:
                             break
         return list(dict.fromkeys(shape for part in parts for shape in part))
+
+    def _discriminator(self, parts: list[list[Shape]]) -> str | None:
+        """A key that is another constant in each object. pydantic leaves it out of `required` if it has a default."""
+        objects = [shape for part in parts for shape in part if isinstance(shape, Objects)]
+        for key in (objects[0].declared or ()) if len(objects) > 1 else ():
+            if all(key in (shape.declared or ()) and _is_constant(shape.value(key)) for shape in objects):
+                tags = [tuple(self._tags(_requiring(key, shape), key)) for shape in objects]
+                if all(tags) and len(set(tags)) == len(tags):
+                    return key
+        return None
 
     def _are_tagged(self, parts: list[list[Shape]]) -> bool:
         """Whether constants tell the branches apart, as in most unions. That spares comparing each pair."""
@@ -244,6 +257,15 @@ class Evaluator:
             needed += [both(shape.rest, each.values) for each in shape.contains if each.low and not shape.prefix]
         self._work += len(needed)
         return _is_plainly_void(shape) or any(map(self.is_empty, needed))
+
+
+def _is_constant(values: Values) -> bool:
+    return any("const" in schema.keywords or len(schema.keywords.get("enum", ())) == 1 for schema in values.schemas)
+
+
+def _requiring(key: str, shape: Shape) -> Shape:
+    lacks = isinstance(shape, Objects) and key in (shape.declared or ()) and key not in shape.present
+    return intersect(shape, with_key(key)) if lacks else shape
 
 
 def _is_plainly_void(shape: Shape) -> bool:

@@ -1,4 +1,7 @@
-"""The string formats of the JSON Schema drafts, as regexes. None is wider than the validator's own check."""
+"""The string formats of the JSON Schema drafts, and some of pydantic's, as regexes.
+
+None is wider than the validator's own check.
+"""
 
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -7,8 +10,9 @@ _DATE = rf"(?:{_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,12}})?(?:[Zz]|[+-]{_CLOCK})"
 
-_SPAN_TIME = "T(?:#H(?:#M)?(?:#S)?|#M(?:#S)?|#S)"
-_DURATION = f"P(?:(?:#Y(?:#M)?(?:#D)?|#M(?:#D)?|#D)(?:{_SPAN_TIME})?|{_SPAN_TIME}|#W)".replace("#", r"\d{1,9}")
+# With more digits, a duration could overflow Python's timedelta.
+_SPAN_TIME = r"T(?:#H(?:#M)?(?:#S)?|#M(?:#S)?|#S)".replace("#S", r"\d{1,9}S")
+_DURATION = f"P(?:(?:#Y(?:#M)?(?:#D)?|#M(?:#D)?|#D)(?:{_SPAN_TIME})?|{_SPAN_TIME}|#W)".replace("#", r"\d{1,6}")
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
@@ -44,7 +48,10 @@ def _uri(letters: str, relative: bool) -> str:
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _WORD = "[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*"
-_EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_WORD}(?:\.{_WORD})*|\[{_IPV4}\])"
+_DOMAIN = rf"(?:{_WORD}\.)+[a-zA-Z]{{2,24}}"
+"""With a top-level domain, as pydantic and zod want it."""
+_EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@{_DOMAIN}"
+_PORT = r"(?:\d{1,4}|[1-5]\d{4}|6[0-4]\d{3})"
 _POINTER = "(?:/(?:[^~/]|~[01])*)*"
 _VARIABLE = r"\w+(?:\.\w+)*(?::[1-9]\d{0,2}|\*)?"
 _INTERNATIONAL = "\u00a0-\ud7ff"
@@ -68,4 +75,10 @@ FORMATS = {
     "json-pointer": _POINTER,
     "relative-json-pointer": rf"(?:0|[1-9]{{1,9}})(?:#|{_POINTER})",
 }
+FORMATS |= {
+    f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+    for version in "1345678"
+}
+FORMATS["ipvanyaddress"] = f"{_IPV4}|{_ipv6()}"
+FORMATS["http-url"] = rf"(?={FORMATS['uri']}$)https?://(?:{_DOMAIN}|{_IPV4}|localhost)(?::{_PORT})?(?:[/?#].*)?"
 FORMATS_CHECKED_AT_END = frozenset(["regex", "idn-hostname"])

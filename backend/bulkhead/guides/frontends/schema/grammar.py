@@ -14,12 +14,12 @@ from bulkhead.guides.ir.pruning import pruned, unfinishable
 from bulkhead_render.errors import GuideError
 
 
-def schema_grammar(schema: object, layout: Layout) -> tuple[Grammar, list[str]]:
+def schema_grammar(schema: object, layout: Layout, prefix: str = "r") -> tuple[Grammar, list[str]]:
     """The grammar, and the keywords that it does not fully enforce."""
     root, evaluator = values_of(read_schema(schema)), Evaluator()
     # A schema that only undeclared properties can satisfy, as by `minProperties`, asks for them.
     for attempt in dict.fromkeys([layout, replace(layout, closed=False)]):
-        builder = Builder(evaluator, attempt, _write_values)
+        builder = Builder(evaluator, attempt, _write_values, prefix)
         start = builder.value(root)
         builder.finish()
         dead = unfinishable(builder.bodies)
@@ -33,7 +33,7 @@ def _write_values(builder: Builder, values: Values) -> Expr:
     options = [builder.constants([shape for shape in shapes if isinstance(shape, Constants)])]
     for shape in shapes:
         if isinstance(shape, Strings):
-            options.append(builder.string(shape, f"pattern, format or length at {path}"))
+            options.append(builder.string(shape, f"pattern, format, length or x-quote at {path}"))
         elif isinstance(shape, Numbers):
             options.append(builder.number(shape, path))
         elif not isinstance(shape, Constants):

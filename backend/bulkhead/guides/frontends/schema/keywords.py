@@ -5,8 +5,11 @@ import re
 from typing import Any
 
 from bulkhead.guides.frontends.schema.algebra import intersect
+from bulkhead.guides.frontends.schema.dialects import QUOTE
 from bulkhead.guides.frontends.schema.document import Subschema
 from bulkhead.guides.frontends.schema.formats import FORMATS, FORMATS_CHECKED_AT_END
+from bulkhead.guides.frontends.schema.numbers import number_texts
+from bulkhead.guides.frontends.schema.pydantic_types import DECIMAL
 from bulkhead.guides.frontends.schema.shapes import (
     EVERY_TYPE,
     Arrays,
@@ -27,8 +30,8 @@ from bulkhead.guides.ir.regex import python_pattern, translate
 
 _SCALAR_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 _KEYWORDS = {
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", DECIMAL},
+    "string": {"minLength", "maxLength", "pattern", "format", QUOTE, DECIMAL},
     "array": {"items", "prefixItems", "minItems", "maxItems", "contains", "uniqueItems"},
     "object": {"properties", "patternProperties", "additionalProperties", "required", "propertyNames"}
     | {"minProperties", "maxProperties"},
@@ -80,8 +83,13 @@ def constant_shapes(members: list[Any], path: str) -> list[Shape]:
     return shapes + [Constants(name, tuple(group)) for name, group in scalars.items()]
 
 
-def _numbers(keywords: dict[str, Any]) -> Shape:
-    shape: Shape = Numbers(steps=(keywords["multipleOf"],) if "multipleOf" in keywords else ())
+def _numbers(keywords: dict[str, Any]) -> Any:
+    digits = (
+        translate(python_pattern(keywords[DECIMAL]["pattern"]), in_schema=True).expr
+        if DECIMAL in keywords
+        else ANY_TEXT
+    )
+    shape: Shape = Numbers(steps=(keywords["multipleOf"],) if "multipleOf" in keywords else (), texts=digits)
     for end, keyword in (("low", "minimum"), ("high", "maximum")):
         exclusive = keywords.get("exclusive" + keyword.title(), False)
         bounds = [] if isinstance(exclusive, bool) else [Bound(exact(exclusive), True)]
@@ -97,7 +105,9 @@ def _strings(keywords: dict[str, Any]) -> Shape:
         language = translate(f"^(?:{FORMATS[keywords['format']]})$", in_schema=True).expr
     if "pattern" in keywords:
         language = every(language, translate(python_pattern(keywords["pattern"]), in_schema=True).expr)
-    return Strings(language, keywords.get("minLength", 0), keywords.get("maxLength"))
+    if DECIMAL in keywords:
+        language = number_texts(_numbers(keywords[DECIMAL] | keywords))
+    return Strings(language, keywords.get("minLength", 0), keywords.get("maxLength"), keywords.get(QUOTE, False))
 
 
 def _arrays(keywords: dict[str, Any]) -> Shape:

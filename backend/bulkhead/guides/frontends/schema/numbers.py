@@ -5,13 +5,12 @@ from fractions import Fraction
 from functools import lru_cache
 
 from bulkhead.guides.frontends.schema.shapes import Bound, Numbers, exact
-from bulkhead.guides.ir.automata import Multiple
-from bulkhead.guides.ir.expressions import EMPTY, NOTHING, Chars, Expr, Text, alt, every, repeat, seq, words
+from bulkhead.guides.ir.expressions import EMPTY, NOTHING, Chars, Expr, Text, alt, every, repeat, seq
+from bulkhead.guides.ir.predicates import Multiple
 from bulkhead.guides.ir.regex import translate
 
 MAX_DIGITS = 20
 """Before and after the point, unless a bound has more: any 64-bit integer, and all that a double can tell apart."""
-MAX_LISTED = 1000
 
 _MINUS, _POINT = Text("-"), Text(".")
 _FRACTION = rf"(?:\.[0-9]{{1,{MAX_DIGITS}}})?"
@@ -21,39 +20,19 @@ _FROM_ONE = translate(rf"[1-9]{_FRACTION}[eE]\+?[0-9][0-9]?").expr
 _NOT_WHOLE = translate(r"-?[0-9]{1,9}\.[0-9]{0,5}[1-9][0-9]*").expr
 
 
-def number_texts(shape: Numbers) -> tuple[Expr, bool]:
-    """The texts, and whether they all meet `multipleOf`. They may hold a `Multiple`, which needs an automaton."""
+def number_texts(shape: Numbers) -> Expr:
+    texts = every(_range(shape.low, shape.high, bool(shape.whole)), shape.texts)
+    if shape.whole is False:
+        texts = every(texts, _NOT_WHOLE)
     if not shape.steps:
-        texts = _range(shape.low, shape.high, bool(shape.whole))
-        return every(texts, _NOT_WHOLE) if shape.whole is False else texts, True
+        return texts
     steps = [*map(exact, shape.steps), *([Fraction(1)] if shape.whole else [])]
     step = Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)))
-    if shape.low and shape.high and shape.high.value - shape.low.value <= step * MAX_LISTED:
-        counts = range(math.ceil(shape.low.value / step), math.floor(shape.high.value / step) + 1)
-        numbers = [int(value) if value.denominator == 1 else float(value) for value in (n * step for n in counts)]
-        listed = [number for number in numbers if shape.admits(number)]
-        return words(map(str, listed + ([] if shape.whole else list(map(float, listed))))), True
-    texts = _range(shape.low, shape.high, whole=step.denominator == 1)
-    # The validator divides floats, so it agrees with decimal arithmetic only on steps that binary can hold.
-    sure = all(Fraction(each) == exact(each) for each in shape.steps) and shape.whole is not False
-    if step.denominator == 1:
-        return every(texts, _multiples(step.numerator)), sure
     places = _places(step)
-    if step.numerator == 1 and step.denominator <= MAX_LISTED:
-        tails = [f"{int(count * step * 10**places):0{places}}" for count in range(step.denominator)]
-        ending = words(["", ".0", *(f".{text}" for tail in tails for text in (tail, tail.rstrip("0")) if text)])
-        return every(texts, seq(translate("-?[0-9]+").expr, ending)), sure
-    texts = every(texts, translate(rf"-?[0-9]+(?:\.[0-9]{{1,{places}}})?").expr)
-    return texts, False
-
-
-def _multiples(modulus: int) -> Expr:
-    width = _places(Fraction(1, modulus))
-    if modulus == 1 or 10**width % modulus or 10**width // modulus > MAX_LISTED:
-        return Multiple(modulus) if modulus > 1 else translate("-?[0-9]+").expr
-    endings = range(0, 10**width, modulus)
-    long = seq(repeat(_digits(0, 9), 1), words(f"{ending:0{width}}" for ending in endings))
-    return seq(repeat(_MINUS, 0, 1), alt(words(map(str, endings)), long))
+    if not shape.whole:
+        texts = every(texts, translate(rf"-?[0-9]+(?:\.[0-9]{{0,{places}}}0*)?").expr)
+    units = int(step * 10**places)
+    return every(texts, Multiple(units, places)) if units > 1 else texts
 
 
 def _places(value: Fraction) -> int:

@@ -1,8 +1,10 @@
-"""The rules for an object: its named properties in their order, each at most once.
+"""The rules for an object: its required properties in their order, and its optional ones anywhere, each at most once.
 
 Other keys may come wherever nothing more is required. Any earlier, a model could write them for ever.
 """
 
+import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from bulkhead.guides.frontends.schema.builder import Builder
@@ -13,10 +15,13 @@ from bulkhead.guides.ir.expressions import (
     MAX_SHUFFLED,
     NOTHING,
     Expr,
+    Lexeme,
     Quoted,
+    Scope,
     Text,
     alt,
     every,
+    in_any_order,
     negate,
     seq,
     shuffle,
@@ -31,7 +36,7 @@ MAX_KEY_CLASSES = 32
 
 
 class _Place(NamedTuple):
-    next_key: int
+    next_required: int
     written: int
     """How many properties there are so far, as far as that matters."""
     witnessed: bool
@@ -46,73 +51,79 @@ class ObjectRules:
         if self._open or shape.patterns:
             wanted += [*shape.present, *shape.named]
         self._keys = [key for key in dict.fromkeys(wanted) if self._may_name(key)]
-        self._present = set(shape.present)
-        self._last_required = max((index for index, key in enumerate(self._keys) if key in self._present), default=-1)
+        present = set(shape.present)
+        self._required = [key for key in self._keys if key in present]
+        possible = (key for key in self._keys if not builder.evaluator.is_empty(shape.value(key)))
+        self._optional = [key for key in possible if key not in present]
         classes = self._key_classes()
         self._other = self._others(classes, ANYTHING)
         self._witness = self._others(classes, shape.witness) if shape.witness else NOTHING
 
+        self._most = len(self._required) + len(self._optional) if self._other is NOTHING else math.inf
         self._low = shape.low if shape.low > len(shape.present) else 0
-        unreachable = self._other is NOTHING and len(self._keys) <= (shape.high or 0)
-        self._high = None if unreachable else shape.high
+        self._high = shape.high if shape.high is not None and shape.high < self._most else None
         for keyword, count in (("minProperties", self._low), ("maxProperties", self._high or 0)):
-            if count * (len(self._keys) + 1) > MAX_STATES:
+            if count * (len(self._required) + 1) > MAX_STATES:
                 builder.leave_to_validator(keyword, path)
                 self._low, self._high = (0, self._high) if keyword == "minProperties" else (self._low, None)
-        if self._low > 1 and self._other is not NOTHING:  # a key may come twice, and then counts once
-            builder.leave_to_validator("minProperties", path)
 
     def write(self) -> Expr:
-        if not self._present <= set(self._keys):
+        if len(self._required) < len(self._shape.present) or self._shape.low > self._most:
             return NOTHING
-        marks, optional = self._builder.marks, [key for key in self._keys if key not in self._present]
-        counts = self._low or self._high is not None or self._shape.witness
-        if self._builder.layout.shuffled and optional and 1 < len(self._keys) <= MAX_SHUFFLED and not counts:
-            required = [key for key in self._keys if key in self._present]
-            members = shuffle(map(self._member, required), map(self._member, optional), self._other, marks.comma)
-            return seq(marks.braces[0], members if required else alt(members, EMPTY), marks.braces[1])
-        return seq(marks.braces[0], self._at(_Place(0, 0, not self._shape.witness)))
+        opening, closing = self._builder.marks.braces
+        if self._low or self._high is not None or self._shape.witness:
+            return Scope(seq(opening, self._at(_Place(0, 0, not self._shape.witness))))
+        members = self._members()
+        whole = seq(opening, members if self._required else alt(members, EMPTY), closing)
+        return Scope(whole) if whole is not NOTHING and (self._optional or self._other is not NOTHING) else whole
+
+    def _members(self) -> Expr:
+        """One or more. It is one flat rule, since llguidance recurses along a chain of rules and would crash."""
+        comma, any_order = self._builder.marks.comma, self._builder.layout.any_order
+        required = list(map(self._member, self._required))
+        if self._most == 1 and self._optional:
+            return self._member(self._optional[0])
+        if (self._optional or any_order) and len(required) + len(self._optional) <= MAX_SHUFFLED:
+            return shuffle(required, map(self._member, self._optional), self._other, comma, not any_order)
+        return in_any_order(required, self._any_optional(), self._other, comma)
 
     def _member(self, key: str) -> Expr:
         return seq(Text(dumps(key)), self._builder.marks.colon, self._builder.value(self._shape.value(key)))
 
+    def _any_optional(self) -> Expr:
+        builder = self._builder
+
+        def write() -> Expr:
+            keys = defaultdict(list)
+            for key in self._optional:
+                keys[builder.value(self._shape.value(key))].append(dumps(key))
+            return alt(*(self._once(Lexeme(words(group)), value) for value, group in keys.items()))
+
+        return builder.rule((self._shape, "optional"), write) if self._optional else NOTHING
+
+    def _once(self, keys: Expr, value: Expr) -> Expr:
+        return seq(self._builder.distinct(keys, f"repeated keys at {self._path}"), self._builder.marks.colon, value)
+
     def _at(self, place: _Place) -> Expr:
-        """The rest of the object."""
+        """The rest of an object whose properties are counted."""
 
         def write() -> Expr:
             index, count, witnessed = place
-            marks = self._builder.marks
-            comma = marks.comma if count else EMPTY
-            if index <= self._last_required:
-                return NOTHING if count == self._high else seq(comma, self._named(place))
-            closing = marks.braces[1] if witnessed and count >= self._low else NOTHING
+            marks, more = self._builder.marks, self._more(count)
+            complete = index == len(self._required)
+            closing = marks.braces[1] if complete and witnessed and count >= self._low else NOTHING
             if count == self._high:
                 return closing
-            members = [self._named(place)]
-            if self._other is not NOTHING:
-                members.append(seq(self._other, self._at(_Place(index, self._more(count), witnessed))))
-                if not witnessed:
-                    members.append(seq(self._witness, self._at(_Place(index, self._more(count), True))))
-            return alt(closing, *(seq(comma, member) for member in members))
+            members = [(self._any_optional(), _Place(index, more, witnessed))]
+            if not complete:
+                members.append((self._member(self._required[index]), _Place(index + 1, more, witnessed)))
+            else:
+                members.append((self._other, _Place(index, more, witnessed)))
+                members.append((NOTHING if witnessed else self._witness, _Place(index, more, True)))
+            rests = (seq(member, self._at(after)) for member, after in members if member is not NOTHING)
+            return alt(closing, seq(marks.comma if count else EMPTY, alt(*rests)))
 
         return self._builder.rule((self._shape, place), write)
-
-    def _named(self, place: _Place) -> Expr:
-        """The rest of the object from a named key on: the next one, or a later one if that is optional."""
-        index, count, witnessed = place
-        if index == len(self._keys):
-            return NOTHING
-        builder, key = self._builder, self._keys[index]
-
-        def member() -> Expr:
-            return seq(self._member(key), self._at(_Place(index + 1, self._more(count), witnessed)))
-
-        if key in self._present:
-            return member()
-        later = _Place(index + 1, count, witnessed)
-        return builder.rule(
-            (self._shape, index, self._more(count), witnessed), lambda: alt(member(), self._named(later))
-        )
 
     def _more(self, count: int) -> int:
         return min(count + 1, max(self._low, self._high or 0, 1))
@@ -159,7 +170,7 @@ class ObjectRules:
         builder, origin = self._builder, f"additionalProperties at {self._path}"
         members = alt(
             *(
-                seq(builder.string(Strings(keys), origin), builder.marks.colon, builder.value(both(values, condition)))
+                self._once(builder.string(Strings(keys), origin), builder.value(both(values, condition)))
                 for keys, values in classes
             )
         )

@@ -71,6 +71,8 @@ class Numbers:
     whole: bool | None = None
     """True for integers only, False for all but integers."""
     steps: tuple[float, ...] = ()
+    texts: Expr = ANY_TEXT
+    """How it may be written, beyond what JSON Schema can say."""
 
     def admits(self, number: float) -> bool:
         value = exact(number)
@@ -78,10 +80,7 @@ class Numbers:
             (not self.low or value > self.low.value or (value == self.low.value and not self.low.exclusive))
             and (not self.high or value < self.high.value or (value == self.high.value and not self.high.exclusive))
             and self.whole in (None, value.denominator == 1)
-            # The validator divides floats, to which 0.07 is no multiple of 0.01.
-            and all(
-                (number / step).is_integer() if isinstance(step, float) else not number % step for step in self.steps
-            )
+            and not any(value % exact(step) for step in self.steps)
         )
 
 
@@ -91,6 +90,7 @@ class Strings:
     language: Expr = ANY_TEXT
     low: int = 0
     high: int | None = None
+    from_input: bool = False
 
     def admits(self, text: str) -> bool:
         fits = self.low <= len(text) and (self.high is None or len(text) <= self.high)

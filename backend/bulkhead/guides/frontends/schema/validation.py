@@ -1,14 +1,15 @@
 """The last word on a JSON answer: the `jsonschema` library, on the schema as it was sent, with formats asserted."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
+from jsonschema.validators import extend
 from referencing import Registry
 
-from bulkhead.guides.frontends.schema.dialects import dialect_of
+from bulkhead.guides.frontends.schema.dialects import QUOTE, WrittenFloat, dialect_of, quote_check
 from bulkhead_render.errors import GuideError
 
 MAX_REPEATS = 32
@@ -17,14 +18,16 @@ MAX_REPEATS = 32
 class Validator:
     def __init__(self, schema: Any, subject: str = "the answer") -> None:
         self._subject = subject
-        # Without a registry of our own, the library would fetch remote references.
-        self._validator = dialect_of(schema).validator(
-            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
-        )
+        self._class = dialect_of(schema).validator
+        self._schema = _without_drafts(schema)
 
-    def check(self, text: bytes) -> None:
+    def check(self, text: bytes, sources: Sequence[str] | None = None) -> None:
+        """`sources` are the texts that an `x-quote` string may come from."""
+        kind = self._class if sources is None else extend(self._class, {QUOTE: quote_check(sources)})
+        # Without a registry of our own, the library would fetch remote references.
+        validator = kind(self._schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER)
         try:
-            error = best_match(each for value in _readings(text) for each in self._validator.iter_errors(value))
+            error = best_match(each for value in _readings(text) for each in validator.iter_errors(value))
         except Exception as failure:  # whatever the library trips over, the answer is not known to be valid
             raise GuideError(f"{self._subject} cannot be checked against its schema: {failure!s:.200}") from None
         if error:
@@ -33,6 +36,16 @@ class Validator:
                 f'{self._subject} breaks the schema\'s "{error.validator or "false"}" at {rule}: '
                 f"at {error.json_path}, {error.message:.300}"
             )
+
+
+def _without_drafts(schema: Any) -> Any:
+    """At a subschema that names its draft, the library would go on without our keywords."""
+    if isinstance(schema, list):
+        return list(map(_without_drafts, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if key != "$schema" or not isinstance(value, str)}
+    return {key: value if key in ("const", "enum") else _without_drafts(value) for key, value in kept.items()}
 
 
 def _readings(text: bytes) -> Iterator[Any]:
@@ -50,5 +63,5 @@ def _readings(text: bytes) -> Iterator[Any]:
         return {key: each[min(turn, len(each) - 1)] for key, each in values.items()}
 
     while turn < turns:
-        yield json.loads(text, object_pairs_hook=read_object)
+        yield json.loads(text, object_pairs_hook=read_object, parse_float=WrittenFloat)
         turn += 1

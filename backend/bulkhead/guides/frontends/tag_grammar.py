@@ -1,0 +1,135 @@
+"""A whole structural tag as one of our grammars, where it is made of text, schemas and regexes."""
+
+from typing import Any
+
+from bulkhead.guides.frontends.structural_tag import Embedded, Tag
+from bulkhead.guides.ir.expressions import (
+    ANY_TEXT,
+    EMPTY,
+    Capture,
+    Chars,
+    Delimited,
+    EndsAtRepeat,
+    Expr,
+    Grammar,
+    Lexeme,
+    Rule,
+    Text,
+    alt,
+    every,
+    invert,
+    negate,
+    ranges_of,
+    repeat,
+    seq,
+    words,
+)
+from bulkhead.guides.tokens import MARK
+from bulkhead_render.guide import ENDS_AT_REPEAT
+
+_MAX_COUNT = 10_000
+
+
+class _OtherFormatError(Exception):
+    """A format that only xgrammar knows, or that is malformed, which xgrammar will say."""
+
+
+def tag_grammar(tag: Tag) -> Grammar | None:
+    reader = _Reader(bool(tag.special_ids))
+    try:
+        reader.grammar.root = reader.read(tag.format, ())
+    except (_OtherFormatError, KeyError):
+        return None
+    return reader.grammar
+
+
+class _Reader:
+    def __init__(self, has_markers: bool) -> None:
+        self.grammar = Grammar(EMPTY)
+        self._text = repeat(Chars(invert(ranges_of(MARK)))) if has_markers else ANY_TEXT
+        self._has_markers = has_markers
+
+    def read(self, given: Any, ends: tuple[str, ...]) -> Expr:
+        """`ends` are those of the enclosing tag, which free text cannot hold."""
+        match given:
+            case {"type": "grammar", "grammar": Embedded(grammar, capture)}:
+                self.grammar.rules |= grammar.rules
+                return grammar.root if capture is None else Capture(grammar.root, capture)
+            case {"type": "const_string", "value": str(text)}:
+                return Text(text)
+            case {"type": "any_text"} if given.get("max_tokens") is None and given.get("max_chars") is None:
+                return Lexeme(self._free(given, ends))
+            case {"type": "sequence", "elements": [_, *_] as elements}:
+                return seq(*(self.read(element, ends) for element in elements))
+            case {"type": "or", "elements": [_, *_] as elements}:
+                return alt(*(self.read(element, ends) for element in elements))
+            case {"type": "optional" | "plus" | "star" as kind, "content": content}:
+                return repeat(self.read(content, ends), int(kind == "plus"), 1 if kind == "optional" else None)
+            case {"type": "repeat", "min": int(low), "max": int(high)} if _is_range(low, high):
+                return repeat(self.read(given["content"], ends), low, None if high == -1 else high)
+            case {"type": "tags_with_separator", "tags": [_, *_], "separator": str()}:
+                return self._separated(given)
+            case {"type": "triggered_tags", "tags": [_, *_] as tags, "triggers": [_, *_] as triggers}:
+                return self._triggered(given, tags, _texts(triggers), ends)
+            case {"begin": _} if given.get("type", "tag") == "tag":
+                return seq(*self._tag(given))
+        raise _OtherFormatError
+
+    def _tag(self, given: Any, skipped: int = 0) -> tuple[Expr, Expr]:
+        """Its beginning and content, without the first characters, and its end."""
+        if not isinstance(given, dict) or not isinstance(given["begin"], str):
+            raise _OtherFormatError
+        ends = _texts(given["end"] if isinstance(given["end"], list) else [given["end"]])
+        begin, content = Text(given["begin"][skipped:]), self.read(given["content"], ends)
+        if not ends:
+            raise _OtherFormatError
+        if given["content"].get("type") == "any_text" and isinstance(content, Lexeme):
+            if not any(ends):
+                raise _OtherFormatError
+            return seq(begin, Delimited(seq(content.item, words(ends)))), EMPTY
+        return seq(begin, content), alt(*map(Text, ends))
+
+    def _separated(self, given: dict[str, Any]) -> Expr:
+        wrap = EndsAtRepeat if given.get(ENDS_AT_REPEAT) else lambda body: body
+        tag = alt(*(seq(wrap(body), end) for body, end in map(self._tag, given["tags"])))
+        self.grammar.rules[name := f"tags{len(self.grammar.rules)}"] = tag
+        if not all(each["begin"] for each in given["tags"]):  # no rule may match the empty text
+            raise _OtherFormatError
+        tags = seq(
+            Rule(name),
+            repeat(seq(Text(given["separator"]), Rule(name)), 0, 0 if given.get("stop_after_first") else None),
+        )
+        return tags if given.get("at_least_one") else repeat(tags, 0, 1)
+
+    def _triggered(
+        self, given: dict[str, Any], tags: list[Any], triggers: tuple[str, ...], ends: tuple[str, ...]
+    ) -> Expr:
+        free = self._free(given, (*ends, *triggers))
+        rests: dict[str, list[Expr]] = {trigger: [] for trigger in triggers}
+        for tag in tags:
+            matching = [trigger for trigger in triggers if str(tag["begin"]).startswith(trigger)]
+            if len(matching) != 1 or not matching[0]:
+                raise _OtherFormatError
+            rests[matching[0]].append(seq(*self._tag(tag, len(matching[0]))))
+        if not all(rests.values()):
+            raise _OtherFormatError
+        at_once = alt(*(seq(Text(trigger), alt(*options)) for trigger, options in rests.items()))
+        later = alt(*(seq(Delimited(seq(free, Text(trigger))), alt(*options)) for trigger, options in rests.items()))
+        if given.get("stop_after_first"):
+            return at_once if given.get("at_least_one") else alt(later, Lexeme(free))
+        return seq(at_once if given.get("at_least_one") else EMPTY, repeat(later), Lexeme(free))
+
+    def _free(self, given: dict[str, Any], excluded: tuple[str, ...]) -> Expr:
+        texts = (*_texts(given.get("excludes", [])), *excluded)
+        possible = [text for text in texts if text and not (self._has_markers and MARK in text)]
+        return every(self._text, negate(seq(ANY_TEXT, words(possible), ANY_TEXT)))
+
+
+def _is_range(low: int, high: int) -> bool:
+    return 0 <= low <= (low if high == -1 else high) <= _MAX_COUNT
+
+
+def _texts(values: Any) -> tuple[str, ...]:
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise _OtherFormatError
+    return tuple(values)

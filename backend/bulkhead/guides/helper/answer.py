@@ -1,0 +1,184 @@
+"""One answer in a helper: its matcher takes the chosen tokens, and gives the next draft and masks."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import cast
+
+import numpy as np
+
+from bulkhead.errors import GuideError
+from bulkhead.guides.helper.closing import Closer
+from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_text
+from bulkhead.guides.helper.messages import Advance, Advanced, Start
+from bulkhead.guides.helper.narrowing import Narrowing
+from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, has
+from bulkhead.guides.tokens import TokenMasks
+from bulkhead.speculation.chain import Draft, propose
+from bulkhead.speculation.ngram import Ngrams
+from bulkhead_render.inputs import shown
+from bulkhead_render.layout.json_text import compact
+
+_FORCED_CHARACTERS = 256
+
+
+class _Refusal(Enum):
+    INVALID = auto()
+    NO_ROOM = auto()
+
+
+class Answer:
+    """It is also the `Walk` of its own drafts."""
+
+    def __init__(
+        self, tokens: TokenMasks, guide: CompiledGuide, start: Start, masks: np.ndarray, habits: LayoutHabits
+    ) -> None:
+        self._table = tokens
+        self._guide = guide
+        self._masks = masks
+        self._sources = start.sources
+        self._parsed = start.plan.parsed
+        self._matcher = guide.matcher(start.sources)
+        self._ngrams = Ngrams(start.prompt)
+        has_json = start.plan.guide.is_json or start.plan.parts
+        self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
+        self._narrowing = Narrowing(tokens, self._matcher)
+        self._steered: list[int] = []
+        self._depth = 0
+
+        self._tokens = self._take_prefill(start.prefill)
+        self._closer: Closer | None = None
+        for token in start.tokens:
+            self._insist(token)
+        self._record(start.tokens)
+        if start.plan.guide.closes and self._parsed:
+            self._closer = Closer(cast(ParsedMatcher, self._matcher), start.max_tokens - len(start.tokens))
+        if not start.tokens and not (self._closer and self._closer.can_close()):
+            if start.must_close:
+                raise GuideError(
+                    "on_max_tokens cannot be close: no ending is known for this guide. That takes a schema, a regex, "
+                    "a choice list or tools, and no grammar"
+                )
+            self._closer = None
+
+    def advance(self, order: Advance) -> Advanced:
+        """Fill the masks and give the draft; or validate an answer that is complete."""
+        kept, refusal = list[int](), None
+        for token in order.tokens:
+            if token in self._table.eos_ids:
+                self._record(kept)
+                return self._complete()
+            if refusal := self._take(token):
+                break
+            kept.append(token)
+        self._record(kept)
+        if refusal and not self._parsed:
+            raise self._broken_mask(order.tokens[len(kept)])
+        retracted = len(order.tokens) - len(kept)
+        if self._parsed and cast(ParsedMatcher, self._matcher).repeated():
+            return self._complete(retracted, whole=False)
+
+        mask, self._steered = self._masks[0], []
+        self._matcher.fill_mask(mask)
+        if refusal is _Refusal.INVALID:
+            self._narrowing.narrow(mask, order.tokens[len(kept)], is_new_place=bool(kept))
+        elif kept:
+            self._narrowing.reset()
+        if self._nothing_but_eos(mask):
+            if not mask.any():
+                raise self._dead_end()
+            return self._complete(retracted)
+        out_of_room = refusal is _Refusal.NO_ROOM or bool(self._closer and not self._closer.room)
+        if self._closer and out_of_room and (ending := self._closer.ending()) is not None:
+            if not ending:
+                return self._complete(retracted)._replace(out_of_room=True)
+            self._steered = ending[:1]
+            mask[:] = self._table.mask_of(self._steered)
+        return Advanced(self._draft(order), False, retracted, out_of_room)
+
+    def forced(self) -> Sequence[int]:
+        if self._steered and not self._depth:
+            return self._steered
+        if self._draft_layout:
+            text = expected_text(self._matcher, self._table, self._draft_layout.fork(), _FORCED_CHARACTERS)
+        else:
+            text = self._matcher.forced_text()
+        return self._table.encode(text[:_FORCED_CHARACTERS]) if text else ()
+
+    def allows(self, token: int) -> bool:
+        if token in self._table.eos_ids or not has(self._masks[self._depth], token):
+            return False
+        if self._parsed:
+            if self._take(token):
+                return False
+            self._undo(1)
+        return True
+
+    def step(self, token: int) -> None:
+        self._insist(token)
+        self._depth += 1
+        self._matcher.fill_mask(self._masks[self._depth])
+        if self._draft_layout:
+            self._draft_layout.feed(self._table.pieces[token])
+
+    def _draft(self, order: Advance) -> Draft:
+        self._depth, self._draft_layout = 0, self._layout and self._layout.fork()
+        draft = propose(order.budget, self._ngrams, order.hint, self)
+        if not self._depth:
+            return draft
+        self._undo(self._depth)
+        # Nothing is chosen after the last token, so it needs no row; the next order finds the end, or the dead end.
+        return draft._replace(length=self._depth - 1) if self._nothing_but_eos(self._masks[self._depth]) else draft
+
+    def _take(self, token: int) -> _Refusal | None:
+        if not self._matcher.accept(token):
+            return _Refusal.INVALID
+        if self._closer and not self._closer.accept(token):
+            self._matcher.rollback(1)
+            return _Refusal.NO_ROOM
+        return None
+
+    def _insist(self, token: int) -> None:
+        if self._take(token):
+            raise self._broken_mask(token)
+
+    def _undo(self, count: int) -> None:
+        self._matcher.rollback(count)
+        if self._closer:
+            self._closer.rollback(count)
+
+    def _record(self, tokens: Sequence[int]) -> None:
+        self._tokens += tokens
+        self._ngrams.extend(tokens)
+        if self._layout:
+            self._layout.feed(self._table.join(tokens))
+
+    def _take_prefill(self, prefill: str) -> list[int]:
+        """Whatever its layout. Only a space at its end counts, since that ends a number."""
+        text = compact(prefill)
+        tokens = self._table.split((text + " " if prefill[-1:].isspace() and text[-1:].isalnum() else text).encode())
+        for index, token in enumerate(tokens):
+            if not self._matcher.accept(token):
+                read = self._table.join(tokens[: index + 1])[-60:].decode(errors="replace")
+                raise GuideError(f"no answer to the schema begins with the prefill, which breaks it at {shown(read)}")
+        return tokens
+
+    def _complete(self, retracted: int = 0, whole: bool = True) -> Advanced:
+        self._guide.validate(self._tokens, self._sources, whole)
+        return Advanced(Draft(), True, retracted)
+
+    def _nothing_but_eos(self, mask: Mask) -> bool:
+        eos_ids = self._table.eos_ids
+        if np.count_nonzero(mask) > len(eos_ids):
+            return False
+        allowed = sum(word.bit_count() for word in mask[mask != 0].view(np.uint32).tolist())
+        return allowed == sum(has(mask, token) for token in eos_ids)
+
+    def _broken_mask(self, token: int) -> GuideError:
+        return GuideError(f"the guide refused token {token} after {self._tail()}, though its mask allowed it")
+
+    def _dead_end(self) -> GuideError:
+        cause = "the guide has a dead end" if self._sources is None else "no span of the input fits this x-quote string"
+        return GuideError(f"no token can continue the answer after {self._tail()}: {cause}")
+
+    def _tail(self) -> str:
+        return shown(self._table.join(self._tokens[-8:]).decode(errors="replace"))

@@ -1,0 +1,89 @@
+"""The languages that only our own parser follows."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import count
+
+from bulkhead.guides.ir.automata import Predicate, contains, derive, first_classes, nullable
+from bulkhead.guides.ir.expressions import NOTHING, Expr, Ranges, ranges_of
+
+
+@dataclass(eq=False)
+class Multiple(Predicate):
+    """The decimals that are a multiple of `modulus` units in their last place. Intersect it with numbers' texts."""
+
+    modulus: int
+    places: int
+    """How many places are still to come."""
+    remainder: int = 0
+    after_point: bool = False
+
+    def nullable(self) -> bool:
+        return not self.remainder * 10**self.places % self.modulus
+
+    def derive(self, character: str) -> Expr:
+        if not character.isdigit():
+            return replace(self, after_point=True) if character == "." else self
+        if self.after_point and not self.places:
+            return self if character == "0" and self.nullable() else NOTHING
+        places = self.places - 1 if self.after_point else self.places
+        return replace(self, places=places, remainder=(self.remainder * 10 + int(character)) % self.modulus)
+
+    def first_classes(self) -> frozenset[Ranges]:
+        return frozenset(map(ranges_of, ".0123456789"))
+
+    def min_length(self) -> int:
+        if self.after_point:
+            return super().min_length()
+        whole = self.modulus // math.gcd(self.modulus, 10**self.places)
+        digits = next(digits for digits in count() if -self.remainder * 10**digits % whole < 10**digits)
+        return min(digits, 2) if self.places else digits
+
+
+@dataclass(eq=False)
+class WordBoundaries(Predicate):
+    """The texts of `item`, with each `Boundary` in it checked."""
+
+    item: Expr
+    word_characters: Ranges
+    after_word: bool = False
+
+    def nullable(self) -> bool:
+        return nullable(self.item, self.after_word)
+
+    def derive(self, character: str) -> Expr:
+        in_word = contains(self.word_characters, character)
+        rest = derive(self.item, character, in_word != self.after_word)
+        return NOTHING if rest is NOTHING else WordBoundaries(rest, self.word_characters, in_word)
+
+    def first_classes(self) -> frozenset[Ranges]:
+        return first_classes(self.item) | {self.word_characters}
+
+    def superset(self) -> Expr:
+        return self.item
+
+
+@dataclass(eq=False)
+class Span(Predicate):
+    """The texts that, written after `start`, occur in one of `sources`."""
+
+    sources: tuple[str, ...]
+    start: str = ""
+
+    def nullable(self) -> bool:
+        return True
+
+    def derive(self, character: str) -> Expr:
+        start = self.start + character
+        sources = tuple(source for source in self.sources if start in source)
+        return Span(sources, start) if sources else NOTHING
+
+    def first_classes(self) -> frozenset[Ranges]:
+        if not self.start:
+            return frozenset(map(ranges_of, set().union(*self.sources)))
+        following = set()
+        for source in self.sources:
+            at = -1
+            while (at := source.find(self.start, at + 1)) >= 0:
+                following.add(source[at + len(self.start) : at + len(self.start) + 1])
+        return frozenset(map(ranges_of, following))

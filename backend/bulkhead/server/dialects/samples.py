@@ -1,0 +1,37 @@
+"""One sample's output, as the text and the confidence that every dialect reports."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bulkhead.protocol.answer import AnswerEvent, AnswerReader, Finished
+from bulkhead.protocol.json_text import encoded
+from bulkhead.protocol.request import Output
+from bulkhead.protocol.tokens import TokenTable
+from bulkhead.server.job import Job
+from bulkhead_render.layout.json_text import OneLine
+from bulkhead_render.layout.places import one_line_filter
+
+
+class SampleReader:
+    def __init__(self, one_line: OneLine | None, answer: AnswerReader | None) -> None:
+        self.confidence = b"null"
+        self._one_line = one_line
+        self._answer = answer
+
+    def read(self, output: Output) -> tuple[Output, Sequence[AnswerEvent]]:
+        events = self._answer.read(output) if self._answer else []
+        if events and isinstance(events[-1], Finished):
+            self.confidence = encoded(events[-1].confidence)
+        return replace(output, text=self._one_line.feed(output.text)) if self._one_line else output, events
+
+
+def sample_readers(job: Job, token_table: TokenTable, wants_text: bool, wants_events: bool) -> list[SampleReader]:
+    one_line = one_line_filter(job.prompt.guide) if wants_text and job.prompt.guide else None
+    reads_answer = wants_events or job.reporting.confidence
+    return [
+        SampleReader(
+            one_line() if one_line else None,
+            AnswerReader(job.prompt, token_table, job.reporting) if reads_answer else None,
+        )
+        for _ in range(job.params.n)
+    ]

@@ -1,0 +1,51 @@
+"""One prompt of a request, in whichever dialect it came."""
+
+from dataclasses import dataclass, field, replace
+
+from bulkhead.config.settings import Settings
+from bulkhead.errors import RequestError
+from bulkhead.protocol.answer import Reporting
+from bulkhead.protocol.confidence import ALTERNATIVES
+from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead_render import ChatRequest, Prompt
+from bulkhead_render.request.guide_fields import GuideOptions
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    params: SamplingParams
+    options: GuideOptions
+    stream: bool
+    echo: str = ""
+    """What goes in front of `text_output`."""
+    chat: ChatRequest | None = None
+    adopted: bool = False
+    """Whether a chat's ids were taken as they came."""
+    sums_logprobs: bool = False
+    reporting: Reporting = field(default_factory=Reporting)
+
+
+def settled(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
+    """With the server's defaults, and with the logprobs that the engine must compute."""
+    guide, params, defaults = job.prompt.guide, job.params, settings.structured_outputs
+    if guide and job.options.on_max_tokens is None and defaults.on_max_tokens == "close":
+        guide = replace(guide, closes=True)
+    if params.thinking_token_budget is None:
+        params = replace(params, thinking_token_budget=settings.thinking_token_budget)
+
+    reporting, logprobs = (
+        Reporting(params.logprobs),
+        0 if params.logprobs is None and job.sums_logprobs else params.logprobs,
+    )
+    if job.options.confidence and not guide:
+        raise RequestError("confidence needs a guide or tools")
+    if job.options.confidence and not can_report_confidence:
+        raise RequestError("confidence needs the output of that name: ask for it, and have it in config.pbtxt")
+    wanted = defaults.confidence if job.options.confidence is None else job.options.confidence
+    if guide and wanted and can_report_confidence:
+        content = job.chat.guide if job.chat else guide
+        reporting = Reporting(params.logprobs, "values" if content and content.is_json else "text")
+        logprobs = max(logprobs or 0, ALTERNATIVES)
+    prompt = replace(job.prompt, guide=guide)
+    return replace(job, prompt=prompt, params=replace(params, logprobs=logprobs), reporting=reporting)

@@ -1,0 +1,47 @@
+"""What every family's prompt gets last: the parts of its guide and its parser that concern JSON."""
+
+from dataclasses import replace
+
+from bulkhead_render.families.call_guides import ends_at_repeat
+from bulkhead_render.guide import Guide
+from bulkhead_render.inputs import strings_in
+from bulkhead_render.layout.json_text import json_prefill
+from bulkhead_render.layout.places import one_line_filter
+from bulkhead_render.parsing.answer import AnswerParser
+from bulkhead_render.parsing.filters import OneLineParser, RepeatDropper
+from bulkhead_render.prompt import Prompt
+from bulkhead_render.request.chat import ChatRequest
+
+
+def with_chat_answer(prompt: Prompt, request: ChatRequest) -> Prompt:
+    if not prompt.guide:
+        return prompt
+    prefill = _prefill(prompt, request)
+    # A prefill may have begun with any of the keys.
+    guide = replace(prompt.guide, prefill=prefill, any_order='"' in prefill).quoting(_sources(request))
+    content = request.guide and replace(request.guide, prefill=prefill)
+    return with_filters(replace(prompt, guide=guide), content, ends_at_repeat(request))
+
+
+def with_filters(prompt: Prompt, content: Guide | None, drops_repeats: bool = False) -> Prompt:
+    """`content` is the guide of the content alone, without reasoning and tools."""
+    content_filter, one_line = one_line_filter(content), prompt.guide and not prompt.guide.any_whitespace
+
+    def parser() -> AnswerParser:
+        answer = OneLineParser(prompt.parser(), content_filter()) if one_line else prompt.parser()
+        return RepeatDropper(answer) if drops_repeats else answer
+
+    return replace(prompt, parser=parser)
+
+
+def _prefill(prompt: Prompt, request: ChatRequest) -> str:
+    continues_json = request.continue_final_message and request.guide and request.guide.is_json
+    if not continues_json or request.tool_choice.forced or prompt.reasoning:
+        return ""
+    return json_prefill(request.messages[-1].text)
+
+
+def _sources(request: ChatRequest) -> tuple[str, ...]:
+    """What the model said itself is not input."""
+    texts = [message.text for message in request.messages if message.role != "assistant"]
+    return *texts, *strings_in(request.template_kwargs.get("documents"))
