@@ -105,16 +105,17 @@ INLINE float sum(Floats value) {
 INLINE float maximum(Floats value) { return reduce(value, larger); }
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Exactly 0 below -87; NaN stays NaN.
-INLINE Floats exponential(Floats x) {
+INLINE Floats exponential_below_overflow(Floats x) {
   constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  Floats bounded = x > 88.f ? splat(88.f) : x;
-  Floats shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
-  Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = r * (1.f / 5040) + 1.f / 720;
   UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
   Floats power = (Floats)(((Words)shifted + 127) << 23);
   return x < -87.f ? Floats{} : series * power;
 }
+
+INLINE Floats exponential(Floats x) { return exponential_below_overflow(x > 88.f ? splat(88.f) : x); }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
