@@ -11,7 +11,7 @@ from bulkhead_render import Guide
 from support.engines import Call, assert_nothing_left
 from support.stand_ins import CRASH_TOKEN, NAN_TOKEN, CacheReadingRunner, reference, stand_in_engine
 
-GUIDES = [None] * 5 + ["quick", "quick", "late", "late", "fails", "never"]
+GUIDES = [None] * 5 + ["quick", "quick", "late", "late", "picky", "picky", "fails", "never"]
 
 
 def random_call(engine, rng):
@@ -33,7 +33,7 @@ def outcome(call, cancelled):
     request, last = call.request, call.wait()
     assert [update.final for update in call.updates] == [False] * (len(call.updates) - 1) + [True]
     prompt, kind = request.prompt.token_ids, request.guide and request.guide.source
-    expected = reference(prompt, request.params.max_tokens, guided=bool(kind))
+    expected = reference(prompt, request.params.max_tokens, kind)
     for index in range(request.params.n):
         outputs = [output for update in call.updates for output in update.outputs if output.index == index]
         tokens = [token for output in outputs for token in output.token_ids]

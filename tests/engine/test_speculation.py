@@ -21,12 +21,18 @@ pytestmark = pytest.mark.slow
 
 FIELDS = {"traveller_name": {"type": "string", "maxLength": 30}, "destination": {"enum": ["Valparaiso", "Reykjavik"]}}
 TRIP = Guide("json_schema", json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}))
+SET = Guide(
+    "json_schema",
+    json.dumps({"items": {"enum": ["fig", "figs", "plum"]}, "type": "array", "minItems": 3, "uniqueItems": True}),
+)
 NOTE = "As JSON: Wilhelmina Okonkwo is flying to Reykjavik."
 THOUGHT = "<think>It is north.</think>"
 REQUESTS = {
     "guided": {"prompt": NOTE, "guide": TRIP, "logprobs": 1},
     "cut inside a draft": {"prompt": NOTE, "guide": TRIP, "max_tokens": 4},
     "seeded": {"prompt": NOTE, "guide": TRIP, "temperature": 1, "seed": 3, "frequency_penalty": 0.5},
+    "refused repeats": {"prompt": "As a JSON list: fig, fig, fig, fig.", "guide": SET, "temperature": 0.5, "seed": 1},
+    "closed": {"prompt": NOTE, "guide": replace(TRIP, closes=True), "max_tokens": 19, "logprobs": 0},
     "copying": {
         "prompt": smol_renderer().encode("red fish, blue fish; " * 4),
         "max_tokens": 14,
@@ -59,7 +65,7 @@ def undrafted(runner):
     assert engine.stats().drafted_tokens == 0
     engine.close()
     assert results["across the end of reasoning"][1].startswith("It is north.</think>")
-    assert [reason for _, _, reason in results.values()].count("length") == 1
+    assert [reason for _, _, reason in results.values()].count("length") == 2
     return results
 
 

@@ -106,7 +106,7 @@ def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
     compiler = compiler or judge().compiler
     table, plan, policy = compiler.tokens, compiler.prepare(guide.shared()), DraftPolicy(["forced"], 16, 32)
     masks = np.zeros((17, len(table.ordinary_mask)), np.int32)
-    start = Start(b"", plan, [], max_tokens, guide.must_close, guide.prefill, guide.sources, [])
+    start = Start(b"", plan, [], max_tokens, False, guide.must_close, guide.prefill, guide.sources, [])
     answer = Answer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
     tokens, chosen, steered = [], [], False
     for step in range(20 * max_tokens):

@@ -114,6 +114,11 @@ CASES = {
         [{"n": 1, "kind": "b"}],
         [{"n": 1}, {}],
     ),
+    "a tag that comes first in only one branch": (
+        {"oneOf": [record(kind={"const": "a"}, n=INTEGER), record(m=INTEGER, kind={"const": "b"})]},
+        [{"kind": "b", "m": 1}, {"n": 1, "kind": "a"}],
+        [{"kind": "b", "n": 1}, {"kind": "b"}],
+    ),
     "metaschema": (
         record(s={"$ref": "https://json-schema.org/draft/2020-12/schema"}, t={"$ref": DRAFT_7}),
         [{"s": {"type": "array", "items": {"minimum": 1}}, "t": {"required": ["a"]}}],

@@ -18,9 +18,8 @@ COUNTING = "one, two, three, four,"
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    with running(
-        shutil.copytree(Path(__file__).with_name("format_1"), tmp_path_factory.mktemp("old") / "models")
-    ) as server:
+    repository = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path_factory.mktemp("old") / "models")
+    with running(repository, structured_outputs={"on_max_tokens": "close", "confidence": "true"}) as server:
         yield server
 
 
@@ -38,10 +37,25 @@ def test_the_other_models(released):
     assert rendered["num_input_tokens"] == released.chat(guided())[1]["usage"]["prompt_tokens"]
 
 
+def test_a_servers_defaults_hold_unless_a_request_says_otherwise(released):
+    closed = released.chat(guided(max_tokens=10))[1]["choices"][0]
+    assert json.loads(closed["message"]["content"]).keys() == {"name", "legs"} and "/legs" in closed["confidence"]
+    cut = released.chat(guided(max_tokens=10, structured_outputs={"on_max_tokens": "cut", "confidence": False}))[1]
+    assert not cut["choices"][0]["message"]["content"].endswith("}") and "confidence" not in cut["choices"][0]
+
+
+def test_confidence_as_a_tensor_needs_todays_config(released):
+    options = {"regex": "[0-9]", "confidence": True}
+    status, answer = released.generate({"text_input": COUNTING, "structured_outputs": json.dumps(options)})
+    assert status == 400 and "config.pbtxt" in answer["error"]
+    assert released.generate({"text_input": COUNTING, "structured_outputs": '{"regex": "[0-9]"}'})[0] == 200
+
+
 def test_todays_gateway(released):
     with started("gateway", f"--worker={released.grpc_address}") as gateway:
         whole = gateway.wait_until_ready().chat(chat(user="ada"))[1]["choices"][0]["message"]["content"]
         assert gateway.call("/v1/messages", chat())[1]["content"] == [{"type": "text", "text": whole}]
+        assert "confidence" in gateway.call("/v1/completions", {"prompt": COUNTING, "regex": "[0-9]"})[1]["choices"][0]
 
 
 def test_a_front_model_reports_the_death_of_the_engines_process(released):

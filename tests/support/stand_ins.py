@@ -32,10 +32,13 @@ def guide_mask(position):
     return ALL_TOKENS & (0b11110 << position % 20)
 
 
-def reference(prompt, count, guided):
+def reference(prompt, count, kind):
     tokens = list(prompt)
     for position in range(count):
-        tokens.append(next_token(tokens, guide_mask(position) if guided else ALL_TOKENS))
+        mask = guide_mask(position) if kind else ALL_TOKENS
+        if kind == "picky" and position % 3 == 0:
+            mask &= ~(1 << next_token(tokens, mask))
+        tokens.append(next_token(tokens, mask))
     return tokens[len(prompt) :]
 
 
@@ -75,7 +78,8 @@ class CacheReadingRunner:
 
 
 class DelayedGuides:
-    """A guide's source is "quick", "late", "never" (after its first mask) or "fails" (at its third token)."""
+    """A guide's source is "quick", "late", "never" (after its first mask), "fails" (at its third token)
+    or "picky" (it refuses the first choice at every third position)."""
 
     def __init__(self, seed=0):
         self.masks = np.zeros((4096, 1), np.int32)
@@ -94,22 +98,25 @@ class DelayedGuides:
     def send(self, requests, closed):
         for matcher, tokens, *_ in requests:
             row, position = self._open.get(matcher) or (next(self._rows), 0)
+            kind, refused = matcher.guide.source, 0
+            if kind == "picky" and tokens and position % 3 == 0 and self.masks[row] == guide_mask(position):
+                refused, tokens = 1 << tokens[0], []
             self._open[matcher] = row, (position := position + len(tokens))
-            kind = matcher.guide.source
             if kind == "never" and position:
                 continue
-            delay = self._random.choice([0, 0, 0.002, 0.012]) if kind == "late" else 0
-            threading.Timer(delay, self._reply, [matcher, row, position]).start()
+            delay = self._random.choice([0, 0, 0.002, 0.012]) if kind in ("late", "picky") else 0
+            threading.Timer(delay, self._reply, [matcher, row, position, refused]).start()
         for matcher in closed:
             del self._open[matcher]
 
     def close(self):
         pass
 
-    def _reply(self, matcher, row, position):
-        self.masks[row] = guide_mask(position)
+    def _reply(self, matcher, row, position, refused):
+        self.masks[row] = guide_mask(position) & ~refused
+        masks = Masks(row, Draft(), False, True, matcher.guide.source == "picky", int(bool(refused)), False)
         fails = matcher.guide.source == "fails" and position >= 3
-        self._deliver([(matcher, GuideError("injected") if fails else Masks(row, Draft(), False, True))])
+        self._deliver([(matcher, GuideError("injected") if fails else masks)])
 
 
 def stand_in_engine(runner=None, seed=0, **settings):

@@ -75,7 +75,13 @@ class Generation(Sequence):
         self.ngrams = copy.copy(setup.ngrams)
         self.guesses = Draft()
         self.matcher = request.guide and MatcherHandle(
-            request.guide, setup.guide_key, request.prompt.token_ids, setup.max_tokens, request.tenant, id(request)
+            request.guide,
+            setup.guide_key,
+            request.prompt.token_ids,
+            setup.max_tokens,
+            bool(params.bad_words),
+            request.tenant,
+            id(request),
         )
         self.mask_row: int | None = None
         """The first of its masks, one for the next token and one after each draft token; None until they come."""

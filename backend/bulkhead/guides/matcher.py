@@ -16,6 +16,11 @@ def has(mask: Mask, token: int) -> bool:
     return 0 <= token < 32 * len(mask) and bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
+def allow_only(mask: Mask, token: int) -> None:
+    mask[:] = 0
+    mask.view(np.uint32)[token >> 5] = 1 << (token & 31)
+
+
 class Matcher(Protocol):
     """One answer's place in a guide. A failure of the grammar engine is a GuideError."""
 

@@ -87,6 +87,10 @@ class TokenMasks(TokenTable):
             yield pieces[start][len(prefix) : width], self._sorted_ids[start:end]
             start = end
 
+    def begins_a_longer_token(self, text: bytes) -> bool:
+        after = bisect_right(self._sorted_pieces, text)
+        return after < len(self._sorted_pieces) and self._sorted_pieces[after].startswith(text)
+
     def split(self, text: bytes) -> list[int]:
         """Into the longest ordinary tokens. Masks judge bytes, so any split will do. -1 stands for an unknown byte."""
         tokens, start = [], 0

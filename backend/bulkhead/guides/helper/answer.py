@@ -11,7 +11,7 @@ from bulkhead.guides.helper.closing import Closer
 from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_text
 from bulkhead.guides.helper.messages import Advance, Advanced, Start
 from bulkhead.guides.helper.narrowing import Narrowing
-from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, has
+from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_only, has
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead.speculation.chain import Draft, propose
 from bulkhead.speculation.ngram import Ngrams
@@ -36,6 +36,7 @@ class Answer:
         self._guide = guide
         self._masks = masks
         self._sources = start.sources
+        self._usual_tokens = not start.has_bans
         self._parsed = start.plan.parsed
         self._matcher = guide.matcher(start.sources)
         self._ngrams = Ngrams(start.prompt)
@@ -78,7 +79,7 @@ class Answer:
             return self._complete(retracted, whole=False)
 
         mask, self._steered = self._masks[0], []
-        self._matcher.fill_mask(mask)
+        self._fill_mask(mask)
         if refusal is _Refusal.INVALID:
             self._narrowing.narrow(mask, order.tokens[len(kept)], is_new_place=bool(kept))
         elif kept:
@@ -92,7 +93,7 @@ class Answer:
             if not ending:
                 return self._complete(retracted)._replace(out_of_room=True)
             self._steered = ending[:1]
-            mask[:] = self._table.mask_of(self._steered)
+            allow_only(mask, ending[0])
         return Advanced(self._draft(order), False, retracted, out_of_room)
 
     def forced(self) -> Sequence[int]:
@@ -116,9 +117,21 @@ class Answer:
     def step(self, token: int) -> None:
         self._insist(token)
         self._depth += 1
-        self._matcher.fill_mask(self._masks[self._depth])
+        self._fill_mask(self._masks[self._depth])
         if self._draft_layout:
             self._draft_layout.feed(self._table.pieces[token])
+
+    def _fill_mask(self, mask: Mask) -> None:
+        """Forced text gets its usual tokens. A model that wanted other words would split it oddly."""
+        text = self._matcher.forced_text()[:_FORCED_CHARACTERS] if self._usual_tokens else ""
+        if (
+            text
+            and not self._table.begins_a_longer_token(text.encode())
+            and (token := self._table.encode(text)[0]) >= 0
+        ):
+            allow_only(mask, token)
+        else:
+            self._matcher.fill_mask(mask)
 
     def _draft(self, order: Advance) -> Draft:
         self._depth, self._draft_layout = 0, self._layout and self._layout.fork()

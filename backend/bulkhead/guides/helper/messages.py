@@ -59,6 +59,8 @@ class Start(NamedTuple):
     plan: GuidePlan
     prompt: Sequence[int]
     max_tokens: int
+    has_bans: bool
+    """Whether `bad_words` could ban the usual token for forced text."""
     must_close: bool
     prefill: str
     sources: Sequence[str] | None

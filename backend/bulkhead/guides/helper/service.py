@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from bulkhead.guides.compiler import Compiler
 
 _FLUSH_SECONDS = 0.005
+_READING_ALLOWANCE = 3
 
 
 class HelperService:
@@ -99,8 +100,11 @@ class HelperService:
             return Failed(f"the guide helper failed ({type(error).__name__}: {shown(str(error))})")
 
     def _prepare(self, order: Prepare) -> Prepared:
+        started = time.process_time()
         plan = self._compiler.prepare(order.guide)
-        return Prepared(plan, self._compile(order.key, plan)[1])
+        # A parsed guide is read again wherever it is compiled, which must fit the limit of one order there.
+        reading = (time.process_time() - started) / _READING_ALLOWANCE if plan.parsed else 0
+        return Prepared(plan, max(reading, self._compile(order.key, plan)[1]))
 
     def _compile(self, key: bytes, plan: GuidePlan) -> tuple[CompiledGuide, float]:
         """With the processor time that compiling it took, now or earlier."""

@@ -23,6 +23,7 @@ class MatcherHandle:
     key: bytes
     prompt: Sequence[int]
     max_tokens: int
+    has_bans: bool
     tenant: Tenant
     request: int
     """The same for all answers of one request, which together get one turn in a helper."""

@@ -148,6 +148,7 @@ class GuidePool:
                 guide.plan,
                 matcher.prompt,
                 matcher.max_tokens,
+                matcher.has_bans,
                 own.must_close,
                 own.prefill,
                 own.sources,

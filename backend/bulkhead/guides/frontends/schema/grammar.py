@@ -31,20 +31,22 @@ def schema_grammar(schema: object, layout: Layout, prefix: str = "r") -> tuple[G
 def _write_values(builder: Builder, values: Values) -> Expr:
     shapes, path = builder.evaluator.shapes(values), values.path
     options = [builder.constants([shape for shape in shapes if isinstance(shape, Constants)])]
+    # Among several objects, the first key would otherwise choose the branch, whatever the model meant to say next.
+    any_order = builder.layout.any_order or sum(isinstance(shape, Objects) for shape in shapes) > 1
     for shape in shapes:
         if isinstance(shape, Strings):
             options.append(builder.string(shape, f"pattern, format, length or x-quote at {path}"))
         elif isinstance(shape, Numbers):
             options.append(builder.number(shape, path))
         elif not isinstance(shape, Constants):
-            options.append(builder.rule(shape, partial(_write_container, builder, shape, path)))
+            options.append(builder.rule((shape, any_order), partial(_write_container, builder, shape, path, any_order)))
     return alt(*options)
 
 
-def _write_container(builder: Builder, shape: Arrays | Objects, path: str) -> Expr:
-    return (
-        ArrayRules(builder, shape, path) if isinstance(shape, Arrays) else ObjectRules(builder, shape, path)
-    ).write()
+def _write_container(builder: Builder, shape: Arrays | Objects, path: str, any_order: bool) -> Expr:
+    if isinstance(shape, Arrays):
+        return ArrayRules(builder, shape, path).write()
+    return ObjectRules(builder, shape, path).write(any_order)
 
 
 def _contradiction(builder: Builder, values: Values, dead: set[str]) -> str:

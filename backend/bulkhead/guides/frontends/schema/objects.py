@@ -67,23 +67,26 @@ class ObjectRules:
                 builder.leave_to_validator(keyword, path)
                 self._low, self._high = (0, self._high) if keyword == "minProperties" else (self._low, None)
 
-    def write(self) -> Expr:
+    def write(self, any_order: bool) -> Expr:
+        """`any_order` frees the required properties too, as far as a `Shuffle` can."""
         if len(self._required) < len(self._shape.present) or self._shape.low > self._most:
             return NOTHING
         opening, closing = self._builder.marks.braces
         if self._low or self._high is not None or self._shape.witness:
             return Scope(seq(opening, self._at(_Place(0, 0, not self._shape.witness))))
-        members = self._members()
+        members = self._members(any_order)
         whole = seq(opening, members if self._required else alt(members, EMPTY), closing)
         return Scope(whole) if whole is not NOTHING and (self._optional or self._other is not NOTHING) else whole
 
-    def _members(self) -> Expr:
+    def _members(self, any_order: bool) -> Expr:
         """One or more. It is one flat rule, since llguidance recurses along a chain of rules and would crash."""
-        comma, any_order = self._builder.marks.comma, self._builder.layout.any_order
+        comma = self._builder.marks.comma
         required = list(map(self._member, self._required))
         if self._most == 1 and self._optional:
             return self._member(self._optional[0])
-        if (self._optional or any_order) and len(required) + len(self._optional) <= MAX_SHUFFLED:
+        if (self._optional or (any_order and len(required) > 1)) and len(required) + len(
+            self._optional
+        ) <= MAX_SHUFFLED:
             return shuffle(required, map(self._member, self._optional), self._other, comma, not any_order)
         return in_any_order(required, self._any_optional(), self._other, comma)
 
