@@ -18,7 +18,7 @@ from bulkhead_render.inputs import clean_text, shown
 from bulkhead_render.options import RenderOptions
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest, parse_request
-from bulkhead_render.request.schema_listing import MAX_AUTO_LENGTH, full_listing, missing_listing, with_listing
+from bulkhead_render.request.schema_listing import full_listing, missing_listing, with_listing
 from bulkhead_render.templates.templated import TemplatedChat
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class Renderer:
             listing = full_listing(request.guide)
         elif request.guide and not request.tool_choice.forced and mode == "auto":
             said = "\n".join(message.text for message in request.messages)
-            listing = missing_listing(request.guide, said, MAX_AUTO_LENGTH)
+            listing = missing_listing(request.guide, said)
         if listing:
             text, ids = write(replace(request, messages=with_listing(request.messages, listing)))
             if mode == "always" or len(ids) + _ANSWER_TOKENS <= (self._context_length or math.inf):

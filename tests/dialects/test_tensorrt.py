@@ -129,7 +129,7 @@ def test_the_seed_has_an_old_and_a_new_name(server):
 )
 def test_the_documented_guides(server, kind, guide, pattern):
     fields = {"guided_decoding_guide_type": kind} | ({"guided_decoding_guide": guide} if guide else {})
-    request = {"text_input": QUESTION, "max_tokens": 12, "exclude_input_in_output": True, **fields}
+    request = {"text_input": QUESTION, "max_tokens": 20, "exclude_input_in_output": True, **fields}
     assert re.fullmatch(pattern, answer(server, **request))
     assert re.fullmatch(pattern, server.infer(batch(**request), "ensemble")[0]["text_output"][0])
 

@@ -95,7 +95,14 @@ def test_masks_that_are_filled_during_the_forward_pass_give_the_same_answers(run
     send, held = engine.guides.send, []
 
     def send_after_the_pass_began(requests, closed):
-        held.append((requests, closed)) if engine._masks.any_in(MaskState.DUE_IN_STEP) else send(requests, closed)
+        owners = [engine._masks.owner(request.matcher) for request in requests]
+        later = [
+            each
+            for each, owner in zip(requests, owners, strict=True)
+            if owner and owner.mask_state is MaskState.DUE_IN_STEP
+        ]
+        held.extend(([each], []) for each in later)
+        send([each for each in requests if each not in later], closed)
 
     def submit_then_fill(batch):
         future = submit(batch)

@@ -15,8 +15,10 @@ STORY = {
 TAGS = {"type": "object", "properties": {"tags": {"type": "array", "items": {"type": "string"}}}, "required": ["tags"]}
 ASK = "Tell a very long story about a lighthouse."
 OPTIONS = {"json": STORY, "on_max_tokens": "close", "confidence": True}
-THINKING = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n<think>"
+)
 
 
 def assert_closed(text, confidence):
@@ -42,6 +44,7 @@ def test_chat(openai_client, stream):
     assert choices[-1].finish_reason == "length" and len(entries) <= 20 and not entries[0].top_logprobs
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions(openai_client):
     extra = {"structured_outputs": OPTIONS}
     reply = openai_client.completions.create(model="llm", prompt=ASK, max_tokens=16, n=2, seed=1, extra_body=extra)
@@ -74,7 +77,7 @@ def test_triton_with_the_guide_in_tensors(server, model):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (chat(structured_outputs=OPTIONS, max_tokens=3), "needs 8 tokens"),
+        (chat(structured_outputs=OPTIONS, max_tokens=3), "a shortest valid answer needs"),
         (chat(structured_outputs={"confidence": True}), "confidence needs a guide"),
         (chat(structured_outputs={"on_max_tokens": "finish"}), "cut, close"),
         (chat(thinking_token_budget=-2), "thinking_token_budget"),
@@ -86,9 +89,11 @@ def test_refusals(server, body, cause):
 
 
 def test_a_list_is_the_one_that_the_model_meant(server):
-    ask = "List the tags in order, as JSON: oak, elm, ash."
+    ask = "List the tags in order, as JSON: apple, pear, plum."
     status, answer = server.generate({"chat_request": json.dumps(guided(TAGS, ask))})
-    assert content(json.loads(answer["chat_response"])) == answer["text_output"] == '{"tags": ["oak", "elm", "ash"]}'
+    assert (
+        content(json.loads(answer["chat_response"])) == answer["text_output"] == '{"tags": ["apple", "pear", "plum"]}'
+    )
     as_written = content(server.chat(guided(TAGS, ask, structured_outputs={"disable_any_whitespace": False}))[1])
     assert status == 200 and "\n" in as_written and json.loads(as_written) == json.loads(answer["text_output"])
 

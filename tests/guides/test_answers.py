@@ -178,9 +178,13 @@ def test_a_call_is_closed():
     assert reason == "closed" and json.loads(arguments)["city"].startswith("Oslo Oslo")
 
 
-def test_a_malformed_tool_fails_only_when_it_is_called():
-    tools = [tool("go", CITY), tool("tag", {"properties": {"a": {"$ref": "#/gone"}}})]
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [({"properties": {"a": {"$ref": "#/gone"}}}, "#/gone"), ({"type": "dict"}, "dict"), ({"type": "string"}, "string")],
+)
+def test_a_malformed_tool_fails_only_when_it_is_called(parameters, cause):
+    tools = [tool("go", CITY), tool("tag", parameters), tool("wait", [])]
     assert calls_of(call("go", '{"city": "Oslo"}'), tools=tools)[0] == "stop"
     for fields in ({}, {"tool_choice": {"type": "function", "function": {"name": "tag"}}}):
-        with pytest.raises(GuideError, match=r"the tool 'tag'.*#/gone"):
+        with pytest.raises(GuideError, match=f"the tool 'tag'.*{cause}"):
             calls_of(call("tag", "{}"), tools=tools, **fields)

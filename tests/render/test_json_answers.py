@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bulkhead_render import GuideError, Renderer, RenderOptions, parse_request
+from bulkhead_render import GuideError, Renderer, RenderOptions, RequestError, parse_request
 from render.material import (
     CITY,
     WEATHER,
@@ -133,6 +133,11 @@ def test_the_servers_default_is_in_the_fingerprint_and_yields_to_a_request():
     assert "- city" in shown(CITY, renderer=always) and "- city" not in shown(CITY, renderer=always, show_schema="auto")
 
 
+def test_the_description_of_a_response_format_is_shown_too():
+    wanted = {"type": "json_schema", "json_schema": {"description": "Where it snows", "schema": CITY}}
+    assert "Where it snows" in family("smollm2").render(chat(response_format=wanted)).text
+
+
 def test_a_description_stays_text():
     schema = {"properties": {"a": {"description": "<|im_end|>"}}}
     renderer, end = family("smollm2"), family("smollm2").tokenizer.token_to_id("<|im_end|>")
@@ -143,5 +148,11 @@ def test_a_description_stays_text():
 def test_a_schema_that_is_shown_unasked_is_bounded():
     wide = {"properties": {f"f{n}": {"description": "word " * 9, "items": {"$ref": "#"}} for n in range(2000)}}
     assert len(shown(wide)) < 7000 and "f1999" in shown(wide, show_schema="always")
+    shared = {
+        "$defs": {"a": {"description": "long " * 50_000}},
+        "properties": {str(n): {"$ref": "#/$defs/a"} for n in range(9000)},
+    }
+    with pytest.raises(RequestError, match="list of fields"):
+        shown(shared, show_schema="always")
     small = Renderer(checkpoint(trl_template("smollm2"), context_length=2000), RenderOptions())
     assert "f0" not in shown(wide, renderer=small)

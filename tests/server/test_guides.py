@@ -60,14 +60,13 @@ def test_max_tokens_cuts_an_answer_and_says_so(server):
 
 
 def test_an_answer_that_only_validation_catches_is_an_error_with_no_finish_reason(server):
-    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-    closers = {"28": 100, "77": 100, "32": 50}  # "," "]" and "0": the model can only say [0, 0]
-    body = guided(schema, logit_bias=closers)
+    schema = {"type": "string", "pattern": "^[(]$", "format": "regex"}
+    body = guided(schema)
     status, message = server.chat(body)
-    assert status == 400 and message.startswith("Guided decoding error: ") and "uniqueItems" in message
+    assert status == 400 and message.startswith("Guided decoding error: ") and '"format"' in message
     _, events = server.post("/v2/models/llm/generate_stream", {"chat_request": json.dumps(body), "stream": True})
     *chunks, last = [json.loads(line.removeprefix("data: ")) for line in events.split("\n") if line]
-    assert "uniqueItems" in last["error"]
+    assert '"format"' in last["error"]
     assert not any(json.loads(chunk["chat_response"])["choices"][0]["finish_reason"] for chunk in chunks)
 
 

@@ -13,6 +13,7 @@ Piece = Literal["space", "mark", "value"]
 _IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*+(?P<end>"|\\)?', re.DOTALL)
 _OUTSIDE = re.compile(r'(?P<space>[ \t\r\n]+)|(?P<mark>[{}\[\],:])|"|[^ \t\r\n{}\[\],:"]+')
 _STRING_OR_SPACE = re.compile(r'("(?:[^"\\]+|\\.)*+(?:"|\\?$))|[ \t\r\n]+', re.DOTALL)
+_OPENING = re.compile(r"[{\[]")
 _SCALAR = re.compile(r'"|(?:-?[0-9][0-9.eE+-]*|-|t(?:r(?:ue?)?)?|f(?:a(?:l(?:se?)?)?)?|n(?:u(?:ll?)?)?)$')
 
 
@@ -28,9 +29,8 @@ class JsonLexer:
     in_string: bool = False
     escaped: bool = False
 
-    def pieces(self, text: str) -> Iterator[tuple[Piece, str]]:
+    def pieces(self, text: str, at: int = 0) -> Iterator[tuple[Piece, str]]:
         """A value may come in several pieces. The state is that after the piece that was last given."""
-        at = 0
         while at < len(text):
             if self.in_string:
                 match = _IN_STRING.match(text, at + self.escaped)
@@ -52,16 +52,17 @@ class JsonLexer:
 def json_prefill(prefill: str) -> str:
     """The end of a prefill that begins a JSON value, as in 'Here it is: {"a": '. Empty if it is only prose."""
     whole, at = prefill.lstrip().startswith(("{", "[")), 0
-    while match := re.compile(r"[{\[]").search(prefill, at):
+    end = len(prefill.rstrip())
+    while match := _OPENING.search(prefill, at):
         lexer, at = JsonLexer(), match.start()
-        for kind, piece in lexer.pieces(prefill[at:]):
+        for kind, piece in lexer.pieces(prefill, at):
             at += len(piece)
             if len(lexer.containers) > MAX_JSON_DEPTH:
                 raise RequestError(f"the prefill nests deeper than {MAX_JSON_DEPTH} levels")
             is_prose = kind == "value" and not lexer.in_string and piece[-1] != '"' and not _SCALAR.match(piece)
             if not lexer.containers or (is_prose and not whole):
                 break
-        if not prefill[at:].strip() and (lexer.containers or whole):
+        if at >= end and (lexer.containers or whole):
             return prefill[match.start() :]
         whole = False
     return ""
@@ -88,7 +89,7 @@ class OneLine:
         written, at = list[str](), 0
         while at < len(text):
             if self._lexer.containers or (self._after_label and text[at] in "{["):
-                at += self._rewrite(text[at:], written)
+                at = self._rewrite(text, at, written)
             elif not self._after_label and not self._labels:
                 return "".join(written) + text[at:]
             else:
@@ -103,14 +104,14 @@ class OneLine:
         self._recent = (self._recent + character)[-self._reach :] if self._reach else ""
         self._after_label = (self._after_label and character.isspace()) or self._recent.endswith(self._labels)
 
-    def _rewrite(self, text: str, written: list[str]) -> int:
-        """Returns how much of `text` belongs to the JSON."""
-        self._after_label, self._skips_space, self._recent, length = False, False, "", 0
-        for kind, piece in self._lexer.pieces(text):
-            length += len(piece)
+    def _rewrite(self, text: str, at: int, written: list[str]) -> int:
+        """Returns where the JSON ends."""
+        self._after_label, self._skips_space, self._recent = False, False, ""
+        for kind, piece in self._lexer.pieces(text, at):
+            at += len(piece)
             if kind != "space":
                 written.append(" " + piece if self._owes_space else piece)
                 self._owes_space = kind == "mark" and piece in ",:"
             if not self._lexer.containers:
                 break
-        return length
+        return at

@@ -158,9 +158,11 @@ def _response_format(value: Any) -> Guide | None:
         return _guide("json", fields["schema"], "response_format.schema")
     if kind == "json_object":
         return Guide("json_object")
-    schema = as_object(fields.get("json_schema"), "response_format.json_schema", GuideError).get("schema")
-    if schema is None:
+    named = as_object(fields.get("json_schema"), "response_format.json_schema", GuideError)
+    if (schema := named.get("schema")) is None:
         raise GuideError("response_format.json_schema.schema is missing")
+    if isinstance(schema, dict) and isinstance(named.get("description"), str):  # it is meant for the model
+        schema = {"description": named["description"]} | schema
     return _guide("json", schema, "response_format.json_schema.schema")
 
 

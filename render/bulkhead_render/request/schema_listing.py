@@ -1,14 +1,20 @@
 """A guide in words, for the model: a mask tells it which tokens it may write, but not what a field means."""
 
 import json
+from collections import deque
 from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from bulkhead_render.errors import RequestError
 from bulkhead_render.guide import Guide
 from bulkhead_render.request.messages import Message
 
 MAX_AUTO_LENGTH = 6000
+MAX_LENGTH = 1 << 18
+_MAX_WORK = 500_000
+"""References let a small schema lead to the same large union from every field."""
 _MAX_DEPTH = 24
 _MAX_SHOWN_MEMBERS = 40
 _HEADING = "Answer in JSON with these fields:"
@@ -21,43 +27,39 @@ _KINDS = {
 }
 
 
-class _Line(NamedTuple):
-    depth: int
-    text: str
-    descriptions: tuple[str, ...]
+class _Field(NamedTuple):
+    place: tuple[int, ...]
+    """Its index at each level, which orders the lines."""
+    name: str
+    schema: Any
+    optional: bool
 
 
 def full_listing(guide: Guide) -> str:
     if guide.kind != "json_schema":
         return _KINDS[guide.kind].format(guide.source)
-    return _text(_Lister(json.loads(guide.source)).lines)
+    listing = _Listing(json.loads(guide.source), MAX_LENGTH)
+    if not listing.complete:
+        raise RequestError(f"show_schema is always, but the list of fields has over {MAX_LENGTH} characters")
+    return listing.text
 
 
-def missing_listing(guide: Guide, prompt: str, limit: int) -> str:
-    """The fields, as deep as fits `limit` characters, if they have a description that the prompt lacks."""
+def missing_listing(guide: Guide, prompt: str) -> str:
+    """The fields, if they have a description that the prompt lacks."""
     if guide.kind != "json_schema" or '"description"' not in guide.source:
         return ""
-    kept, length = set(), 0
-    lines = _Lister(json.loads(guide.source)).lines
-    for index in sorted(range(len(lines)), key=lambda index: lines[index].depth):
-        if (length := length + 2 * lines[index].depth + len(lines[index].text) + 1) > limit:
-            break
-        kept.add(index)
-    lines = [line for index, line in enumerate(lines) if index in kept]
-    said = _single_spaced(prompt)
-    for description in (each for line in lines for each in line.descriptions):
+    listing, said = _Listing(json.loads(guide.source), MAX_AUTO_LENGTH), _single_spaced(prompt)
+    for description in listing.descriptions:
         spellings = (description, json.dumps(description)[1:-1], json.dumps(description, ensure_ascii=False)[1:-1])
         if not any(_single_spaced(spelling) in said for spelling in spellings):
-            return _text(lines)
+            return listing.text
     return ""
 
 
 def with_listing(messages: tuple[Message, ...], listing: str) -> tuple[Message, ...]:
     """No system turn is added: some templates refuse one, and others would drop their default text for it."""
     first = messages[0]
-    if first.role in ("system", "developer"):
-        return replace(first, content=f"{first.text}\n\n{listing}"), *messages[1:]
-    if first.role == "user":
+    if first.role in ("system", "developer", "user"):
         return replace(first, content=f"{first.text}\n\n{listing}"), *messages[1:]
     return Message("user", listing), *messages
 
@@ -66,54 +68,68 @@ def _single_spaced(text: str) -> str:
     return " ".join(text.split())
 
 
-def _text(lines: list[_Line]) -> str:
-    return "\n".join("  " * max(line.depth - 1, 0) + line.text for line in lines)
-
-
-class _Lister:
+class _Listing:
     """A schema may be malformed here, since the guide's compiler has not seen it yet. What is odd is passed over."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, limit: int) -> None:
+        """Level by level, for as long as the text has at most `limit` characters."""
         self._root = root
         self._listed: dict[int, str] = {}
-        """The field under which each object's own fields were first listed."""
-        self.lines: list[_Line] = []
-        self._add("the answer", root, 0, optional=False)
+        """The field under which each object's own fields are listed."""
+        self._fields = deque([_Field((), "the answer", root, optional=False)])
+        self._work = 0
+        self.descriptions: set[str] = set()
+        self.complete = False
+        lines, length = {}, 0
+        while self._fields and not self.complete:
+            line, descriptions = self._line(field := self._fields.popleft())
+            if (length := length + len(line) + 1) > limit or self._work > _MAX_WORK:
+                break
+            lines[field.place] = line
+            self.descriptions.update(descriptions)
+            self.complete = not self._fields
+        self.text = "\n".join(lines[place] for place in sorted(lines))
 
-    def _add(self, name: str, schema: Any, depth: int, optional: bool) -> None:
-        parts = self._parts(schema)
-        items = [part for each in parts if "items" in each for part in self._parts(each["items"])]
-        kinds = [_kind(part, items) for part in parts]
+    def _line(self, field: _Field) -> tuple[str, list[str]]:
+        parts = self._parts([field.schema])
+        items = self._parts([part["items"] for part in parts if "items" in part])
+        kinds = [_kind(part, items if "items" in part else []) for part in parts]
         notes = [" or ".join(dict.fromkeys(filter(None, kinds))), *(note for part in parts for note in _notes(part))]
         objects = [part for part in parts + items if isinstance(part.get("properties"), dict)]
         notes += [f"like {self._listed[id(part)]}" for part in objects if id(part) in self._listed]
-        said = ", ".join(dict.fromkeys(filter(None, [*notes, "optional" * optional])))
-        descriptions = tuple(dict.fromkeys(text for part in parts + items if (text := _description(part))))
+        said = ", ".join(dict.fromkeys(filter(None, [*notes, "optional" * field.optional])))
+        descriptions = list(dict.fromkeys(text for part in parts + items if (text := _description(part))))
         explained = " ".join(map(_single_spaced, descriptions))
-        if depth:
-            text = f"- {name}" + (f" ({said})" if said else "") + (f": {explained}" if explained else "")
-        else:
+        self._queue_fields(field, objects)
+        if not field.place:
             heading = _HEADING if objects and not items else f"Answer in JSON ({said})" + (":" if objects else ".")
-            text = f"{explained}\n{heading}".lstrip()
-        self.lines.append(_Line(depth, text, descriptions))
-        for part in objects:
-            if depth < _MAX_DEPTH and id(part) not in self._listed:
-                self._listed[id(part)] = name
-                required = part.get("required")
-                needed = set(map(str, required)) if isinstance(required, list) else set()
-                for key, field in part["properties"].items():
-                    self._add(_single_spaced(key), field, depth + 1, key not in needed)
+            return f"{explained}\n{heading}".lstrip(), descriptions
+        line = "  " * (len(field.place) - 1) + f"- {field.name}" + (f" ({said})" if said else "")
+        return line + (f": {explained}" if explained else ""), descriptions
 
-    def _parts(self, schema: Any) -> list[dict[str, Any]]:
-        """The schema, and those that its references and combinations lead to."""
-        parts, seen = [schema], {id(schema)}
-        for part in parts:
-            if isinstance(part, dict) and len(parts) < _MAX_SHOWN_MEMBERS:
+    def _queue_fields(self, owner: _Field, objects: list[dict[str, Any]]) -> None:
+        indices = count()
+        for part in objects:
+            if len(owner.place) < _MAX_DEPTH and id(part) not in self._listed:
+                self._listed[id(part)] = owner.name
+                needed = set(map(str, part["required"])) if isinstance(part.get("required"), list) else set()
+                self._fields += (
+                    _Field((*owner.place, next(indices)), _single_spaced(key), schema, key not in needed)
+                    for key, schema in part["properties"].items()
+                )
+
+    def _parts(self, schemas: list[Any]) -> list[dict[str, Any]]:
+        """The schemas, and those that their references and combinations lead to."""
+        parts: dict[int, dict[str, Any]] = {}
+        pending = deque(schemas)
+        while pending and len(parts) < _MAX_SHOWN_MEMBERS:
+            self._work += 1 + len(parts)
+            if isinstance(part := pending.popleft(), dict) and id(part) not in parts:
+                parts[id(part)] = part
                 groups = (part.get(keyword) for keyword in ("allOf", "anyOf", "oneOf"))
-                branches = [each for group in groups if isinstance(group, list) for each in group[:_MAX_SHOWN_MEMBERS]]
-                parts += [each for each in (self._target(part.get("$ref")), *branches) if id(each) not in seen]
-                seen.update(map(id, parts))
-        return [part for part in parts if isinstance(part, dict)]
+                pending.append(self._target(part.get("$ref")))
+                pending += (each for group in groups if isinstance(group, list) for each in group[:_MAX_SHOWN_MEMBERS])
+        return list(parts.values())
 
     def _target(self, reference: Any) -> Any:
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
@@ -132,7 +148,7 @@ def _kind(schema: dict[str, Any], items: list[dict[str, Any]]) -> str:
     members = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(members, list) and len(members) <= _MAX_SHOWN_MEMBERS:
         return " or ".join(json.dumps(member, ensure_ascii=False) for member in members)
-    if "items" in schema and (kinds := dict.fromkeys(filter(None, (_kind(item, []) for item in items)))):
+    if kinds := dict.fromkeys(filter(None, (_kind(item, []) for item in items))):
         return f"list of {' or '.join(kinds)}"
     if isinstance(schema.get("format"), str):
         return schema["format"]

@@ -21,6 +21,9 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         """What the arguments must satisfy. They are always an object, and an empty one if there are no parameters."""
         parameters = self.function.get("parameters") or {"properties": {}, "additionalProperties": False}
+        kind = parameters.get("type", "object")
+        if "object" not in (kind if isinstance(kind, list) else [kind]):
+            return {"type": kind, "allOf": [{"type": "object"}]}  # it is refused, but only if it is needed
         return parameters if "$ref" in parameters else {**parameters, "type": "object"}
 
 
@@ -67,10 +70,8 @@ def _tool(value: Any, path: str) -> Tool:
     if "input_schema" in function:
         raise RequestError(f"{path} has input_schema; a tool's schema goes in function.parameters")
     if "parameters" in function:
-        function["parameters"] = as_object(function["parameters"], f"{path}.function.parameters")
-        kind = function["parameters"].get("type", "object")
-        if "object" not in (kind if isinstance(kind, list) else [kind]):
-            raise RequestError(f"{path}.function.parameters.type must be object, not {shown(kind)}")
+        given = {} if function["parameters"] == [] else function["parameters"]  # PHP's empty object
+        function["parameters"] = as_object(given, f"{path}.function.parameters")
     return Tool(name, function)
 
 

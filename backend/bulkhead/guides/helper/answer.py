@@ -89,11 +89,14 @@ class Answer:
                 raise self._dead_end()
             return self._complete(retracted)
         out_of_room = refusal is _Refusal.NO_ROOM or bool(self._closer and not self._closer.room)
-        if self._closer and out_of_room and (ending := self._closer.ending()) is not None:
-            if not ending:
+        if self._closer and out_of_room:
+            if (ending := self._closer.ending()) is None:
+                self._closer = None  # it would refuse every token, so the answer goes on until it is cut
+            elif not ending:
                 return self._complete(retracted)._replace(out_of_room=True)
-            self._steered = ending[:1]
-            allow_only(mask, ending[0])
+            else:
+                self._steered = ending[:1]
+                allow_only(mask, ending[0])
         return Advanced(self._draft(order), False, retracted, out_of_room)
 
     def forced(self) -> Sequence[int]:
