@@ -25,6 +25,7 @@ SET = Guide(
     "json_schema",
     json.dumps({"items": {"enum": ["fig", "figs", "plum"]}, "type": "array", "minItems": 3, "uniqueItems": True}),
 )
+CAPITAL = Guide("json_schema", '{"type": "string", "x-quote": true}', sources=("Osaka, Now, The, oSLo, nORWAY",))
 NOTE = "As JSON: Wilhelmina Okonkwo is flying to Reykjavik."
 THOUGHT = "<think>It is north.</think>"
 REQUESTS = {
@@ -33,6 +34,7 @@ REQUESTS = {
     "seeded": {"prompt": NOTE, "guide": TRIP, "temperature": 1, "seed": 3, "frequency_penalty": 0.5},
     "refused repeats": {"prompt": "As a JSON list: fig, fig, fig, fig.", "guide": SET, "temperature": 0.5, "seed": 1},
     "closed": {"prompt": NOTE, "guide": replace(TRIP, closes=True), "max_tokens": 19, "logprobs": 0},
+    "respelt": {"prompt": "As a JSON string: which city is Norway's capital?", "guide": CAPITAL, "logprobs": 0},
     "copying": {
         "prompt": smol_renderer().encode("red fish, blue fish; " * 4),
         "max_tokens": 14,

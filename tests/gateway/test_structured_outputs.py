@@ -64,6 +64,11 @@ def test_messages(anthropic_client):
     assert message.stop_reason == "max_tokens"
 
 
+def test_messages_takes_a_chats_guide_fields(anthropic_client):
+    request = {"model": "llm", "max_tokens": 9, "messages": chat()["messages"]}
+    assert anthropic_client.messages.create(**request, extra_body={"regex": "[0-9]{2}"}).content[0].text.isdigit()
+
+
 @pytest.mark.parametrize("model", ["llm", "llm_infer", "ensemble"])
 def test_triton_with_the_guide_in_tensors(server, model):
     request = {"text_input": ASK, "max_tokens": 16, "temperature": 0, "exclude_input_in_output": True}

@@ -9,7 +9,7 @@ import numpy as np
 
 from bulkhead.guides.helper.answer import Answer
 from bulkhead.guides.helper.layout import LayoutHabits
-from bulkhead.guides.helper.messages import Advance, Start
+from bulkhead.guides.helper.messages import Advance, Refusal, Start
 from bulkhead.guides.matcher import has
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.verdicts import Judge, load_vocabulary
@@ -108,13 +108,15 @@ def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
     masks = np.zeros((17, len(table.ordinary_mask)), np.int32)
     start = Start(b"", plan, [], max_tokens, False, guide.must_close, guide.prefill, guide.sources, [])
     answer = Answer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
-    tokens, chosen, steered = [], [], False
+    tokens, chosen, steered, held = [], [], False, 0
     for step in range(20 * max_tokens):
         reply = answer.advance(
             Advance(0, chosen, policy.budget(0, 1, max_tokens - len(tokens) - len(chosen)), (), None)
         )
-        tokens += [token for token in chosen[: len(chosen) - reply.retracted] if token not in table.eos_ids]
-        steered |= reply.out_of_room
+        assert reply.retracted <= held + len(chosen)
+        tokens, held = tokens + [token for token in chosen if token not in table.eos_ids], reply.held
+        del tokens[len(tokens) - reply.retracted :]
+        steered |= reply.refusal is Refusal.NO_ROOM
         if reply.complete or len(tokens) == max_tokens:
             reason = "closed" if reply.complete and steered else "stop" if reply.complete else "cut"
             return Generated(table.join(tokens).decode(errors="replace"), reason, len(tokens), step)

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from bulkhead import GuideError
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead_render import Guide, Reasoning
-from guides.driving import at_random, generate, judge, schema_guide, wanting
+from guides.driving import at_random, build, generate, judge, schema_guide, wanting
 from guides.test_random import random_regex, random_schema
 from guides.test_schemas import INTEGER, STRING, record
 from render.material import CITY, chat, family, read, tool
@@ -72,6 +72,40 @@ def test_a_quotation_is_a_span_of_one_source():
         assert len(value) >= 5 and any(value in source for source in sources)
 
 
+@pytest.mark.parametrize(
+    ("wanted", "start"),
+    [
+        ("Bicycle", "bicycle"),
+        ("Rainjacket", "rain jack"),
+        (" kayak", "kayak"),
+        ("two lines", "two\r\nlines"),
+        ("ÉTÉ", "été"),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, CLOSE])
+def test_a_quotation_in_another_case_or_spacing_becomes_the_span_that_was_meant(wanted, start, options):
+    source = "Bill to Rae: a bicycle, a kayak and a rain jacket for été, on two\r\nlines."
+    exact, script = json.dumps(wanted, ensure_ascii=False).encode(), wanting(json.dumps(wanted, ensure_ascii=False))
+    table = judge().compiler.tokens
+
+    def in_its_own_spelling(text, allowed):
+        """It goes on from as many letters as have been written, however those are now spelt."""
+        letters = len(re.sub(rb"\\[rn]|\s", b"", text))
+        at = next((end for end in range(len(exact)) if len(exact[:end].replace(b" ", b"")) == letters), len(exact))
+        options = [token for token in table.split(exact[at:])[:1] if token in allowed]
+        return options[0] if options else script(text, allowed)
+
+    value = json.loads(generate(schema_guide(QUOTE, sources=(source,), **options), in_its_own_spelling, 60).text)
+    assert value.startswith(start) and value in source
+
+
+def test_a_quotation_does_not_split_a_word_but_may_split_a_script_without_spaces():
+    compiled = build(schema_guide(QUOTE))
+    for text, expected in {"Bil": False, "ill": False, "Bill": True, "kg": True, "Name": True, "房的": True}.items():
+        matcher = compiled.matcher(["Bill 5kg getName 厨房的灯"])
+        assert all(map(matcher.accept, judge().compiler.tokens.split(f'"{text}"'.encode()))) == expected, text
+
+
 def test_a_quotation_obeys_its_other_keywords():
     def value(schema, wanted):
         return json.loads(
@@ -81,8 +115,10 @@ def test_a_quotation_obeys_its_other_keywords():
     assert value(QUOTE | {"format": "date"}, '"2024-02-30"') == "2024-03-01"
     assert value(QUOTE | {"enum": ["Lost", "Sent"]}, '"Lost"') == "Sent"
     assert value({"anyOf": [{**STRING, "pattern": "@"}, {"type": "null"}], "x-quote": True}, '"a@b"') is None
-    with pytest.raises(GuideError, match="no span of the input fits"):
-        value(QUOTE | {"pattern": "@"}, '"a@b"')
+    contact = {"properties": {"n": INTEGER, "email": QUOTE | {"pattern": "@"}}, "required": ["n"], "type": "object"}
+    assert value(contact, '{"n": 1, "email": "a@b"}').keys() == {"n"}
+    with pytest.raises(GuideError, match="no span of the input fits the x-quote string at #/properties/email"):
+        value(contact | {"required": ["n", "email"]}, "")
     with pytest.raises(GuideError, match="x-quote"):
         value({"type": "array", "x-quote": True}, "[]")
 

@@ -72,7 +72,6 @@ def test_loose_values():
         (chat(temperature=float("nan")), "NaN"),
         (chat(tools=[WEATHER, WEATHER]), "repeats the name 'weather'"),
         (chat(tools=[tool("a\nb", CITY)]), r"tools\[0\].function.name"),
-        (chat(tools=[tool("a", {"type": "string"})]), "type must be object"),
         (chat(tools=[CLOCK], tool_choice=NAMED), "'weather', which is not among"),
         (chat(tool_choice="required"), "no tools"),
         (chat(tools=[CLOCK], tool_choice="always"), "'always'"),

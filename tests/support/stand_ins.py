@@ -114,7 +114,7 @@ class DelayedGuides:
 
     def _reply(self, matcher, row, position, refused):
         self.masks[row] = guide_mask(position) & ~refused
-        masks = Masks(row, Draft(), False, True, matcher.guide.source == "picky", int(bool(refused)), False)
+        masks = Masks(row, Draft(), False, True, matcher.guide.source == "picky", int(bool(refused)), None, 0)
         fails = matcher.guide.source == "fails" and position >= 3
         self._deliver([(matcher, GuideError("injected") if fails else masks)])
 

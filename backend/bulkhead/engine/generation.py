@@ -3,6 +3,7 @@
 import copy
 import math
 import secrets
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from bulkhead.engine.penalties import LogitChanges, Penalties
 from bulkhead.engine.sequence import Sequence
 from bulkhead.engine.thinking import Thinking, ThinkingBudget, thinking_tokens
 from bulkhead.errors import RequestError
-from bulkhead.guides.pool.handles import MatcherHandle, guide_key
+from bulkhead.guides.helper.messages import Refusal
+from bulkhead.guides.pool.handles import Masks, MatcherHandle, guide_key
 from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.tokens import TokenTable
@@ -94,8 +96,8 @@ class Generation(Sequence):
         """Whether its guide may refuse a token that its mask allowed. The first masks say."""
         self.unconfirmed: list[_Checkpoint] = []
         """For each token that its guide may still refuse. Its output is held back meanwhile."""
-        self.redraws = 0
-        """How often its next token has been refused."""
+        self.redraws: Counter[int] = Counter()
+        """By position in the answer: how often it was taken back to there."""
         self.steered = False
         """Whether its guide has closed it, or begun to, for want of room."""
         self._share = 1.0
@@ -116,8 +118,8 @@ class Generation(Sequence):
         self.logit_changes = self.penalties.after(self.logit_changes, token)
         self.output.token_ids.append(token)
         if logprobs:
-            is_redraw = len(self.unconfirmed) == 1
-            self.output.logprobs.append(logprobs._replace(share=self._share) if is_redraw else logprobs)
+            self.output.logprobs.append(logprobs._replace(share=self._share))
+            self._share = 1.0
         if token in self.eos_ids:
             return "stop"
         if may_end and token in self.params.stop_token_ids:
@@ -141,20 +143,19 @@ class Generation(Sequence):
                 return reason
         return None
 
-    def confirm(self, retracted: int, out_of_room: bool) -> None:
-        """Its guide has judged the unconfirmed tokens, and refused the last `retracted` of them."""
-        if len(self.unconfirmed) > retracted:
-            self.redraws, self._share = 0, 1.0
-        self.steered |= out_of_room
-        if retracted:
-            if self.output.logprobs:
-                self._share *= 0 if out_of_room else 1 - math.exp(self.output.logprobs[-retracted].logprob)
-            self.logit_changes, self._thinking, text_length, self._text.state = self.unconfirmed[-retracted]
-            del self.tokens[-retracted:], self.output.token_ids[-retracted:], self.output.logprobs[-retracted:]
+    def confirm(self, masks: Masks) -> None:
+        """Its guide has judged the unconfirmed tokens."""
+        self.may_retract = masks.may_retract
+        self.steered |= masks.refusal is Refusal.NO_ROOM
+        if count := masks.retracted:
+            self._share = _share_left(self.output.logprobs[-count:], masks.refusal)
+            self.logit_changes, self._thinking, text_length, self._text.state = self.unconfirmed[-count]
+            del self.tokens[-count:], self.output.token_ids[-count:], self.output.logprobs[-count:]
+            del self.unconfirmed[-count:]
             self.output.text = self.output.text[:text_length]
             self.has_last_token = False
-            self.redraws += 1
-        self.unconfirmed.clear()
+            self.redraws[self.generated] += 1
+        del self.unconfirmed[: len(self.unconfirmed) - masks.held]
 
     def finish(self, reason: FinishReason) -> None:
         self.output.text += self._text.flush()
@@ -164,6 +165,16 @@ class Generation(Sequence):
     def take_output(self) -> Output:
         output, self.output = self.output, Output(self.index)
         return output
+
+
+def _share_left(retracted: list[Logprobs], refusal: Refusal | None) -> float:
+    """The model's probability for what will take their place, beyond that of the new tokens themselves."""
+    chances = [math.exp(each.logprob) for each in retracted]
+    if not retracted or refusal is Refusal.NO_ROOM:
+        return 0
+    if refusal is Refusal.RESPELT:
+        return math.prod(chances) * math.prod(each.share for each in retracted)
+    return retracted[0].share * (1 - chances[0])
 
 
 def _check(request: Request, banned: list[int], vocabulary: int, context: int) -> None:

@@ -62,8 +62,7 @@ class RequestTracker:
                 continue
             if generation.unconfirmed:
                 self._dirty[generation.request] = None
-            generation.confirm(reply.retracted, reply.out_of_room)
-            generation.may_retract = reply.may_retract
+            generation.confirm(reply)
             if reply.retracted:
                 self._scheduler.rewind(generation)
             if reply.complete or not generation.room:

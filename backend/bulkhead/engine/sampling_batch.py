@@ -22,8 +22,12 @@ def sample_rows(plan: StepPlan[Generation], masks: Ints) -> SampleRows:
         logprobs = -1 if params.logprobs is None else params.logprobs
         penalties, unbanned = generation.penalties, generation.logit_changes
         for depth in range(span.sampled):
-            position, redraws = generation.generated + depth, 0 if depth else generation.redraws
-            uniform = _uniform(generation.seed, generation.index, position, redraws) if temperature else 0
+            position = generation.generated + depth
+            uniform = (
+                _uniform(generation.seed, generation.index, position, generation.redraws[position])
+                if temperature
+                else 0
+            )
             floats.append((temperature, max(params.top_p, 1e-9), params.min_p, uniform))
             mask_row = -1 if generation.mask_row is None else generation.mask_row + depth
             integers.append((max(params.top_k, 0), draft[depth] if depth < len(draft) else -1, logprobs, mask_row))

@@ -11,9 +11,11 @@ import numpy as np
 from bulkhead.guides.backends.ebnf import SHORT_STRING
 from bulkhead.guides.backends.xgrammar import XgrammarEngine, XgrammarGrammar
 from bulkhead.guides.final_check import Check, check_parts, final_check
-from bulkhead.guides.ir.expressions import Expr, Grammar, Lexeme, Quoted, walk
+from bulkhead.guides.ir.expressions import NOTHING, Expr, Grammar, Lexeme, Quoted, walk
 from bulkhead.guides.ir.lookahead import Lengths, Lookahead
 from bulkhead.guides.ir.parser import Parser
+from bulkhead.guides.ir.pruning import without_lexemes
+from bulkhead.guides.ir.shortest import NoText, shortest
 from bulkhead.guides.ir.widening import widened
 from bulkhead.guides.matcher import CompiledGuide, Matcher
 from bulkhead.guides.parsed_matcher import ExactMatcher
@@ -118,8 +120,15 @@ class _Compiled:
     def _inner_matcher(self, sources: Sequence[str] | None) -> Matcher:
         if not self._exact:
             return self._native.matcher()
-        parser = Parser(self._exact, sources)
-        return ExactMatcher(self._native.matcher(), parser, Lookahead(parser, self._loose, self._lengths), self._tokens)
+        parser, lengths = Parser(self._exact, sources), self._lengths
+        quotations = (part for part in self._loose if isinstance(part, Quoted) and part.from_input)
+        if unfit := {part for part in quotations if shortest(parser.language(part)) is NoText.EXISTS}:
+            # Or the model could write a key for which there is no value.
+            if (possible := without_lexemes(self._exact, unfit)).root is NOTHING:
+                where = sorted(possible.origins[part].rpartition(" at ")[2] for part in unfit)
+                raise GuideError(f"no span of the input fits the x-quote string at {' or '.join(where[:5])}")
+            parser, lengths = Parser(possible, sources), lengths and Lengths(possible)
+        return ExactMatcher(self._native.matcher(), parser, Lookahead(parser, self._loose, lengths), self._tokens)
 
     def _check_reserved(self, answer: Sequence[int], sources: Sequence[str] | None, opening: str, tag: str) -> None:
         if not self._tokens.tokenizer.decode(list(answer), skip_special_tokens=False).startswith(opening):

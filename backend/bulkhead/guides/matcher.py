@@ -46,6 +46,9 @@ class ParsedMatcher(Matcher, Protocol):
     def repeated(self) -> bool:
         """Whether the answer has repeated a part that ends it."""
 
+    def in_quotation(self) -> bool:
+        """Whether a string with `x-quote` is open."""
+
     def distance(self) -> float:
         """About how many characters a shortest ending has. Only a guide that `closes` knows."""
 

@@ -29,6 +29,8 @@ _TOP_LEVEL_KINDS = {
 }
 _FIELDS = ("response_format", "structured_outputs", "guided_decoding", "format", *_TOP_LEVEL_KINDS)
 _MISPLACED = ("guided_decoding_guide_type", "on_max_tokens", "show_schema")
+GUIDE_FIELDS = (*_FIELDS, *_MISPLACED, "confidence")
+"""Those of a chat body that are read as a guide or its option, or refused as a misplaced one."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,9 @@ def guide_source(value: Any, name: str) -> str:
 
 def _refuse_misplaced_guides(body: Mapping[str, Any]) -> None:
     """Unknown fields are ignored, as OpenAI's clients expect; but one that was meant as a guide must not be."""
-    if isinstance(extra := body.get("extra_body"), dict) and (found := [key for key in _FIELDS if extra.get(key)]):
-        raise GuideError(f"extra_body.{found[0]} belongs at the top of the body; only an SDK moves it there")
+    for holder in ("extra_body", "sampling_params"):
+        if isinstance(extra := body.get(holder), dict) and (found := [key for key in _FIELDS if extra.get(key)]):
+            raise GuideError(f"{holder}.{found[0]} belongs at the top of the body")
     for key in itertools.islice((key for key in body if key not in _FIELDS and body[key]), 256):
         misspelt = key[:3] in ("res", "str", "gui") and difflib.get_close_matches(key[:64], _FIELDS, cutoff=0.85)
         if misspelt or key in _MISPLACED or (key == "confidence" and body[key] is True):

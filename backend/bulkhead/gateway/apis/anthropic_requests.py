@@ -7,6 +7,7 @@ from bulkhead.gateway.apis.context import flag
 from bulkhead.gateway.http.failures import HttpError, Json
 from bulkhead.protocol.sampling_params import within
 from bulkhead_render.inputs import as_int, as_list, as_object, as_text, shown
+from bulkhead_render.request.guide_fields import GUIDE_FIELDS
 from bulkhead_render.request.messages import MAX_MESSAGES, MAX_PARTS
 from bulkhead_render.request.tools import MAX_TOOLS
 
@@ -14,7 +15,8 @@ _AS_THEY_ARE = (
     *("max_tokens", "temperature", "top_p", "top_k", "stream"),
     # Not Anthropic's, but as useful here as on the chat route.
     *("seed", "min_p", "min_tokens", "ignore_eos", "repetition_penalty", "logit_bias"),
-    *("structured_outputs", "chat_template", "chat_template_kwargs", "priority", "cache_salt"),
+    *GUIDE_FIELDS,
+    *("chat_template", "chat_template_kwargs", "priority", "cache_salt"),
     "thinking_token_budget",
 )
 _ROLES = ("user", "assistant", "system")
@@ -162,6 +164,8 @@ def _output(fields: Json) -> Json:
     path = "output_config.format" if config.get("format") else "output_format"  # its name in the beta
     if given := config.get("format") or fields.get("output_format"):
         wanted = as_object(given, path)
+        if fields.get("response_format"):
+            raise RequestError(f"a request takes one guide, but this one has {path} and response_format")
         if wanted.get("type") != "json_schema" or wanted.get("schema") is None:
             raise RequestError(f"{path} must have the type json_schema and a schema, not be {shown(wanted)}")
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted["schema"]}}

@@ -54,6 +54,7 @@ class _Reader:
         match given:
             case {"type": "grammar", "grammar": Embedded(grammar, capture)}:
                 self.grammar.rules |= grammar.rules
+                self.grammar.origins |= grammar.origins
                 return grammar.root if capture is None else Capture(grammar.root, capture)
             case {"type": "const_string", "value": str(text)}:
                 return Text(text)

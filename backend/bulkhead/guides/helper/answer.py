@@ -1,7 +1,7 @@
 """One answer in a helper: its matcher takes the chosen tokens, and gives the next draft and masks."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
+from itertools import takewhile
 from typing import cast
 
 import numpy as np
@@ -9,8 +9,9 @@ import numpy as np
 from bulkhead.errors import GuideError
 from bulkhead.guides.helper.closing import Closer
 from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_text
-from bulkhead.guides.helper.messages import Advance, Advanced, Start
+from bulkhead.guides.helper.messages import Advance, Advanced, Refusal, Start
 from bulkhead.guides.helper.narrowing import Narrowing
+from bulkhead.guides.helper.respelling import respelt
 from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_only, has
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead.speculation.chain import Draft, propose
@@ -19,11 +20,6 @@ from bulkhead_render.inputs import shown
 from bulkhead_render.layout.json_text import compact
 
 _FORCED_CHARACTERS = 256
-
-
-class _Refusal(Enum):
-    INVALID = auto()
-    NO_ROOM = auto()
 
 
 class Answer:
@@ -44,6 +40,10 @@ class Answer:
         self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
         self._narrowing = Narrowing(tokens, self._matcher)
         self._steered: list[int] = []
+        """The tokens that must come next."""
+        self._held = 0
+        """How many of the last tokens belong to an open quotation, which may yet be spelt anew."""
+        self._respelt: set[tuple[int, bytes]] = set()
         self._depth = 0
 
         self._tokens = self._take_prefill(start.prefill)
@@ -71,37 +71,41 @@ class Answer:
             if refusal := self._take(token):
                 break
             kept.append(token)
+            self._held = self._held + 1 if self._in_quotation() else 0
         self._record(kept)
+        self._steered = [] if refusal else self._steered[len(kept) :]
         if refusal and not self._parsed:
             raise self._broken_mask(order.tokens[len(kept)])
         retracted = len(order.tokens) - len(kept)
         if self._parsed and cast(ParsedMatcher, self._matcher).repeated():
             return self._complete(retracted, whole=False)
+        if refusal is Refusal.INVALID and (taken_back := self._respell(order.tokens[len(kept)])) is not None:
+            refusal, retracted = Refusal.RESPELT, retracted + taken_back
 
-        mask, self._steered = self._masks[0], []
+        mask, self._depth = self._masks[0], 0
         self._fill_mask(mask)
-        if refusal is _Refusal.INVALID:
+        if refusal is Refusal.INVALID:
             self._narrowing.narrow(mask, order.tokens[len(kept)], is_new_place=bool(kept))
-        elif kept:
+        elif kept or refusal is Refusal.RESPELT:
             self._narrowing.reset()
         if self._nothing_but_eos(mask):
             if not mask.any():
                 raise self._dead_end()
             return self._complete(retracted)
-        out_of_room = refusal is _Refusal.NO_ROOM or bool(self._closer and not self._closer.room)
-        if self._closer and out_of_room:
+        if self._closer and (refusal is Refusal.NO_ROOM or not self._closer.room):
+            refusal = Refusal.NO_ROOM
             if (ending := self._closer.ending()) is None:
                 self._closer = None  # it would refuse every token, so the answer goes on until it is cut
             elif not ending:
-                return self._complete(retracted)._replace(out_of_room=True)
+                return self._complete(retracted)._replace(refusal=refusal)
             else:
                 self._steered = ending[:1]
                 allow_only(mask, ending[0])
-        return Advanced(self._draft(order), False, retracted, out_of_room)
+        return Advanced(self._draft(order), False, retracted, refusal, self._held)
 
     def forced(self) -> Sequence[int]:
-        if self._steered and not self._depth:
-            return self._steered
+        if steered := self._steered[self._depth :]:
+            return steered
         if self._draft_layout:
             text = expected_text(self._matcher, self._table, self._draft_layout.fork(), _FORCED_CHARACTERS)
         else:
@@ -126,6 +130,9 @@ class Answer:
 
     def _fill_mask(self, mask: Mask) -> None:
         """Forced text gets its usual tokens. A model that wanted other words would split it oddly."""
+        if steered := self._steered[self._depth :]:
+            allow_only(mask, steered[0])
+            return
         text = self._matcher.forced_text()[:_FORCED_CHARACTERS] if self._usual_tokens else ""
         if (
             text
@@ -145,12 +152,37 @@ class Answer:
         # Nothing is chosen after the last token, so it needs no row; the next order finds the end, or the dead end.
         return draft._replace(length=self._depth - 1) if self._nothing_but_eos(self._masks[self._depth]) else draft
 
-    def _take(self, token: int) -> _Refusal | None:
+    def _in_quotation(self) -> bool:
+        return self._sources is not None and self._parsed and cast(ParsedMatcher, self._matcher).in_quotation()
+
+    def _respell(self, refused: int) -> int | None:
+        """Steer a quotation to the span that the model meant, if there is one. Returns the tokens taken back."""
+        held, place = self._tokens[len(self._tokens) - self._held :], len(self._tokens) - self._held
+        if not held or not (found := respelt(self._table, held, refused, self._sources or ())):
+            return None
+        count, tokens = found
+        if (attempt := (place, self._table.join(held[: len(held) - count] + tokens))) in self._respelt:
+            return None
+        self._respelt.add(attempt)
+        self._undo(count)
+        accepted = len(list(takewhile(self._matcher.accept, tokens)))
+        if accepted:
+            self._matcher.rollback(accepted)
+        if accepted < len(tokens):  # another keyword forbids it
+            for token in held[len(held) - count :]:
+                self._insist(token)
+            return None
+        del self._tokens[len(self._tokens) - count :]
+        self._held, self._steered = self._held - count, tokens
+        self._layout = self._layout and self._layout.restarted(self._table.join(self._tokens))
+        return count
+
+    def _take(self, token: int) -> Refusal | None:
         if not self._matcher.accept(token):
-            return _Refusal.INVALID
+            return Refusal.INVALID
         if self._closer and not self._closer.accept(token):
             self._matcher.rollback(1)
-            return _Refusal.NO_ROOM
+            return Refusal.NO_ROOM
         return None
 
     def _insist(self, token: int) -> None:
@@ -158,8 +190,9 @@ class Answer:
             raise self._broken_mask(token)
 
     def _undo(self, count: int) -> None:
-        self._matcher.rollback(count)
-        if self._closer:
+        if count:
+            self._matcher.rollback(count)
+        if count and self._closer:
             self._closer.rollback(count)
 
     def _record(self, tokens: Sequence[int]) -> None:
@@ -193,8 +226,7 @@ class Answer:
         return GuideError(f"the guide refused token {token} after {self._tail()}, though its mask allowed it")
 
     def _dead_end(self) -> GuideError:
-        cause = "the guide has a dead end" if self._sources is None else "no span of the input fits this x-quote string"
-        return GuideError(f"no token can continue the answer after {self._tail()}: {cause}")
+        return GuideError(f"no token can continue the answer after {self._tail()}: the guide has a dead end")
 
     def _tail(self) -> str:
         return shown(self._table.join(self._tokens[-8:]).decode(errors="replace"))

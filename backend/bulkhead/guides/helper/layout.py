@@ -42,6 +42,12 @@ class LayoutGuess:
         fork._lexer, fork._habits = replace(self._lexer), None
         return fork
 
+    def restarted(self, data: bytes) -> "LayoutGuess":
+        """For an answer whose text is now `data`."""
+        self._lexer, self._last, self._gap = JsonLexer(), "", ""
+        self.feed(data)
+        return self
+
     def feed(self, data: bytes) -> None:
         containers = self._lexer.containers
         for kind, piece in self._lexer.pieces(data.decode("latin-1")):

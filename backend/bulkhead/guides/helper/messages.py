@@ -4,6 +4,7 @@ import mmap
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,17 @@ class Close(NamedTuple):
     slot: int
 
 
+class Refusal(Enum):
+    """Why a guide took tokens back."""
+
+    INVALID = auto()
+    """The first mask no longer allows the first of them."""
+    NO_ROOM = auto()
+    """The answer is being closed within `max_tokens`. It may also have been ended there, with nothing taken back."""
+    RESPELT = auto()
+    """They were a quotation, which the masks now spell as the input does."""
+
+
 class Advanced(NamedTuple):
     """The slot's masks are filled: one for the next token and one after each draft token."""
 
@@ -90,9 +102,10 @@ class Advanced(NamedTuple):
     complete: bool
     """The answer is over, and it passed the final validation."""
     retracted: int = 0
-    """How many of the order's last tokens the guide refused. The first mask no longer allows the first of them."""
-    out_of_room: bool = False
-    """They were refused, or the answer was ended, so that it closes within `max_tokens`."""
+    """How many of the answer's last tokens the guide took back."""
+    refusal: Refusal | None = None
+    held: int = 0
+    """How many of the rest it may still take back."""
     seconds: float = 0
 
 

@@ -1,6 +1,7 @@
 """The languages that only our own parser follows."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -65,25 +66,33 @@ class WordBoundaries(Predicate):
 
 @dataclass(eq=False)
 class Span(Predicate):
-    """The texts that, written after `start`, occur in one of `sources`."""
+    """The texts that, written after `start`, occur in one of `sources`. None begins with a space or splits a word."""
 
     sources: tuple[str, ...]
     start: str = ""
 
     def nullable(self) -> bool:
-        return True
+        return not self.start or any(not splits_word(source, end) for source, end in self._ends())
 
     def derive(self, character: str) -> Expr:
-        start = self.start + character
-        sources = tuple(source for source in self.sources if start in source)
-        return Span(sources, start) if sources else NOTHING
+        longer = Span(self.sources, self.start + character)
+        return longer if not longer.start[0].isspace() and any(longer._ends()) else NOTHING
 
     def first_classes(self) -> frozenset[Ranges]:
-        if not self.start:
-            return frozenset(map(ranges_of, set().union(*self.sources)))
-        following = set()
+        following = (
+            {source[end : end + 1] for source, end in self._ends()} if self.start else set().union(*self.sources)
+        )
+        return frozenset(map(ranges_of, following))
+
+    def _ends(self) -> Iterator[tuple[str, int]]:
         for source in self.sources:
             at = -1
             while (at := source.find(self.start, at + 1)) >= 0:
-                following.add(source[at + len(self.start) : at + len(self.start) + 1])
-        return frozenset(map(ranges_of, following))
+                if not splits_word(source, at):
+                    yield source, at + len(self.start)
+
+
+def splits_word(text: str, at: int) -> bool:
+    """Only scripts with two cases count, since most others put no spaces between words. camelCase is two words."""
+    before, after = text[max(at - 1, 0) : at], text[at : at + 1]
+    return (before.islower() and after.islower()) or (before.isupper() and (after.isupper() or after.islower()))

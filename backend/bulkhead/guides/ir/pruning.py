@@ -1,10 +1,13 @@
 """Removes the rules that can never be finished, so that no mask leads into a dead end."""
 
+from collections.abc import Collection
+
 from bulkhead.guides.ir.expressions import (
     NOTHING,
     Alt,
     Expr,
     Grammar,
+    Quoted,
     Repeat,
     Rule,
     Seq,
@@ -44,6 +47,16 @@ def _can_finish(expr: Expr, dead: set[str]) -> bool:
         case Shuffle(required, optional, other):
             return _can_finish(Seq(required) if required else Alt((*optional, other)), dead)
     return True
+
+
+def without_lexemes(grammar: Grammar, lexemes: Collection[Expr]) -> Grammar:
+    """Its root is NOTHING if it cannot do without them."""
+
+    def drop(expr: Expr) -> Expr:
+        return NOTHING if isinstance(expr, Quoted) and expr in lexemes else map_parts(expr, drop)
+
+    rules = {name: drop(body) for name, body in grammar.rules.items()}
+    return pruned(Grammar(drop(grammar.root), rules, grammar.origins), unfinishable(rules))
 
 
 def pruned(grammar: Grammar, dead: set[str]) -> Grammar:

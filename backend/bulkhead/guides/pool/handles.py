@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bulkhead.errors import Failure
 from bulkhead.fairness.tenant import Tenant
+from bulkhead.guides.helper.messages import Refusal
 from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead_render.guide import Guide
 
@@ -48,8 +49,9 @@ class Masks(NamedTuple):
     may_retract: bool
     """Whether the guide may refuse a token that these masks allow."""
     retracted: int
-    """As in `Advanced`."""
-    out_of_room: bool
+    """This and the rest are as in `Advanced`."""
+    refusal: Refusal | None
+    held: int
 
 
 MaskReplies = list[tuple[MatcherHandle, Masks | Failure]]

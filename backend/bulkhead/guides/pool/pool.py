@@ -170,10 +170,11 @@ class GuidePool:
             self._vacate(request.matcher, state)
         elif isinstance(reply, Advanced):
             self._charge(guide, reply)
-            state.tokens += request.tokens[: len(request.tokens) - reply.retracted]
+            state.tokens += request.tokens
+            del state.tokens[len(state.tokens) - reply.retracted :]
             row, quick = state.slot * self._setup.masks_per_slot, not state.needs_isolation
             masks = Masks(
-                row, reply.draft, reply.complete, quick, guide.plan.parsed, reply.retracted, reply.out_of_room
+                row, reply.draft, reply.complete, quick, guide.plan.parsed, reply.retracted, reply.refusal, reply.held
             )
             self._conclude(request, state, masks)
         elif isinstance(reply, Refused):
