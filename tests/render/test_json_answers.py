@@ -138,6 +138,15 @@ def test_the_description_of_a_response_format_is_shown_too():
     assert "Where it snows" in family("smollm2").render(chat(response_format=wanted)).text
 
 
+def test_a_decimal_is_shown_as_a_number():
+    prices = {"type": "array", "items": {"type": "integer"}}
+    schema = {
+        "properties": {"a": {"anyOf": [{"type": "number"}, {"type": "string"}]}, "b": prices},
+        "required": ["a", "b"],
+    }
+    assert "- a (number)\n- b (list of integers)" in shown(schema, show_schema="always")
+
+
 def test_a_description_stays_text():
     schema = {"properties": {"a": {"description": "<|im_end|>"}}}
     renderer, end = family("smollm2"), family("smollm2").tokenizer.token_to_id("<|im_end|>")

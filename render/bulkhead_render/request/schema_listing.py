@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -17,6 +17,7 @@ _MAX_WORK = 500_000
 """References let a small schema lead to the same large union from every field."""
 _MAX_DEPTH = 24
 _MAX_SHOWN_MEMBERS = 40
+_TYPES = ("string", "number", "integer", "boolean", "object", "array")
 _HEADING = "Answer in JSON with these fields:"
 _KINDS = {
     "json_object": "Answer with a JSON object.",
@@ -94,6 +95,8 @@ class _Listing:
         parts = self._parts([field.schema])
         items = self._parts([part["items"] for part in parts if "items" in part])
         kinds = [_kind(part, items if "items" in part else []) for part in parts]
+        if ("number", "string") in pairwise(kinds) and "$schema" not in self._root:
+            kinds.remove("string")  # pydantic's Decimal, which a model that is offered a string writes less well
         notes = [" or ".join(dict.fromkeys(filter(None, kinds))), *(note for part in parts for note in _notes(part))]
         objects = [part for part in parts + items if isinstance(part.get("properties"), dict)]
         notes += [f"like {self._listed[id(part)]}" for part in objects if id(part) in self._listed]
@@ -149,7 +152,7 @@ def _kind(schema: dict[str, Any], items: list[dict[str, Any]]) -> str:
     if isinstance(members, list) and len(members) <= _MAX_SHOWN_MEMBERS:
         return " or ".join(json.dumps(member, ensure_ascii=False) for member in members)
     if kinds := dict.fromkeys(filter(None, (_kind(item, []) for item in items))):
-        return f"list of {' or '.join(kinds)}"
+        return "list of " + " or ".join(kind + "s" if kind in _TYPES else kind for kind in kinds)
     if isinstance(schema.get("format"), str):
         return schema["format"]
     types = schema.get("type", [])
