@@ -18,7 +18,9 @@ def metric(server, name):
         return sum(float(line.split()[-1]) for line in page.read().decode().splitlines() if line.startswith(name + "{"))
 
 
-def test_reloading_under_traffic_loses_no_request_and_no_metric(tmp_path):
+def test_reloading_under_traffic_loses_no_request_and_no_metric(tmp_path, monkeypatch):
+    # Freed memory is overwritten, or a use of it would often go unnoticed.
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0")
     repository = shutil.copytree(REPOSITORY, tmp_path / "models")
     flags = ["--model-control-mode=explicit", "--load-model=llm", "--load-model=llm_infer"]
     request = {"text_input": "one, two, three, four,", "sampling_parameters": {"max_tokens": 4, "temperature": 0}}
