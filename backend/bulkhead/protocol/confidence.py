@@ -28,6 +28,7 @@ class ConfidenceMeter:
         self._logprobs = logprobs
         self._text = b"".join(pieces[token] for token in token_ids)
         self._starts = [0, *accumulate(len(pieces[token]) for token in token_ids)]
+        self._letters = self._text.translate(None, _SPACE)
         self._places = [match.start() for match in _NOT_SPACE.finditer(self._text)]
 
     def of_text(self, text: str) -> dict[str, float]:
@@ -55,7 +56,7 @@ class ConfidenceMeter:
 
     def _find(self, text: str, end: int) -> int:
         """The last place of `text` before `end`, counted in bytes that are not whitespace."""
-        return self._text.translate(None, _SPACE).rfind(text.encode().translate(None, _SPACE), 0, end)
+        return self._letters.rfind(text.encode().translate(None, _SPACE), 0, end)
 
     def _probability(self, lead: int, start: int, end: int, is_number: bool) -> float:
         """The value is at `start`, and its gap at `lead`. A number is settled only by the token after it."""

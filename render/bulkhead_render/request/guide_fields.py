@@ -81,7 +81,8 @@ def request_guide(body: Mapping[str, Any]) -> tuple[Guide | None, GuideOptions]:
         guides["format"] = _guide("json_object" if body["format"] == "json" else "json", body["format"], "format")
     if body.get("response_format") is not None and (guide := _response_format(body["response_format"])):
         guides["response_format"] = guide
-    return _only_guide(guides, _guide_options(given)), _guide_options(given)
+    guide_options = _guide_options(given)
+    return _only_guide(guides, guide_options), guide_options
 
 
 def guide_source(value: Any, name: str) -> str:

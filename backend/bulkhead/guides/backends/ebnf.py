@@ -31,7 +31,7 @@ from bulkhead.guides.ir.expressions import (
     Text,
     Words,
     alt,
-    repeat,
+    map_parts,
     seq,
     walk,
 )
@@ -93,13 +93,7 @@ def _widened(expr: Expr) -> Expr:
             return _widened(next((item for item in items if not isinstance(item, Not)), ANY_TEXT))
         case Not():
             return ANY_TEXT
-        case Seq(items):
-            return seq(*map(_widened, items))
-        case Alt(items):
-            return alt(*map(_widened, items))
-        case Repeat(item, low, high):
-            return repeat(_widened(item), low, high)
-    return expr
+    return map_parts(expr, _widened)
 
 
 def _trie(texts: list[str]) -> Expr:

@@ -23,6 +23,7 @@ from bulkhead.guides.ir.expressions import (
     alt,
     chars,
     every,
+    map_parts,
     negate,
     ranges_of,
     repeat,
@@ -69,16 +70,10 @@ def spelt(expr: Expr) -> Expr:
             escaped = [chr(code) for low, high in without(ranges, RAW.ranges) for code in range(low, high + 1)]
             escapes = words(dumps(character)[2:-1] for character in escaped)
             return alt(chars(without(ranges, _ESCAPED)), seq(BACKSLASH, escapes))
-        case Seq(items):
-            return seq(*map(spelt, items))
-        case Alt(items):
-            return alt(*map(spelt, items))
-        case And(items):
-            return every(*map(spelt, items))
         case Not(item):
             return every(spelt(ANY_TEXT), negate(spelt(item)))
-        case Repeat(item, low, high):
-            return repeat(spelt(item), low, high)
+        case Seq() | Alt() | And() | Repeat():
+            return map_parts(expr, spelt)
     raise TypeError(f"{type(expr).__name__} is not a regular expression")
 
 
