@@ -23,6 +23,8 @@ from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine
 from bulkhead.model.cuda import runners
 from bulkhead.model.cuda.device import Device
+from bulkhead.model.inspection.support import inspect
+from bulkhead.model.loading import build_runner
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.protocol.sampling_params import SamplingParams
@@ -149,9 +151,11 @@ def measure_transformers(model: Any, options: argparse.Namespace) -> list[dict[i
 def measure_engine(model: Any, device: Device, options: argparse.Namespace) -> list[dict[int, float]]:
     """Plain, then guided."""
     cache_tokens = None if device.is_gpu else 1024
-    settings = Settings(model="random", proposers=(), max_num_seqs=max(options.streams), kv_cache_tokens=cache_tokens)
+    sizes = {"max_num_seqs": max(options.streams), "kv_cache_tokens": cache_tokens}
+    settings = Settings(model="random", proposers=(), dtype=str(model.dtype).removeprefix("torch."), **sizes)
     tokenizer = synthetic_tokenizer(model.config.vocab_size)
-    engine = Engine(settings, runners.build(model, settings, device.where), tokenizer, (EOS,))
+    runner = build_runner(model, runners.Builder(settings, inspect("random", model.config), device.where))
+    engine = Engine(settings, runner, tokenizer, (EOS,))
     gc.collect()
     gc.freeze()  # as the server does
     try:

@@ -4,11 +4,12 @@ import json
 import os
 import socket
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bulkhead_render.child import PythonChild
+from bulkhead_render.context import context_length
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Checkpoint:
     model_type: str | None
     multimodal: bool
     context_length: int | None
+    generation_config: dict[str, Any] = field(default_factory=dict)
 
 
 def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
@@ -91,5 +93,6 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         eos_ids=[token for token in eos_ids if token is not None],
         model_type=config.get("model_type"),
         multimodal=multimodal,
-        context_length=text_config.get("max_position_embeddings") or text_config.get("n_positions"),
+        context_length=context_length(text_config),
+        generation_config=generation,
     )

@@ -42,6 +42,7 @@ class Renderer:
         self.options = options
         self.tokenizer = Tokenizer.from_str(checkpoint.tokenizer_json)
         self._context_length = checkpoint.context_length
+        self.generation_config = checkpoint.generation_config
         self._profile = (
             PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
         )

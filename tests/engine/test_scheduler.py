@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from bulkhead.engine.blocks import BlockPool
 from bulkhead.engine.sequence import MaskState
+from bulkhead.model.runner import RopeScaling, blocks_needed
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from support.scheduling import World
 
@@ -17,6 +18,7 @@ events = st.one_of(
     st.tuples(st.just("add"), prompts, st.integers(1, 20), tenants, st.integers(0, 1), st.sampled_from([b"", b"salt"])),
     st.tuples(st.sampled_from(["cancel", "LATE", "STALLED", "READY", "preempt"]), st.integers(0, 9)),
     st.tuples(st.just("draft"), st.integers(0, 9), st.lists(st.integers(0, 1), max_size=20)),
+    st.tuples(st.just("retract"), st.integers(0, 9), st.sampled_from([1, 1, 2, 18])),
     st.tuples(st.just("step"), st.integers(1, 6)),
 )
 worlds = st.builds(
@@ -27,6 +29,15 @@ worlds = st.builds(
     st.booleans(),
     st.sampled_from([0, 5]),
     st.sampled_from([20, 1000]),
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "windows": st.sampled_from([(5,), (None, 16), (17, None, 17), (3, 30)]),
+            "recurrent": st.booleans(),
+            "snapshots": st.integers(1, 4),
+            "rope_scaling": st.builds(RopeScaling, st.sampled_from(["longrope", "dynamic"]), st.just(35)),
+        },
+    ),
 )
 
 
@@ -45,12 +56,14 @@ def test_any_history_reads_only_its_own_prefix_finishes_and_leaks_nothing(world,
                 world.end(sequence)
             elif kind == "draft":
                 sequence.draft = details[1]
-            elif kind == "preempt" and sequence.blocks:
+            elif kind == "retract":
+                world.retract(sequence, details[1])
+            elif kind == "preempt" and sequence.is_running:
                 world.scheduler.preempt(sequence)
             elif kind != "preempt":
                 sequence.mask_state = MaskState[kind]
     world.drain()
-    assert world.scheduler.pool.free == world.scheduler.pool.size
+    assert world.pool.free == world.pool.size
 
 
 @settings(max_examples=40)
@@ -58,7 +71,7 @@ def test_any_history_reads_only_its_own_prefix_finishes_and_leaks_nothing(world,
 def test_a_sequence_that_needs_the_whole_cache_is_not_starved_by_later_ones(world, earlier, prompt, tenant):
     for _ in range(earlier):
         world.add(prompt, 10, tenant)
-    large = world.add([2] * (world.scheduler.pool.size * BLOCK_SIZE - 8), 8, ("a", "x"))
+    large = world.add([2] * (world.pool.size // len(world.capacity.windows) * BLOCK_SIZE - 8), 8, ("a", "x"))
     for _ in range(3000):
         if large not in world.goals:
             return
@@ -90,6 +103,51 @@ def test_another_salt_shares_not_one_token():
         sequence = world.add([7] * 40, 9, salt=salt)
         world.drain()
         assert sequence.cached == cached
+
+
+def test_a_sliding_window_holds_only_its_own_blocks():
+    world = World(40, 4, budget=32, model={"windows": (None, 32, 32, 32)})
+    sequence, most = world.add([4] * 2000, 200), 0
+    while sequence in world.goals:
+        world.step()
+        most = max(most, sequence.blocks_held)
+    assert most == blocks_needed(2200, world.capacity.windows, 32) == 138 + 3 * 5
+    assert world.computed == 2199
+
+
+def test_a_prefix_is_reused_as_far_as_the_windows_before_it_are_left():
+    world = World(16, 4, budget=32, model={"windows": (None, 32)})
+    for prompt, cached in (([7] * 400, 0), ([7] * 400, 399), ([7] * 100 + [8], 0), ([7] * 100 + [9], 96)):
+        sequence = world.add(prompt, 1)
+        world.drain()
+        assert sequence.cached == cached
+
+
+def test_a_recurrent_model_reuses_a_whole_prompt_at_once_and_a_shared_start_from_the_third_time():
+    world = World(64, 8, budget=512, model={"recurrent": True, "snapshots": 8})
+    for ending, cached in (([1] * 40, 0), ([1] * 50, 96), ([2] * 40, 0), ([3] * 40, 64)):
+        sequence = world.add([7] * 64 + ending, 1)
+        world.drain()
+        assert sequence.cached == cached
+
+
+def test_recurrent_prompts_that_arrive_together_compute_their_prefix_twice_at_most():
+    world = World(256, 8, budget=48, model={"recurrent": True, "snapshots": 8})
+    for index in range(8):
+        world.add([7] * 160 + [index] * 20, 1)
+    world.drain()
+    assert world.computed == 2 * 160 + 8 * 20
+
+
+@pytest.mark.parametrize("model", [{}, {"recurrent": True}, {"windows": (16,)}], ids=str)
+def test_taking_back_one_token_costs_one(model):
+    world = World(64, 8, budget=512, model=model)
+    sequence = world.add([7] * 40, 60)
+    for _ in range(40):
+        world.step()
+        world.step()
+        world.retract(sequence, 1)
+    assert not world.scheduler.preemptions
 
 
 def test_a_long_prompt_does_not_freeze_a_stream():

@@ -8,7 +8,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bulkhead.model.cuda.kernels import attention, layers, sampling
+from bulkhead.model.cuda.kernels import attention, experts, layers, sampling
+from bulkhead.model.linear import Linear
 
 
 def launch_all():
@@ -22,11 +23,15 @@ def launch_all():
         return SimpleNamespace(tiles=ints, tables=ints, slots=ints, positions=ints, tile_rows=tile_rows, splits=splits)
 
     cache, norm = halves(2, 16, 8, 128), halves(128)
-    plain = SimpleNamespace(scale=0.1, window=None, soft_cap=None, sinks=None)
-    rich = SimpleNamespace(scale=0.1, window=4096, soft_cap=50, sinks=halves(16))
+    plain = SimpleNamespace(scale=0.1, window=None, chunk=None, soft_cap=None, sinks=None)
+    rich = SimpleNamespace(scale=0.1, window=4096, chunk=None, soft_cap=50, sinks=halves(16))
     attention.store(halves(1, 8, 128), halves(1, 8, 128), cache, step(16, 1))
     attention.attend(halves(1, 32, 128), cache, step(16, 32), plain)
     attention.attend(halves(1, 16, 256), halves(2, 16, 8, 256), step(64, 1), rich)
+    chunked = SimpleNamespace(scale=0.1, window=None, chunk=8192, soft_cap=None, sinks=None)
+    attention.attend(halves(1, 32, 128), cache, step(64, 1), chunked)
+    for rows in (8, 512):
+        experts.grouped_linear(Linear(halves(15, 1536, 2048), halves(15, 1536)), halves(rows, 2048), ints)
     layers.add_and_norm(halves(1, 4096), halves(1, 4096), halves(4096), 1e-5)
     normed = SimpleNamespace(query_norm=norm, key_norm=norm)
     layers.rotate_and_store(halves(1, 48 * 128), cache, step(16, 1), floats, normed, 1e-5)

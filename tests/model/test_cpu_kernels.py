@@ -6,12 +6,15 @@ import torch
 
 from bulkhead.config.settings import Settings
 from bulkhead.model import sampling
-from bulkhead.model.attention import IMPLEMENTATION, TorchCache, Variant
+from bulkhead.model.architecture import AttentionLayer
+from bulkhead.model.attention import TorchCache, Variant
 from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Batch, SampleRows, Span
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import operations, runners
 from bulkhead.model.cpu.library import libraries
+from bulkhead.model.inspection.support import inspect
+from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear
+from bulkhead.model.loading import build_runner
 from support.models import VOCABULARY, tiny_model
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -61,12 +64,34 @@ def test_linear(library, dtype, rows, depth, columns):
 
 
 @DTYPES
+@pytest.mark.parametrize("counts", [[1, 0, 0, 1], [0, 40, 3, 0], [200, 1, 7, 30]])
+def test_grouped_linear(library, dtype, counts):
+    weight, bias, inputs = torch.randn(4, 70, 50).to(dtype), torch.randn(4, 70), torch.randn(sum(counts), 50).to(dtype)
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, bias))
+    expected = [rows.float() @ weight[group].float().T + bias[group] for group, rows in enumerate(inputs.split(counts))]
+    starts = torch.tensor([0, *counts]).cumsum(0, dtype=torch.int32)
+    torch.testing.assert_close(linear(inputs.float(), starts), torch.cat(expected), atol=1e-3, rtol=1e-4)
+
+
+@DTYPES
+def test_a_packed_matrix_serves_as_an_embedding(library, dtype):
+    weight, indices = torch.randn(70, 50).to(dtype), torch.tensor([[69, 0, 33]])
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight))
+    assert torch.equal(linear.rows(indices), weight[indices].float())
+    with pytest.raises(IndexError):
+        linear.rows(indices + 1)
+
+
+@DTYPES
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 80), (32, 1, 16)])
-@pytest.mark.parametrize("options", [{}, {"window": 21}, {"soft_cap": 1.5}, {"sinks": True, "window": 5}])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 21}, {"chunk": 12}, {"soft_cap": 1.5}, {"sinks": True, "window": 5}]
+)
 def test_attention_over_ragged_batches_with_a_shared_prefix(library, dtype, heads, kv_heads, size, options):
     variant = Variant(size**-0.5, **options | ({"sinks": torch.randn(heads)} if "sinks" in options else {}))
-    native = operations.NativeCache(library, ModelDimensions(1, 1, 1, heads, kv_heads, size, 1), 12, dtype)
-    reference = TorchCache(1, 12, kv_heads, size, torch.float32, torch.device("cpu"))
+    layout = CacheLayout.of([AttentionLayer(heads, kv_heads, size), AttentionLayer(4, 4, 64)])
+    native = operations.NativeCache(library, layout, 12, dtype)
+    reference = TorchCache(layout, 12, torch.float32, torch.device("cpu"))
     tables = [[3, 1, 5, 7], [3, 1, 0], [9, 2], [3, 1, 4]]
     poison = Batch.of([Span([0] * 192, 0, range(12), 0)])
     native.begin(poison)
@@ -94,8 +119,8 @@ def test_fused_forward_with_dense_and_sparse_masks(library, dtype, family):
         model = tiny_model(family)
         for weight in model.parameters():
             weight.data = weight.data.to(dtype).to(dtype if kernels == "auto" else torch.float32)
-        model.set_attn_implementation(IMPLEMENTATION)
-        runner = runners.build(model.requires_grad_(False), Settings(model="tiny", kernels=kernels), library)
+        settings = Settings(model="tiny", kernels=kernels, dtype=str(model.dtype).removeprefix("torch."))
+        runner = build_runner(model, runners.Builder(settings, inspect("tiny", model.config), library))
         future = runner.submit(batch)
         results.append(future.result(rows))
     assert all(allowed[row, token] for row, token in enumerate(results[0].tokens))

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from bulkhead.config.settings import Settings
-from bulkhead.model.attention import IMPLEMENTATION
 from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.cuda import runners
+from bulkhead.model.inspection.support import inspect
+from bulkhead.model.loading import build_runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from support.models import tiny_model
 
@@ -31,8 +32,12 @@ def small_settings(**options):
 
 
 def build(model, **options):
-    model.set_attn_implementation(IMPLEMENTATION)
-    return runners.build(model, small_settings(**options), WHERE)
+    return build_runner(model, builder(model, **options))
+
+
+def builder(model, **options):
+    settings = small_settings(dtype=str(model.dtype).removeprefix("torch."), **options)
+    return runners.Builder(settings, inspect("tiny", model.config), WHERE)
 
 
 def scattered_blocks(lengths, blocks):
@@ -59,14 +64,22 @@ def sample_rows(count, adjustments=None, masks=None, **columns):
 
 def decode(runner, prompts, count):
     """Greedy tokens and their logprobs. The first step samples nothing, and the second mixes chunks of all sizes."""
-    tables = scattered_blocks([len(prompt) + count for prompt in prompts], runner.capacity.blocks)
-    half = len(prompts[0]) // 2
-    runner.submit(Batch.of([Span(prompts[0][:half], 0, tables[0], 0)]))
-    sequences, done = [list(prompt) for prompt in prompts], [half] + [0] * (len(prompts) - 1)
+    groups = len(runner.capacity.windows)
+    tables = scattered_blocks(
+        [len(prompt) + count for prompt in prompts for _ in range(groups)], runner.capacity.blocks
+    )
+    sequences, states = [list(prompt) for prompt in prompts], [{} for _ in prompts]
+
+    def span(index, start, end, sampled):
+        first, *others = tables[index * groups : (index + 1) * groups]
+        states[index][end] = {}
+        return Span(sequences[index][start:end], start, first, sampled, others, states[index])
+
+    done = [len(prompts[0]) // 2] + [0] * (len(prompts) - 1)
+    runner.submit(Batch.of([span(0, 0, done[0], 0)]))
     logprobs = []
     for _ in range(count):
-        parts = zip(sequences, done, tables, strict=True)
-        future = runner.submit(Batch.of([Span(tokens[start:], start, table, 1) for tokens, start, table in parts]))
+        future = runner.submit(Batch.of([span(i, done[i], len(tokens), 1) for i, tokens in enumerate(sequences)]))
         done = [len(tokens) for tokens in sequences]
         sampled = future.result(sample_rows(len(prompts), logprobs=0))
         logprobs += [report.logprob for report in sampled.logprobs.values()]

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from support.architectures import shrunk
+
 VOCABULARY = 49152  # SmolLM2's, so that tiny models can use its tokenizer
 
 _COMMON = {
@@ -42,6 +44,9 @@ FAMILIES = {
 
 
 def tiny_config(family, **changes):
+    """`FAMILIES` have their rarer options switched on. Any other model type has its defaults."""
+    if family not in FAMILIES:
+        return shrunk(family, changes.pop("vocab_size", VOCABULARY), **changes)
     options = _COMMON | FAMILIES[family] | changes
     if "gemma" in family:  # it scales its embeddings up, so a tied head would only ever repeat the last token
         options["tie_word_embeddings"] = False
@@ -60,17 +65,16 @@ def tiny_model(family, seed=0, **changes):
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
     for name, weight in model.named_parameters():
-        weight.data.normal_(0, 0.15)
-        if "gemma" not in family and name.endswith("weight") and weight.ndim == 1:  # a norm's
-            weight.data += 1
+        is_scale = name.endswith("weight") and weight.ndim == 1 and bool((weight == 1).all())  # Gemma's start at 0
+        weight.data.normal_(float(is_scale), 0.15)
     return model.float().eval()
 
 
 @torch.inference_mode()
-def generate(model, prompt, count):
+def generate(model, prompt, count, **options):
     """transformers' greedy continuation, through any EOS."""
     ids = torch.tensor([prompt])
-    options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": model.config.get_text_config().vocab_size}
+    options |= {"do_sample": False, "max_new_tokens": count, "eos_token_id": model.config.get_text_config().vocab_size}
     return model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)[
         0, len(prompt) :
     ].tolist()

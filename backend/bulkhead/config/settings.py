@@ -59,6 +59,9 @@ class Settings(BaseModel):
     enable_prefix_caching: bool = True
     step_timeout_seconds: float | None = Field(None, ge=1, le=86400)
 
+    generation_config: Literal["none", "auto"] = "none"
+    override_generation_config: dict[str, Any] = {}
+
     proposers: tuple[Literal["forced", "ngram"], ...] = ("forced", "ngram")
     draft_model: str | None = None
     max_draft_tokens: int = Field(16, ge=0, le=64)
@@ -81,7 +84,7 @@ class Settings(BaseModel):
     def _one_or_many(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
 
-    @field_validator("structured_outputs", mode="before")
+    @field_validator("structured_outputs", "override_generation_config", mode="before")
     @classmethod
     def _object_or_text(cls, value: object) -> object:
         value = json.loads(value) if isinstance(value, str) else value

@@ -40,8 +40,6 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "runner": (("auto", "generate"), "only text generation is served"),
     "convert": (("auto", "none"), "only text generation is served"),
     "scheduling_policy": (("fcfs", "priority"), "a tenant's requests are served by priority, and then by arrival"),
-    "generation_config": (("auto", "vllm"), "sampling settings come from the request"),
-    "override_generation_config": (_OFF, "sampling settings come from the request"),
     "logits_processors": ((*_OFF, []), "logits processors are not supported"),
     "disable_sliding_window": (_OFF, "change the model's config.json instead"),
     "hf_overrides": (_OFF, "change the model's config.json instead"),
@@ -68,6 +66,10 @@ def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     for key, other in _SAME_AS.items():
         if key in values and (value := values.pop(key)) != values.get(other):
             raise ValueError(f"{key} is {shown(value)}: it must equal {other}, whose own tokenizer is always used")
+    if values.get("generation_config") == "vllm":
+        values["generation_config"] = "none"
+    if values.get("override_generation_config", {}) in _OFF:
+        values.pop("override_generation_config", None)
     if values.get("max_model_len") in (-1, "auto"):
         del values["max_model_len"]
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 class BlockContent(NamedTuple):
     """What a full block stands for."""
 
+    group: int
+    """Of layers."""
     digest: bytes
     parent: bytes
     """The hash of the block before it; for the first, the prompt's salt."""
@@ -22,26 +24,20 @@ class BlockPool:
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._by_hash: dict[bytes, int] = {}
-        self._by_start: dict[tuple[bytes, int], int] = {}  # the newest after each prefix and first token
+        self._by_hash: dict[tuple[int, bytes], int] = {}
+        self._by_start: dict[tuple[int, bytes, int], int] = {}  # the newest after each prefix and first token
         self._contents: dict[int, BlockContent] = {}
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
-        found = []
-        for digest in hashes:
-            if digest not in self._by_hash:
-                break
-            found.append(self._by_hash[digest])
-        return found
+    def find(self, group: int, digest: bytes) -> int | None:
+        return self._by_hash.get((group, digest))
 
-    def find_similar(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, int]:
+    def find_similar(self, group: int, parent: bytes, tokens: Sequence[int]) -> tuple[int, int]:
         """A block after `parent` that starts like `tokens`, and for how many of them, which may be none."""
-        if not tokens or (block := self._by_start.get((parent, tokens[0]))) is None:
+        if not tokens or (block := self._by_start.get((group, parent, tokens[0]))) is None:
             return 0, 0
         same = [ours == theirs for ours, theirs in zip(tokens, self._contents[block].tokens, strict=False)]
         return block, [*same, False].index(False)
@@ -75,15 +71,15 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, block: int, content: BlockContent) -> None:
-        if content.digest not in self._by_hash:
-            self._by_hash[content.digest] = self._by_start[content.parent, content.tokens[0]] = block
+        if (key := (content.group, content.digest)) not in self._by_hash:
+            self._by_hash[key] = self._by_start[content.group, content.parent, content.tokens[0]] = block
             self._contents[block] = content
 
     def forget(self, block: int) -> None:
         """Let no later sequence find this block."""
         if content := self._contents.pop(block, None):
-            del self._by_hash[content.digest]
-            if self._by_start.get(start := (content.parent, content.tokens[0])) == block:
+            del self._by_hash[content.group, content.digest]
+            if self._by_start.get(start := (content.group, content.parent, content.tokens[0])) == block:
                 del self._by_start[start]
 
     def _new_block(self) -> int:

@@ -19,7 +19,7 @@ from bulkhead.engine.drafts import Drafter
 from bulkhead.engine.generation import Generation, GenerationSetup
 from bulkhead.engine.masks import STALL_SECONDS, MaskTracker
 from bulkhead.engine.requests import RequestTracker
-from bulkhead.engine.scheduler import Scheduler, SchedulerConfig
+from bulkhead.engine.scheduler import Scheduler
 from bulkhead.engine.sequence import MaskState
 from bulkhead.engine.step import StepExecutor
 from bulkhead.engine.watchdog import Watchdog
@@ -90,9 +90,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
         self._drafter = drafter = Drafter(settings, capacity, draft_runner)
-        caching, attention_tokens = settings.enable_prefix_caching, capacity.attention_tokens
-        config = SchedulerConfig(capacity.blocks, capacity.sequences, caching, drafter.lookahead, attention_tokens)
-        self._scheduler: Scheduler[Generation] = Scheduler(config)
+        self._scheduler: Scheduler[Generation] = Scheduler(capacity, settings.enable_prefix_caching, drafter.lookahead)
         self._masks = masks = MaskTracker(self.guides, overlap=capacity.asynchronous)
         self._requests = requests = RequestTracker(self._scheduler, drafter, masks, self._admission.emit)
         self._executor = StepExecutor(runner, self._scheduler, drafter, masks, requests, self._await_masks_in_step)
@@ -131,8 +129,8 @@ class Engine:
         return Stats(
             waiting=scheduler.num_waiting,
             running=len(scheduler.running),
-            blocks_used=scheduler.pool.size - scheduler.pool.free,
-            blocks=scheduler.pool.size,
+            blocks_used=scheduler.cache.pool.size - scheduler.cache.pool.free,
+            blocks=scheduler.cache.pool.size,
             matchers=self.guides.matchers,
             preemptions=scheduler.preemptions,
             prompt_tokens=requests.prompt_tokens,

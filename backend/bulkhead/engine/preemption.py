@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as Items
 from typing import TypeVar
 
-from bulkhead.engine.sequence import EXPECTED_TOKENS, MaskState, Sequence
+from bulkhead.engine.sequence import MaskState, Sequence
 from bulkhead.fairness.tenant import Tenant, find_excess, largest_holder
-from bulkhead.protocol.prompt import BLOCK_SIZE
 
 S = TypeVar("S", bound=Sequence)
 
@@ -27,16 +26,15 @@ def for_place(claimant: S, running: Items[S], candidates: Items[S]) -> S | None:
     return _least_urgent(_of(excess.tenant, candidates)) if excess else None
 
 
-def for_blocks(claimant: S, running: Items[S], candidates: Items[S]) -> S | None:
-    """As `for_place`, with the claimant at the size that it is expected to reach."""
+def for_blocks(claimant: S, need: int, running: Items[S], candidates: Items[S]) -> S | None:
+    """As `for_place`, with the claimant at the `need` blocks that it is expected to reach."""
     if stalled := _stalled(candidates):
         return stalled
-    need = -(-(len(claimant.tokens) + min(claimant.room, EXPECTED_TOKENS)) // BLOCK_SIZE)
     if not (excess := find_excess(_blocks_held(running), claimant.tenant, need)):
         return None
     # Its tenant must keep as much, or have held twice as much. Otherwise the two would preempt each other in turn.
     surplus = excess.held - excess.claimed
-    return _least_urgent(s for s in _of(excess.tenant, candidates) if surplus >= min(len(s.blocks), excess.claimed))
+    return _least_urgent(s for s in _of(excess.tenant, candidates) if surplus >= min(s.blocks_held, excess.claimed))
 
 
 def for_short(claimant: S, peers: Iterable[S], needs_blocks: bool) -> S | None:
@@ -66,5 +64,5 @@ def _blocks_held(sequences: Iterable[Sequence]) -> Counter[Tenant]:
     """A shared block counts for each sequence that holds it."""
     held: Counter[Tenant] = Counter()
     for sequence in sequences:
-        held[sequence.tenant] += len(sequence.blocks)
+        held[sequence.tenant] += sequence.blocks_held
     return held

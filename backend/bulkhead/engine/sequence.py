@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from bulkhead.fairness.tenant import Tenant
+from bulkhead.model.batch import RecurrentState
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
 
 EXPECTED_TOKENS = 256
@@ -25,6 +26,19 @@ class MaskState(Enum):
     """It has been late for long, and is preempted as soon as another sequence needs the room."""
 
 
+@dataclass
+class BlockTable:
+    """A sequence's blocks in one group of layers, by position."""
+
+    blocks: list[int]
+    first: int = 0
+    """Those before this one lie behind a sliding window, and are no longer held."""
+
+    @property
+    def held(self) -> list[int]:
+        return self.blocks[self.first :]
+
+
 @dataclass(eq=False)
 class Sequence:
     prompt: TokenPrompt
@@ -41,21 +55,41 @@ class Sequence:
         self.tokens = list(self.prompt.token_ids)
         """The prompt and the output so far. Drafts are not in it, so they never reach the prefix cache."""
         self.request_size = len(self.tokens) + self.samples * min(self.max_tokens, EXPECTED_TOKENS)
+        self.rope_length = 0
+        """As in `RopeScaling.length_of`."""
         self.computed = 0
         """How many of `tokens` are in the cache. This one counter covers prefill, decode and recomputation."""
         self.draft: list[int] = []
         self.mask_state = MaskState.READY
-        self.blocks: list[int] = []
+        self.tables: list[BlockTable] = []
+        """One for each group of layers, while it runs."""
+        self.states: dict[int, RecurrentState] = {}
+        """By position: those from before and after its last step."""
+        self.snapshot_positions: tuple[int, ...] = ()
+        """Where the prefix cache is to keep its state."""
         self.cached: int | None = None
         """How many tokens the prefix cache spared it on its first admission."""
         self.reused_blocks = 0
-        """How many of `blocks` came from the prefix cache."""
+        """How many of each table's blocks came from the prefix cache."""
         self.arrival = 0
         self.last_step = 0
         self.overtook = False
         """Whether it was admitted out of turn, for being short."""
         self.setbacks = 0
         """How often others got the blocks that it needed."""
+
+    @property
+    def salt(self) -> bytes:
+        """Stands before the first of `hashes`."""
+        return self.prompt.salt + self.rope_length.to_bytes(4) if self.rope_length else self.prompt.salt
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.tables)
+
+    @property
+    def blocks_held(self) -> int:
+        return sum(len(table.blocks) - table.first for table in self.tables)
 
     @property
     def pending(self) -> int:

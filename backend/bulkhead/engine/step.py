@@ -49,7 +49,7 @@ class StepExecutor:
         plan = self._scheduler.schedule(self._budget)
         if not plan:
             return False
-        for source, target in self._scheduler.copies:  # once: a retry could find the source overwritten
+        for source, target in self._scheduler.cache.copies:  # once: a retry could find the source overwritten
             self._runner.copy_block(source, target)
             self._drafter.copy_block(source, target)
         for generation in self._run(plan):
@@ -63,7 +63,7 @@ class StepExecutor:
             span = span._replace(tokens=span.tokens[:-drafted], sampled=1)
         if not generation.done:
             for failure in self._run({generation: span}).values():
-                self._scheduler.distrust(generation)
+                self._scheduler.cache.distrust(generation)
                 self._requests.fail(generation.request, failure)
 
     def _run(self, plan: StepPlan[Generation]) -> Failures:
@@ -107,7 +107,7 @@ class StepExecutor:
             if generation.done:
                 continue
             if not rows:
-                self._scheduler.advance(generation, span.start + len(span.tokens))
+                self._scheduler.cache.advance(generation, span.start + len(span.tokens))
             elif generation.mask_state is not MaskState.READY:
                 continue  # its mask is late, so the unmasked token is dropped
             elif sampled.tokens[rows[0]] < 0:
@@ -115,7 +115,7 @@ class StepExecutor:
                 continue
             else:
                 chosen[generation] = self._verify(generation, sampled, rows)
-                self._scheduler.advance(generation, len(generation.tokens) - 1)
+                self._scheduler.cache.advance(generation, len(generation.tokens) - 1)
                 self._drafter.score(generation, span, chosen[generation][0])
             ran[generation] = span
 

@@ -17,7 +17,7 @@ class Admit(Protocol[S]):
     def __call__(self, sequence: S, overtaking: bool, underway: set[bytes]) -> list[S] | None:
         """Start a waiting sequence, and return those that it preempted; or return None, if there is no room for it.
 
-        If its next block is `underway` in this step, it is left waiting, so that it can share that block.
+        If a block that it needs is `underway` in this step, it is left waiting, so that it can share that block.
         """
 
 
@@ -118,12 +118,12 @@ class TokenBudget(Generic[S]):
         for sequence in prompts:
             if spent >= allowance:
                 break
-            if not sequence.blocks and has_room:
+            if not sequence.is_running and has_room:
                 preempted = self._admit(sequence, overtaking, self._underway)
                 has_room = preempted is not None
                 for victim in preempted or ():
                     self._granted.pop(victim, None)
-            if sequence.blocks:
+            if sequence.is_running:
                 spent += self._grant(sequence, sequence.pending + len(sequence.draft), allowance - spent)
                 if digest := sequence.next_hash(sequence.computed):
                     self._underway.add(digest)

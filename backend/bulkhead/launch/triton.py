@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
-from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
+from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
 from bulkhead.launch.stub_health import keep_health_flag_set
 from bulkhead_render.child import Child
@@ -179,5 +179,7 @@ class Triton:
                 continue
             if (early := self._early_lines) is None:
                 sys.stderr.write(line)
+            elif LOAD_PROGRESS_PREFIX in line:
+                print(line[line.index(LOAD_PROGRESS_PREFIX) :], end="", flush=True)
             else:
                 early.append(line)

@@ -1,8 +1,8 @@
 """The values that pass between the engine and a model. Plain arrays, so that the engine needs no torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ NOTHING_ALLOWED = -2
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
+RecurrentState = dict[str, Any]
+"""What the recurrent layers know of a sequence at one position. The runner fills it, and it never changes after."""
+
 
 class Span(NamedTuple):
     """One sequence's share of a batch."""
@@ -28,6 +31,12 @@ class Span(NamedTuple):
     blocks: Sequence[int]
     sampled: int
     """How many of the last tokens need logits."""
+    other_blocks: Sequence[Sequence[int]] = ()
+    """The block tables of the layer groups after the first."""
+    states: Mapping[int, RecurrentState] = {}
+    """By position. The one at `start` is read, and the later ones are filled."""
+    rope_length: int = 0
+    """RoPE that follows a sequence's length takes it to be at least this."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Batch:
     starts: Ints  # [sequences + 1]: where each sequence's tokens begin
     block_tables: Ints  # [sequences, most blocks], padded with 0
     sampled: Ints  # [rows]: the tokens that need logits
+    spans: Sequence[Span]
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Batch":
@@ -49,19 +59,37 @@ class Batch:
         sequences = np.repeat(np.arange(len(spans), dtype=np.int32), lengths)
         offsets = np.array([span.start for span in spans], dtype=np.int32) - starts[:-1]
         positions = np.arange(starts[-1], dtype=np.int32) + offsets[sequences]
-        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), dtype=np.int32)
-        for table, span in zip(tables, spans, strict=True):
-            table[: len(span.blocks)] = span.blocks
+        tables = _stacked([span.blocks for span in spans])
         ends = zip(spans, starts[1:].tolist(), strict=True)
         return cls(
             tokens=np.array([token for span in spans for token in span.tokens], dtype=np.int32),
             positions=positions,
-            slots=tables[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+            slots=_slots(tables, sequences, positions),
             sequences=sequences,
             starts=starts,
             block_tables=tables,
             sampled=np.array([row for span, end in ends for row in range(end - span.sampled, end)], dtype=np.int32),
+            spans=spans,
         )
+
+    def by_group(self) -> list["Batch"]:
+        """This batch with the block tables of each layer group."""
+        others = map(_stacked, zip(*(span.other_blocks for span in self.spans), strict=True))
+        return [self] + [
+            replace(self, block_tables=tables, slots=_slots(tables, self.sequences, self.positions))
+            for tables in others
+        ]
+
+
+def _stacked(tables: Sequence[Sequence[int]]) -> Ints:
+    stacked = np.zeros((len(tables), max(map(len, tables))), dtype=np.int32)
+    for row, table in zip(stacked, tables, strict=True):
+        row[: len(table)] = table
+    return stacked
+
+
+def _slots(tables: Ints, sequences: Ints, positions: Ints) -> Ints:
+    return tables[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """A linear layer's weights, in the format in which they are stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import torch
 from torch.nn import functional
+
+GroupedLinear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Takes [rows, in] and int32 [groups + 1]: the rows from starts[g] to starts[g + 1] go through the matrix of group g."""
 
 
 class WeightFormat(IntEnum):
@@ -22,7 +26,7 @@ class WeightFormat(IntEnum):
 
 @dataclass(frozen=True)
 class Linear:
-    weight: torch.Tensor  # [out, in]
+    weight: torch.Tensor  # [out, in], or [groups, out, in]
     bias: torch.Tensor | None = None
 
     @classmethod
@@ -38,3 +42,14 @@ class Linear:
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """Through PyTorch's operators, on any device."""
         return functional.linear(inputs, self.weight, self.bias)
+
+
+def placeholder(like: torch.Tensor, value: float = torch.nan, device: str | None = None) -> torch.Tensor:
+    """A tensor of that shape and dtype which takes no memory."""
+    return torch.full((1,), value, dtype=like.dtype, device=device or like.device).expand(like.shape)
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    return tensor.ndim > 1 and not any(
+        stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
+    )

@@ -1,13 +1,16 @@
 """The weights of a Llama-shaped decoder, with projections fused, for the runners that have their own layers."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from bulkhead.model.architecture import Architecture, AttentionLayer
 from bulkhead.model.attention import Variant
-from bulkhead.model.linear import Linear
+from bulkhead.model.layout import CacheLayout
+from bulkhead.model.linear import Linear, placeholder
+
+_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Layer:
     qkv: Linear
     query_norm: torch.Tensor | None
     key_norm: torch.Tensor | None
+    rotates: bool
     variant: Variant
     output: Linear
     mlp_norm: torch.Tensor
@@ -23,29 +27,32 @@ class Layer:
     down: Linear
 
 
-def is_llama_shaped(config: Any) -> bool:
-    return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"
+def is_llama_shaped(architecture: Architecture, layout: CacheLayout) -> bool:
+    config = architecture.config
+    if config.model_type not in _FAMILIES or config.hidden_act != "silu" or architecture.rope_scaling:
+        return False
+    return len(layout.windows) == 1 and architecture.attention[0].head_size == layout.layers[0].shape.head_size
 
 
-def take_layers(model: Any) -> Iterator[Layer]:
-    """Removes each layer from `model` as it goes, so that the weights are never held twice."""
-    layers = model.model.layers
-    while len(layers):
-        layer = layers.pop(0)
-        attention, mlp = layer.self_attn, layer.mlp
-        # Qwen decides the window for each layer; Mistral's is in the config; Llama ignores one there.
-        shared_window = model.config.sliding_window if model.config.model_type == "mistral" else None
-        yield Layer(
-            attention_norm=layer.input_layernorm.weight,
-            qkv=Linear.fused(attention.q_proj, attention.k_proj, attention.v_proj),
-            query_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
-            key_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
-            variant=Variant(attention.scaling, getattr(attention, "sliding_window", shared_window)),
-            output=Linear.fused(attention.o_proj),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            gate_up=Linear.fused(mlp.gate_proj, mlp.up_proj),
-            down=Linear.fused(mlp.down_proj),
-        )
+def take_layer(layer: Any, shape: AttentionLayer) -> Layer:
+    """Leaves placeholders for the projections in `layer`, so that the weights are never held twice."""
+    attention, mlp = layer.self_attn, layer.mlp
+    taken = Layer(
+        attention_norm=layer.input_layernorm.weight,
+        qkv=Linear.fused(attention.q_proj, attention.k_proj, attention.v_proj),
+        query_norm=attention.q_norm.weight if hasattr(attention, "q_norm") else None,
+        key_norm=attention.k_norm.weight if hasattr(attention, "k_norm") else None,
+        rotates=bool(getattr(attention, "use_rope", True)),
+        variant=Variant(attention.scaling, shape.window),
+        output=Linear.fused(attention.o_proj),
+        mlp_norm=layer.post_attention_layernorm.weight,
+        gate_up=Linear.fused(mlp.gate_proj, mlp.up_proj),
+        down=Linear.fused(mlp.down_proj),
+    )
+    for parameter in layer.parameters():
+        if parameter.ndim > 1:
+            parameter.data = placeholder(parameter)
+    return taken
 
 
 def rotations(model: Any, context: int) -> torch.Tensor:

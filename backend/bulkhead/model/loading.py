@@ -1,42 +1,77 @@
 """From settings to a runner on the right device."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
-from bulkhead.model.checkpoint import load_config, load_model
+from bulkhead.model.architecture import Architecture
 from bulkhead.model.cpu import runners as cpu
+from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.runner import Capacity, Runner
+from bulkhead.model.weights import layers_of, load_model
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
-def load_runner(settings: Settings, device_id: int = 0) -> Runner:
+class Builder(Protocol):
+    """Makes a runner for one device. Its constructor refuses a model whose weights cannot fit."""
+
+    dtype: torch.dtype
+
+    def prepare(self, name: str, layer: Any) -> None:
+        """As `weights.PrepareLayer`."""
+
+    def finish(self, model: Any) -> Runner: ...
+
+
+def load_runner(settings: Settings, device_id: int = 0, architecture: Architecture | None = None) -> Runner:
     """`device_id` says which GPU to take, if one is taken."""
-    config = load_config(settings.model, settings.revision)
-    device = choose_device(settings, device_id)
-    model = load_model(settings.model, settings.revision, config, _dtype(settings, config, device))
-    return build_runner(model, settings, device)
+    architecture = architecture or load_architecture(settings.model, settings.revision)
+    builder = make_builder(settings, architecture, choose_device(settings, device_id))
+    return builder.finish(load_model(settings.model, settings.revision, architecture, builder.dtype, builder.prepare))
+
+
+def load_draft_architecture(name: str, vocabulary: int) -> Architecture:
+    architecture = load_architecture(name)
+    if architecture.vocabulary != vocabulary:
+        raise ConfigError(
+            f"the draft model {name!r} has {architecture.vocabulary} tokens, but the model has {vocabulary}"
+        )
+    if architecture.recurrent_modules:
+        raise ConfigError(f"the draft model {name!r} has recurrent layers, which only the model itself may have")
+    return architecture
 
 
 def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id: int = 0) -> Runner:
     """A draft model keeps its keys and values under the target's block tables, so it gets as many blocks."""
     sizes = {"kv_cache_tokens": target.blocks * BLOCK_SIZE, "max_model_len": target.context}
     sizes["max_num_batched_tokens"] = target.batch_tokens + target.sequences  # it also runs each newest token
-    runner = load_runner(settings.model_copy(update={"model": name, "revision": None, **sizes}), device_id)
-    if (size := runner.capacity.vocabulary) != target.vocabulary:
-        raise ConfigError(f"the draft model {name!r} has {size} tokens, but the model has {target.vocabulary}")
-    return runner
+    own = settings.model_copy(update={"model": name, "draft_model": name, "revision": None, **sizes})
+    return load_runner(own, device_id, load_draft_architecture(name, target.vocabulary))
 
 
-def build_runner(model: Any, settings: Settings, device: torch.device) -> Runner:
-    """Takes `model` apart where a fused runner replaces its layers."""
+def check_models(settings: Settings) -> None:
+    """Refuse what the configs alone show that we cannot serve."""
+    architecture = load_architecture(settings.model, settings.revision)
+    make_builder(settings, architecture, choose_device(settings, 0))
+    if settings.draft_model:
+        load_draft_architecture(settings.draft_model, architecture.vocabulary)
+
+
+def build_runner(model: Any, builder: Builder) -> Runner:
+    """For a model that is already in memory, which this takes apart."""
+    for name, layer in layers_of(model.requires_grad_(False)):
+        builder.prepare(name, layer)
+    return builder.finish(model)
+
+
+def make_builder(settings: Settings, architecture: Architecture, device: torch.device) -> Builder:
     if device.type == "cpu":
-        return cpu.build(model, settings)
+        return cpu.Builder(settings, architecture)
     from bulkhead.model.cuda import runners as cuda  # brings triton, which a CPU build of PyTorch lacks
 
-    return cuda.build(model, settings, device)
+    return cuda.Builder(settings, architecture, device)
 
 
 def choose_device(settings: Settings, device_id: int) -> torch.device:
@@ -46,11 +81,3 @@ def choose_device(settings: Settings, device_id: int) -> torch.device:
     if on_gpu and device_id >= torch.cuda.device_count():
         raise ConfigError(f"the instance is on GPU {device_id}, but PyTorch sees only {torch.cuda.device_count()}")
     return torch.device("cuda", device_id) if on_gpu else torch.device("cpu")
-
-
-def _dtype(settings: Settings, config: Any, device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        from bulkhead.model.cuda import runners as cuda
-
-        return cuda.choose_dtype(settings, config, device)
-    return cpu.best_dtype(settings, config) if settings.dtype == "auto" else getattr(torch, settings.dtype)

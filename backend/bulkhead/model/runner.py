@@ -1,14 +1,37 @@
 """The seam between the engine and a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from bulkhead.model.batch import Batch, Sampled, SampleRows
+from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
 class DeviceLostError(Exception):
     """No later step can succeed. Never treated as one request's error."""
+
+
+class RopeScaling(NamedTuple):
+    """Rotary frequencies that change once a sequence is longer than `threshold`."""
+
+    kind: Literal["longrope", "dynamic"]
+    threshold: int
+
+    def length_of(self, prompt_tokens: int, tokens: int) -> int:
+        """The length that decides how a sequence's cached keys were rotated, or 0 below the threshold.
+
+        Long RoPE changes for the whole sequence at once. Dynamic RoPE is set by the prompt, and then follows each token.
+        """
+        if self.kind == "longrope":
+            return self.threshold + 1 if tokens > self.threshold else 0
+        return prompt_tokens if prompt_tokens > self.threshold else 0
+
+
+def blocks_needed(tokens: int, windows: Sequence[int | None], batch_tokens: int) -> int:
+    """The most that a sequence of this length holds at once."""
+    whole, step = -(-tokens // BLOCK_SIZE), -(-batch_tokens // BLOCK_SIZE)
+    return sum(min(whole, -(-window // BLOCK_SIZE) + 1 + step) if window else whole for window in windows)
 
 
 @dataclass(frozen=True)
@@ -28,6 +51,13 @@ class Capacity:
     """A step that takes longer has hung."""
     asynchronous: bool = False
     """Whether `submit` returns while the device works, which leaves the processor to the masks."""
+    windows: tuple[int | None, ...] = (None,)
+    """As in `CacheLayout`. A sequence has a block table for each."""
+    recurrent: bool = False
+    """Whether some layers keep a state for each sequence."""
+    snapshots: int = 0
+    """How many such states the prefix cache may keep."""
+    rope_scaling: RopeScaling | None = None
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,87 @@
-"""How the settings and the model decide the context length and the cache's size."""
+"""How the settings, the model and the memory decide the context length and the cache's size."""
 
+import bisect
 import logging
+from functools import partial
+from typing import NamedTuple
 
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
-from bulkhead.model.checkpoint import ModelDimensions
+from bulkhead.model.architecture import Architecture
+from bulkhead.model.layout import CacheLayout
+from bulkhead.model.runner import blocks_needed
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 
+_STATES_PER_SEQUENCE = 3
+"""Before a step, after it, and after its draft."""
 
-def fit_context(settings: Settings, shape: ModelDimensions, blocks: int) -> int:
+
+class StatePlan(NamedTuple):
+    sequences: int
+    snapshots: int
+    bytes: int
+
+
+def check_weights_fit(
+    settings: Settings, architecture: Architecture, weight_bytes: int, other_bytes: int, memory_bytes: int, advice: str
+) -> None:
+    if weight_bytes + other_bytes > memory_bytes:
+        raise ConfigError(
+            f"{settings.model!r} does not fit: its {architecture.weights / 1e9:,.1f} billion weights take "
+            f"{_gib(weight_bytes)} and serving takes at least {_gib(other_bytes)} more, but there are only "
+            f"{_gib(memory_bytes)}; {advice}"
+        )
+
+
+def cache_layout(settings: Settings, architecture: Architecture, keeps_latents: bool) -> CacheLayout:
+    if (settings.max_model_len or 0) > architecture.context:
+        raise ConfigError(
+            f"max_model_len is {settings.max_model_len}, but {settings.model!r} has only {architecture.context} positions"
+        )
+    layout = CacheLayout.of(architecture.attention, settings.max_model_len or architecture.context, keeps_latents)
+    if settings.draft_model and any(layout.windows):
+        log.info("Sliding-window layers keep all their blocks, since the draft model shares the block tables")
+        return CacheLayout.of(architecture.attention, 0, keeps_latents)
+    return layout
+
+
+def blocks_for_tokens(tokens: int, layout: CacheLayout) -> int:
+    """To hold that many tokens in every layer."""
+    return -(-tokens // BLOCK_SIZE) * len(layout.windows)
+
+
+def plan_states(settings: Settings, architecture: Architecture, spare_bytes: int, usual_sequences: int) -> StatePlan:
+    """Recurrent states get up to half of the spare memory, and a quarter of those are for the prefix cache."""
+    if not architecture.recurrent_modules:
+        return StatePlan(settings.max_num_seqs or usual_sequences, 0, 0)
+    each = 4 * architecture.state_elements
+    affordable = max(1, spare_bytes // 2 // each)
+    sequences = settings.max_num_seqs or max(1, min(usual_sequences, affordable // (_STATES_PER_SEQUENCE + 1)))
+    snapshots = max(2, min(4 * usual_sequences, affordable - _STATES_PER_SEQUENCE * sequences))
+    log.info(
+        "Recurrent states take %.1f MiB each: for %d sequences, and %d cached prefixes",
+        each / 2**20,
+        sequences,
+        snapshots,
+    )
+    return StatePlan(sequences, snapshots, each * (_STATES_PER_SEQUENCE * sequences + snapshots))
+
+
+def fit_context(
+    settings: Settings, architecture: Architecture, layout: CacheLayout, blocks: int, batch_tokens: int
+) -> int:
     """One sequence of the full length must fit the cache, or it could never finish."""
-    room, wanted = blocks * BLOCK_SIZE, settings.max_model_len
-    if wanted and wanted > shape.context:
-        raise ConfigError(f"max_model_len is {wanted}, but {settings.model!r} has only {shape.context} positions")
-    if room < (wanted or BLOCK_SIZE):
+    wanted = settings.max_model_len or architecture.context
+    needed = partial(blocks_needed, windows=layout.windows, batch_tokens=batch_tokens)
+    room = bisect.bisect_right(range(1, wanted + 1), blocks, key=needed)
+    if room < (settings.max_model_len or 1):
         raise ConfigError(f"the KV cache holds only {room} tokens: raise kv_cache_tokens or lower max_model_len")
-    if not wanted and room < shape.context:
-        log.warning("The context is cut from %d to the %d tokens that the KV cache holds", shape.context, room)
-    return wanted or min(room, shape.context)
+    if room < wanted:
+        log.warning("The context is cut from %d to the %d tokens that the KV cache holds", wanted, room)
+    return room
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

@@ -16,18 +16,18 @@ class TokenPrompt:
     salt: bytes = b""
     """Stands before the first block in the chain of hashes, so prompts with different salts share nothing."""
 
-    def extend_hashes(self, hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+    def extend_hashes(self, hashes: list[bytes], tokens: Sequence[int], salt: bytes) -> list[bytes]:
         """Add the hash of each further full block of `tokens`, which are this prompt and its answer so far.
 
         A hash covers all earlier blocks, and no client can forge a collision.
         """
         for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
             content = array("i", tokens[start : start + BLOCK_SIZE]).tobytes()
-            hashes.append(hashlib.blake2b((hashes[-1] if hashes else self.salt) + content, digest_size=16).digest())
+            hashes.append(hashlib.blake2b((hashes[-1] if hashes else salt) + content, digest_size=16).digest())
         return hashes
 
     def block_hashes(self) -> list[bytes]:
-        return self.extend_hashes([], self.token_ids)
+        return self.extend_hashes([], self.token_ids, self.salt)
 
 
 def prefix_salt(key: str, cache_salt: str | None) -> bytes:

@@ -81,11 +81,16 @@ class SamplingParams:
     """Only requests with the same salt share cached prefixes."""
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> "SamplingParams":
+    def parse(cls, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "SamplingParams":
         """Read the keys that name a field. Null means the default; other keys are the caller's business."""
         _refuse_unsupported(values)
-        given = {key: values[key] for key in cls.__dataclass_fields__ if values.get(key) is not None}
-        params = cls(**{key: _parse(key, value) for key, value in given.items()})
+        given = {key: _parse(key, values[key]) for key in cls.__dataclass_fields__ if values.get(key) is not None}
+        defaults = dict(defaults or {})
+        if "max_tokens" in defaults and "min_tokens" in given:  # a default never contradicts the request
+            defaults["max_tokens"] = max(defaults["max_tokens"], given["min_tokens"])
+        if "min_tokens" in defaults and "max_tokens" in given:
+            defaults["min_tokens"] = min(defaults["min_tokens"], given["max_tokens"])
+        params = cls(**defaults | given)
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
             raise RequestError(f"min_tokens is {params.min_tokens}, more than max_tokens ({params.max_tokens})")
         return params

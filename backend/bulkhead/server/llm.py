@@ -14,6 +14,7 @@ from bulkhead.config.settings import STOP_FILE_VARIABLE
 from bulkhead.engine.start import start_engine
 from bulkhead.errors import RequestError
 from bulkhead.protocol.answer import FORMAT_PARAMETER
+from bulkhead.protocol.sampling_defaults import sampling_defaults
 from bulkhead.server.dialects import tensorrt, vllm
 from bulkhead.server.dialects.vllm_responses import VllmResponder
 from bulkhead.server.intake import Intake
@@ -38,6 +39,7 @@ class TritonPythonModel:
             settings = settings.on_instance(args["model_instance_kind"])
             self._settings = settings
             self._renderer = settings.renderer()
+            self._defaults = sampling_defaults(settings, self._renderer.generation_config)
             self._engine = start_engine(settings, self._renderer, max(0, int(args["model_instance_device_id"])))
         self._model_name = next(iter(settings.served_model_name), settings.model)
         self._instance = uuid.uuid4().hex
@@ -90,11 +92,11 @@ class TritonPythonModel:
         token_table, wanted = self._engine.token_table, inputs.wanted
         responder: Responder
         if inputs.dialect == "tensorrt_llm":
-            rows = tensorrt.decode(inputs, self._renderer, token_table)
+            rows = tensorrt.decode(inputs, self._renderer, token_table, self._defaults)
             jobs = [settled(job, self._settings, "confidence" in wanted) for job in rows]
             responder = tensorrt.TensorRTResponder(jobs, inputs, token_table)
         else:
-            job = vllm.decode(inputs, chat, self._renderer)
+            job = vllm.decode(inputs, chat, self._renderer, self._defaults)
             in_response = "chat_response" in wanted and (chat is not None or FORMAT_PARAMETER in inputs.parameters)
             jobs = [settled(job, self._settings, in_response or "confidence" in wanted)]
             responder = VllmResponder(jobs[0], inputs, self._model_name, token_table)

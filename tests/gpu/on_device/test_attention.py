@@ -1,11 +1,12 @@
 import pytest
 import torch
 
+from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.attention import TorchCache, Variant
 from bulkhead.model.batch import Batch, Span
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
+from bulkhead.model.layout import CacheLayout
 from bulkhead.model.runner import Capacity
 from support.devices import NARROW, ON_GPU, WHERE, assert_close, scattered_blocks
 
@@ -20,15 +21,15 @@ def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1
     device = Device(WHERE)
     device.processors = processors
     capacity = Capacity(1, 16 * blocks, blocks, sum(new for _, new in spans), len(spans), 1, 1, 1)
-    cache = KernelCache(device, ModelDimensions(1, capacity.context, 1, heads, kv_heads, size, 1), capacity, dtype)
-    reference = TorchCache(1, blocks, kv_heads, size, dtype, WHERE)
+    layout = CacheLayout.of([AttentionLayer(heads, kv_heads, size), AttentionLayer(heads, kv_heads, size + 16)])
+    cache, reference = KernelCache(device, layout, capacity, dtype), TorchCache(layout, blocks, dtype, WHERE)
     variant = Variant(size**-0.5, sinks=torch.randn(heads).to(WHERE, dtype) + 2 if sinks else None, **options)
     tables = scattered_blocks([old + new for old, new in spans], blocks)
     cache.layers[0].fill_(torch.nan)
     past = Batch.of([Span([0] * old, 0, table, 0) for (old, _), table in zip(spans, tables, strict=True)])
     slots = torch.from_numpy(past.slots).to(WHERE, torch.long)
     cache.layers[0][:, slots] = torch.randn(2, len(slots), kv_heads, size).to(WHERE, dtype)
-    reference._keys[0], reference._values[0] = cache.layers[0]
+    reference._layers[0].copy_(cache.layers[0])
 
     batch = Batch.of([Span([0] * new, old, table, 0) for (old, new), table in zip(spans, tables, strict=True)])
     # Heads first in memory, as transformers hands them over.
@@ -38,12 +39,11 @@ def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1
     cache.begin(batch)
     reference.begin(batch)
     assert_close(cache.attend(0, *inputs, variant), reference.attend(0, *inputs, variant))
-    expected = torch.stack([reference._keys[0], reference._values[0]])
-    torch.testing.assert_close(cache.layers[0], expected, rtol=0, atol=0, equal_nan=True)
-    return cache.steps.write(batch)
+    torch.testing.assert_close(cache.layers[0], reference._layers[0], rtol=0, atol=0, equal_nan=True)
+    return cache.steps[0, heads, kv_heads].write(batch)
 
 
-VARIANTS = [{}, {"window": 20}, {"window": 1}, {"soft_cap": 1.5}, {"sinks": True}]
+VARIANTS = [{}, {"window": 20}, {"window": 1}, {"chunk": 13}, {"soft_cap": 1.5}, {"sinks": True}]
 EVERYTHING = {"window": 100, "soft_cap": 2.0, "sinks": True}
 
 
@@ -57,7 +57,7 @@ def test_contexts_cut_into_splits_of_which_some_are_empty(variant):
     assert check([(300, 1), (126, 4), (0, 1)], heads=2, kv_heads=1, processors=6, **variant).splits == 4
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 16), (9, 3, 64), (7, 1, 80), (20, 1, 8), (2, 1, 256)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 16), (9, 3, 64), (7, 1, 80), (20, 1, 16), (2, 1, 256)])
 def test_head_layouts(heads, kv_heads, size):
     check([(40, 1), (14, 7)], heads, kv_heads, size)
 

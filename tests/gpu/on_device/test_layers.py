@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from bulkhead.model.cuda.kernels import layers
+from bulkhead.model.cuda.kernels import experts, layers
+from bulkhead.model.linear import Linear
 from support.devices import NARROW, WHERE, assert_close
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, *NARROW], ids=str)
@@ -51,3 +52,13 @@ def test_rotate_and_store(dtype, normed):
     expected = torch.zeros_like(memory)  # padding writes nowhere, not even just before its layer
     expected[1, 0, [5, 2]], expected[1, 1, [5, 2]] = rotated(qkv[:2, 9:12], weights[1]).to(dtype), qkv[:2, 12:]
     assert_close(memory, expected)
+
+
+@pytest.mark.parametrize("counts", [[1, 0, 0, 1], [0, 70, 3, 17]])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_grouped_linear(dtype, counts, transposed):
+    weight = random(dtype, 4, 80, 70).transpose(1, 2) if transposed else random(dtype, 4, 70, 80)
+    bias, inputs = random(dtype, 4, 70), random(dtype, sum(counts), 80) / 8
+    starts = torch.tensor([0, *counts], device=WHERE).cumsum(0, dtype=torch.int32)
+    expected = [rows.float() @ weight[group].float().T + bias[group] for group, rows in enumerate(inputs.split(counts))]
+    assert_close(experts.grouped_linear(Linear(weight, bias), inputs, starts), torch.cat(expected))

@@ -6,15 +6,28 @@ import pytest
 import torch
 
 from bulkhead.errors import ConfigError
+from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.batch import Batch, Span
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cuda import memory, runners
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
+from bulkhead.model.inspection.support import inspect
+from bulkhead.model.layout import CacheLayout
 from bulkhead.model.loading import load_draft_runner, load_runner
 from bulkhead.model.runner import Capacity, DeviceLostError
-from support.devices import NARROW, ON_GPU, VOCABULARY, WHERE, build, decode, sample_rows, small_model, small_settings
+from support.devices import (
+    NARROW,
+    ON_GPU,
+    VOCABULARY,
+    WHERE,
+    build,
+    builder,
+    decode,
+    sample_rows,
+    small_model,
+    small_settings,
+)
 from support.models import generate, tiny_config
 
 PROMPTS = [list(range(3, 25)), [7, 8]]  # the first is longer than the tiny models' window
@@ -25,7 +38,8 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
     ("family", "options"),
     [
         *((family, {}) for family in ("llama", "qwen2", "qwen3", "gemma2", "gpt_oss", "gpt2")),
-        *((family, {}) for family in ("mistral", "gemma3_text") if ON_GPU),
+        *((family, {}) for family in ("smollm3", "deepseek_v3", "lfm2")),
+        *((family, {}) for family in ("mistral", "gemma3_text", "qwen3_moe", "qwen3_next", "phi3") if ON_GPU),
         ("llama", {"kernels": "torch"}),
     ],
     ids=str,
@@ -51,7 +65,7 @@ def test_padded_replays_from_one_buffer_match_exact_steps():
 
 
 def test_a_bucket_has_one_layout_and_keeps_nothing_of_the_last_batch():
-    steps = StepBuffer(Device(WHERE), ModelDimensions(9, 64, 1, 8, 2, 16, 1), Capacity(9, 64, 32, 7, 7, 1, 1, 1))
+    steps = StepBuffer(Device(WHERE), AttentionLayer(8, 2, 16), Capacity(9, 64, 32, 7, 7, 1, 1, 1))
 
     def layout(step):
         fixed = (step.tokens, step.positions, step.slots, step.tiles)
@@ -112,20 +126,21 @@ def test_errors_get_their_tier(monkeypatch, error, lost, expected):
 def test_the_cache_takes_what_a_step_and_the_draft_model_leave(monkeypatch, tmp_path):
     def blocks(spare, **options):
         monkeypatch.setattr(Device, "spare_bytes", lambda device, utilization: int(spare * utilization))
-        settings = small_settings(kv_cache_tokens=None, gpu_memory_utilization=0.5, **options)
-        return runners._capacity(Device(WHERE), model, settings).blocks
+        return builder(model, kv_cache_tokens=None, gpu_memory_utilization=0.5, **options).capacity().blocks
+
+    def footprint(config, dtype, batch_tokens):
+        architecture = inspect("tiny", config)
+        return memory.footprint(architecture, CacheLayout.of(architecture.attention), dtype, batch_tokens, 256)
 
     model, draft = small_model("llama"), tiny_config("qwen3")
-    own = memory.footprint(model.config, torch.float32, 64, 256, loaded=True)
+    own = footprint(model.config, torch.float32, 64)
     assert own.block_bytes == 2 * 2 * 2 * 32 * 16 * 4
     assert blocks(2 * (own.fixed_bytes + 100 * own.block_bytes)) == 100
     with pytest.raises(ConfigError, match=r"no room for a KV cache.*gpu_memory_utilization"):
         blocks(2 * own.fixed_bytes)
 
     draft.save_pretrained(tmp_path)
-    other, loaded = (memory.footprint(draft, torch.bfloat16, 64 + 256, 256, loaded) for loaded in (False, True))
-    assert other.fixed_bytes - loaded.fixed_bytes > 2 * draft.vocab_size * draft.hidden_size
-    both = np.add(own, other)
+    both = np.add(own, footprint(draft, torch.float32, 64 + 256).plus(4 * inspect("tiny", draft).weights))
     assert blocks(2 * (both[0] + 70 * both[1]), draft_model=str(tmp_path)) == 70
 
 

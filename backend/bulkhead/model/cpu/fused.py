@@ -1,52 +1,66 @@
 """Runs a Llama-shaped model wholly in the native kernels: weights in their dtype, activations in float32."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from bulkhead.model import llama
+from bulkhead.model.architecture import Architecture
 from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
-from bulkhead.model.linear import Linear, WeightFormat
+from bulkhead.model.layout import CacheLayout
+from bulkhead.model.linear import Linear, WeightFormat, placeholder
 from bulkhead.model.runner import Capacity, StepFuture
 
 
-def can_fuse(config: Any) -> bool:
-    if not llama.is_llama_shaped(config):
+def can_fuse(architecture: Architecture, layout: CacheLayout) -> bool:
+    if not llama.is_llama_shaped(architecture, layout):
         return False
+    config = architecture.config
     return all(
-        size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, ModelDimensions.of(config).head_size)
+        size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, layout.layers[0].shape.head_size)
     )
 
 
 class FusedRunner:
-    def __init__(self, library: native.Library, model: Any, cache: operations.NativeCache, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        library: native.Library,
+        pack: Callable[[Linear], operations.PackedLinear],
+        cache: operations.NativeCache,
+        capacity: Capacity,
+    ) -> None:
+        """It runs once it has had `add_layer` for each layer, and `finish`."""
         self.capacity = capacity
         self._library = library
-        self._format = WeightFormat.of(model.dtype)
-        self._arena = operations.Arena()
+        self._pack_linear = pack
         self._cache = cache
+        self._layers = (native.LlamaLayer * len(cache.layout.layers))()
         self._held: list[object] = []  # what the native structures point to
 
+    def add_layer(self, module: Any) -> None:
+        index = module.self_attn.layer_idx
+        self._layers[index] = self._describe(llama.take_layer(module, self._cache.layout.layers[index].shape), index)
+
+    def finish(self, model: Any) -> None:
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
+        self._format = WeightFormat.of(embedding.dtype)
         packed_embedding = self._pack(Linear(embedding))
-        tied = embedding.data_ptr() == head.data_ptr()
-        layers = [self._describe(layer, index, cache) for index, layer in enumerate(llama.take_layers(model))]
-        self._layers = (native.LlamaLayer * len(layers))(*layers)
+        embedding.data = placeholder(embedding)
         self._model = native.Llama(
             packed_embedding,
-            packed_embedding if tied else self._pack(Linear(head)),
+            packed_embedding if head is embedding else self._pack(Linear(head)),
             ctypes.addressof(self._layers),
             self._hold(model.model.norm.weight),
-            self._hold(llama.rotations(model, capacity.context)),
-            len(layers),
+            self._hold(llama.rotations(model, self.capacity.context)),
+            len(self._layers),
             model.config.rms_norm_eps,
         )
-        self._stream = torch.empty(capacity.batch_tokens, model.config.hidden_size, dtype=torch.float32)
-        self._logits = torch.empty(capacity.batch_tokens, self._model.head.columns, dtype=torch.float32)
+        self._stream = torch.empty(self.capacity.batch_tokens, model.config.hidden_size, dtype=torch.float32)
+        self._logits = torch.empty(self.capacity.batch_tokens, self._model.head.columns, dtype=torch.float32)
 
     def copy_block(self, source: int, target: int) -> None:
         self._cache.copy_block(source, target)
@@ -63,7 +77,7 @@ class FusedRunner:
         self._library.call("logits", self._format, self._model, self._stream, described, logits)
         return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
 
-    def _describe(self, layer: llama.Layer, index: int, cache: operations.NativeCache) -> native.LlamaLayer:
+    def _describe(self, layer: llama.Layer, index: int) -> native.LlamaLayer:
         def interleaved(gate_then_up: torch.Tensor) -> torch.Tensor:
             """Each panel gets some gate columns and their up columns, so that it can apply the activation itself."""
             return gate_then_up.unflatten(0, (2, -1, self._library.panel_width // 2)).transpose(0, 1).flatten(0, 2)
@@ -72,12 +86,13 @@ class FusedRunner:
         gate_up = Linear(interleaved(layer.gate_up.weight), None if bias is None else interleaved(bias))
         return native.LlamaLayer(
             *map(self._pack, (layer.qkv, layer.output, gate_up, layer.down)),
-            cache.describe(index, layer.variant),
+            self._cache.describe(index, layer.variant),
             *map(self._hold, (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm)),
+            layer.rotates,
         )
 
     def _pack(self, layer: Linear) -> native.Matrix:
-        linear = operations.PackedLinear(self._library, self._arena, layer)
+        linear = self._pack_linear(layer)
         self._held.append(linear)
         return linear.matrix
 

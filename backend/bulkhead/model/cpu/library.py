@@ -34,7 +34,7 @@ class Batch(Structure):
 class Attention(Structure):
     _fields_ = (
         _fields(c_void_p, "keys values sinks")
-        + _fields(c_int32, "heads kv_heads head_size window")
+        + _fields(c_int32, "heads kv_heads head_size width window chunk")
         + _fields(c_float, "scale soft_cap")
     )
 
@@ -44,6 +44,7 @@ class LlamaLayer(Structure):
         _fields(Matrix, "qkv output gate_up down")
         + _fields(Attention, "attention")
         + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
+        + _fields(c_int32, "rotates")
     )
 
 

@@ -11,13 +11,13 @@ from torch.nn import functional
 from bulkhead.model import sampling
 from bulkhead.model.attention import Variant
 from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import library as native
+from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, WeightFormat
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 CHUNK = 16
-"""The kernels take depths and head sizes in multiples of this."""
+"""The kernels take depths in multiples of this."""
 
 
 class Arena:
@@ -30,7 +30,7 @@ class Arena:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
+        if size > len(self._rest):  # what is left of the last mapping was never touched, and so takes no memory
             mapping = mmap.mmap(-1, max(size, self._MAPPING_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # a kernel without transparent huge pages
                 mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -39,58 +39,78 @@ class Arena:
         return taken.view(dtype).view(shape)
 
 
-class PackedLinear(torch.nn.Module):
-    """In place of `torch.nn.Linear`. The layout is that of `Matrix` in kernels/matmul.h."""
+class PackedLinear:
+    """One matrix, or one for each group, in the layout of `Matrix` in kernels/matmul.h. Results are float32."""
 
     def __init__(self, library: native.Library, arena: Arena, layer: Linear) -> None:
-        super().__init__()
         weight, bias, self._format = layer.weight, layer.bias, layer.format
         self._library = library
-        self._columns, depth = weight.shape
-        extra_columns, self._extra_depth = -self._columns % library.panel_width, -depth % CHUNK
+        self._columns, self._depth = weight.shape[-2:]
+        extra_columns, self._extra_depth = -self._columns % library.panel_width, -self._depth % CHUNK
         if extra_columns or self._extra_depth:
             weight = functional.pad(weight, (0, self._extra_depth, 0, extra_columns))
-        panels = weight.unflatten(0, (-1, library.panel_width)).unflatten(2, (-1, 2))  # [panel, column, pair, 2]
-        panels = panels.permute(0, 2, 1, 3) if self._format is WeightFormat.BFLOAT16 else panels.permute(0, 2, 3, 1)
+        panels = weight.unflatten(-2, (-1, library.panel_width)).unflatten(-1, (-1, 2))  # [..., column, pair, 2]
+        panels = panels.movedim(-3, -2 if self._format is WeightFormat.BFLOAT16 else -1)
         self._weights = arena.empty(panels.shape, weight.dtype).copy_(panels)
         self._bias = None if bias is None else functional.pad(bias.float(), (0, extra_columns))
-        self.matrix = native.Matrix(native.address(self._weights), native.address(self._bias), *weight.shape)
+        self.matrix = native.Matrix(native.address(self._weights), native.address(self._bias), *weight.shape[-2:])
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        rows = functional.pad(inputs.flatten(0, -2).float(), (0, self._extra_depth)).contiguous()
-        out = torch.empty(len(rows), self.matrix.columns, dtype=torch.float32)
-        if len(rows):
+    def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
+        """With `starts`, it is a `GroupedLinear`."""
+        rows = inputs.reshape(-1, self._depth).float()
+        rows = functional.pad(rows, (0, self._extra_depth)) if self._extra_depth else rows
+        rows, out = rows.contiguous(), torch.empty(len(rows), self.matrix.columns, dtype=torch.float32)
+        if len(rows) and starts is None:
             self._library.call("linear", self._format, self.matrix, rows, len(rows), out)
-        return out[:, : self._columns].to(inputs.dtype).reshape(*inputs.shape[:-1], self._columns)
+        elif len(rows) and starts is not None:
+            self._library.call("grouped_linear", self._format, self.matrix, len(starts) - 1, starts, rows, out)
+        return out[:, : self._columns].contiguous().view(*inputs.shape[:-1], self._columns)
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """As an embedding."""
+        if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < self._columns:
+            raise IndexError(f"an index is outside the {self._columns} rows of an embedding")
+        out = torch.empty(*indices.shape, self.matrix.depth, dtype=torch.float32)
+        self._library.call("embedding", self._format, self.matrix, indices.int().contiguous(), indices.numel(), out)
+        return out[..., : self._depth].contiguous()
 
 
 class NativeCache:
     """A `PagedCache` in the layout of kernels/attention.h. Memory is committed as blocks are first used."""
 
-    def __init__(self, library: native.Library, shape: ModelDimensions, blocks: int, dtype: torch.dtype) -> None:
+    def __init__(self, library: native.Library, layout: CacheLayout, blocks: int, dtype: torch.dtype) -> None:
+        self.layout = layout
         self._library = library
-        self._shape = shape
-        self._store = torch.empty(shape.layers, 2, blocks, shape.kv_heads * BLOCK_SIZE * shape.head_size, dtype=dtype)
+        self._store = torch.empty(layout.places, 2, blocks, BLOCK_SIZE * layout.width, dtype=dtype)
 
     def describe(self, layer: int, variant: Variant, sinks: torch.Tensor | None = None) -> native.Attention:
-        pointers = map(native.address, (*self._store[layer], sinks))
-        sizes = (self._shape.heads, self._shape.kv_heads, self._shape.head_size, variant.window or 0)
+        shape, _, place = self.layout.layers[layer]
+        pointers = map(native.address, (*self._store[place], sinks))
+        sizes = (
+            shape.heads,
+            shape.kv_heads,
+            shape.head_size,
+            self.layout.width,
+            variant.window or 0,
+            variant.chunk or 0,
+        )
         return native.Attention(*pointers, *sizes, variant.scale, variant.soft_cap or 0)
 
     def copy_block(self, source: int, target: int) -> None:
         self._store[:, :, target] = self._store[:, :, source]
 
     def begin(self, batch: Batch) -> None:
-        self._batch = batch
+        self._held = batch.by_group()
+        self._groups = [native.Batch.of(group) for group in self._held]
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
     ) -> torch.Tensor:
         sinks = None if variant.sinks is None else variant.sinks.float()
         inputs = [tensor.float().contiguous() for tensor in (queries, keys, values)]
-        out = torch.empty_like(inputs[0])
+        out, batch = torch.empty_like(inputs[0]), self._groups[self.layout.layers[layer].group]
         stored, description = WeightFormat.of(self._store.dtype), self.describe(layer, variant, sinks)
-        self._library.call("attention", stored, description, native.Batch.of(self._batch), *inputs, out)
+        self._library.call("attention", stored, description, batch, *inputs, out)
         return out.to(queries.dtype)
 
 

@@ -1,92 +1,130 @@
 """Chooses and sizes the runner for a model on the CPU."""
 
 import logging
-import math
 from functools import partial
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from bulkhead.config.settings import Settings
+from bulkhead.model import sizing
+from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import TorchCache
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cpu import operations
 from bulkhead.model.cpu.fused import FusedRunner, can_fuse
 from bulkhead.model.cpu.library import Library, libraries
-from bulkhead.model.generic import GenericRunner
-from bulkhead.model.linear import Linear
-from bulkhead.model.runner import Capacity, Runner
-from bulkhead.model.sizing import fit_context
-from bulkhead.protocol.prompt import BLOCK_SIZE
+from bulkhead.model.cpu.packing import Packer
+from bulkhead.model.generic.forward import FlatForward
+from bulkhead.model.generic.runner import GenericRunner
+from bulkhead.model.layout import CacheLayout
+from bulkhead.model.runner import Capacity, Runner, blocks_needed
 from bulkhead.system import usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
 
+_CPU = torch.device("cpu")
 _CACHE_TOKENS = 16384
 _SPARE_TOKENS = 4096
 """So that a sequence of the full length leaves room for others."""
+_PROCESS_BYTES = 768 << 20
+"""The least that the server's processes take beside the weights and the cache."""
 _SLOWEST_FLOPS = 5e9
 """Far below what one core does, even through PyTorch's operators."""
 
 
-def best_dtype(settings: Settings, config: Any) -> torch.dtype:
+def choose_dtype(settings: Settings, config: Any) -> torch.dtype:
     """bf16 where the processor has it. Elsewhere only the native kernels make it fast, by reading half the bytes."""
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
     has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("bf16")
-    stored_narrow = config.dtype in (torch.bfloat16, torch.float16) or config.model_type == "gpt_oss"
+    stored_narrow = config.dtype in (torch.bfloat16, torch.float16) or hasattr(config, "quantization_config")
     native = settings.kernels == "auto" and libraries()
     return torch.bfloat16 if has_bf16 or (stored_narrow and native) else torch.float32
 
 
-def build(model: Any, settings: Settings, library: Library | None = None) -> Runner:
-    """`library` picks a build of the kernels other than the fastest."""
-    shape, dtype = ModelDimensions.of(model.config), model.dtype
-    capacity = _capacity(settings, shape, dtype)
-    threads = settings.num_threads or usable_cores()
-    torch.set_num_threads(threads)
-    library = library or next(iter(libraries()), None)
-    if settings.kernels == "torch" or not library or dtype == torch.float16 or shape.head_size % operations.CHUNK:
-        if not library:
+class Builder:
+    def __init__(self, settings: Settings, architecture: Architecture, library: Library | None = None) -> None:
+        """`library` picks a build of the kernels other than the fastest."""
+        self.dtype = dtype = choose_dtype(settings, architecture.config)
+        self._architecture = architecture
+        self._threads = settings.num_threads or usable_cores()
+        torch.set_num_threads(self._threads)
+        if not libraries():
             log.warning("The CPU kernels are missing, so PyTorch runs the model slowly: reinstall with a C++ compiler")
-        plain = TorchCache(shape.layers, capacity.blocks, shape.kv_heads, shape.head_size, dtype, model.device)
-        return GenericRunner(model, plain, capacity)
+        native = settings.kernels == "auto" and dtype != torch.float16
+        self._library = library = (library or next(iter(libraries()), None)) if native else None
+        self._layout = layout = sizing.cache_layout(settings, architecture, keeps_latents=bool(library))
+        self._capacity = _capacity(settings, architecture, layout, dtype, self._weight_bytes())
+        self._fused: FusedRunner | None = None
+        if library:
+            self._cache = operations.NativeCache(library, layout, self._capacity.blocks, dtype)
+            pack = partial(operations.PackedLinear, library, operations.Arena())
+            self._packer = Packer(architecture, pack)
+            if can_fuse(architecture, layout):
+                self._fused = FusedRunner(library, pack, self._cache, self._capacity)
 
-    log.info("CPU kernels: %s, %s, %d threads", library.name, dtype, threads)
-    library.call("set_threads", threads)
-    cache = operations.NativeCache(library, shape, capacity.blocks, dtype)
-    runner: Runner
-    if can_fuse(model.config):
-        runner = FusedRunner(library, model, cache, capacity)
-    else:
-        _pack_projections(library, model)
-        runner = GenericRunner(model, cache, capacity, partial(operations.sample, library))
-    if model.config.model_type != "gpt_oss":  # whose experts are the only heavy work that is left to PyTorch
-        torch.set_num_threads(1)  # idle OpenMP threads spin on the cores that the kernels need
-    return runner
+    def prepare(self, name: str, layer: Any) -> None:
+        if self._fused:
+            self._fused.add_layer(layer)
+        elif self._library:
+            self._packer.prepare(name, layer)
+
+    def finish(self, model: Any) -> Runner:
+        architecture, capacity, library = self._architecture, self._capacity, self._library
+        if not library:
+            plain = TorchCache(self._layout, capacity.blocks, self.dtype, _CPU)
+            return GenericRunner(FlatForward(model, architecture, plain, _CPU), capacity)
+
+        log.info("CPU kernels: %s, %s, %d threads", library.name, self.dtype, self._threads)
+        library.call("set_threads", self._threads)
+        runner: Runner
+        if self._fused:
+            self._fused.finish(model)
+            runner = self._fused
+        else:
+            self._packer.finish(model)
+            forward = FlatForward(model, architecture, self._cache, _CPU)
+            runner = GenericRunner(forward, capacity, partial(operations.sample, library))
+        if 2 * architecture.packable_weights > architecture.weights:
+            torch.set_num_threads(1)  # idle OpenMP threads spin on the cores that the kernels need
+        else:
+            log.warning("Most weights lie outside transformers' linear layers and experts, so PyTorch runs them slowly")
+        return runner
+
+    def _weight_bytes(self) -> int:
+        weights, packable = self._architecture.weights, self._architecture.packable_weights
+        return packable * self.dtype.itemsize + (weights - packable) * (4 if self._library else self.dtype.itemsize)
 
 
-def _capacity(settings: Settings, shape: ModelDimensions, dtype: torch.dtype) -> Capacity:
-    wanted = max(_CACHE_TOKENS, (settings.max_model_len or shape.context) + _SPARE_TOKENS)
-    affordable = usable_memory() // 4 // shape.block_bytes(dtype) * BLOCK_SIZE
-    blocks = math.ceil((settings.kv_cache_tokens or min(wanted, affordable)) / BLOCK_SIZE)
+def _capacity(
+    settings: Settings, architecture: Architecture, layout: CacheLayout, dtype: torch.dtype, weight_bytes: int
+) -> Capacity:
+    memory = usable_memory()
+    advice = "use a smaller model" + (", or set dtype to bfloat16" if dtype == torch.float32 else "")
+    sizing.check_weights_fit(settings, architecture, weight_bytes, _PROCESS_BYTES, memory, advice)
+    spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
+    states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
     # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
     batch_tokens = settings.max_num_batched_tokens or 160
+    if settings.kv_cache_tokens:
+        blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
+    else:
+        longest = blocks_needed(settings.max_model_len or architecture.context, layout.windows, batch_tokens)
+        wanted = max(
+            sizing.blocks_for_tokens(_CACHE_TOKENS, layout), longest + sizing.blocks_for_tokens(_SPARE_TOKENS, layout)
+        )
+        blocks = min(wanted, max(spare // 2, spare - states.bytes) // layout.block_bytes(dtype))
     return Capacity(
-        vocabulary=shape.vocabulary,
-        context=fit_context(settings, shape, blocks),
+        vocabulary=architecture.vocabulary,
+        context=sizing.fit_context(settings, architecture, layout, blocks, batch_tokens),
         blocks=blocks,
         batch_tokens=batch_tokens,
-        sequences=settings.max_num_seqs or 64,
+        sequences=states.sequences,
         free_rows=12,
-        attention_tokens=shape.attention_tokens,
-        step_timeout_seconds=max(20, round(2 * shape.layers * shape.layer_weights * batch_tokens / _SLOWEST_FLOPS)),
+        attention_tokens=architecture.attention_tokens,
+        step_timeout_seconds=max(20, round(2 * architecture.active_weights * batch_tokens / _SLOWEST_FLOPS)),
+        windows=layout.windows,
+        recurrent=bool(architecture.recurrent_modules),
+        snapshots=states.snapshots,
+        rope_scaling=architecture.rope_scaling,
     )
-
-
-def _pack_projections(library: Library, model: Any) -> None:
-    arena = operations.Arena()
-    for parent in [module for module in model.modules() if not isinstance(module, torch.nn.Linear | Conv1D)]:
-        for name, child in list(parent.named_children()):
-            if isinstance(child, torch.nn.Linear | Conv1D):
-                weight = child.weight.T if isinstance(child, Conv1D) else child.weight
-                setattr(parent, name, operations.PackedLinear(library, arena, Linear(weight, child.bias)))

@@ -21,14 +21,19 @@ from bulkhead.model.runner import Capacity, StepFuture
 
 
 class FusedRunner:
-    def __init__(self, device: Device, model: Any, cache: KernelCache, capacity: Capacity) -> None:
+    def __init__(
+        self, device: Device, model: Any, layers: list[llama.Layer], cache: KernelCache, capacity: Capacity
+    ) -> None:
         self.capacity = capacity
         self._device = device
         self._cache = cache
+        (self._steps,) = cache.steps.values()
         self._embedding, self._head = model.get_input_embeddings().weight, Linear(model.lm_head.weight)
-        self._layers = list(llama.take_layers(model))
+        self._layers = layers
         self._norm, self._epsilon = model.model.norm.weight, float(model.config.rms_norm_eps)
         self._rotations = llama.rotations(model, capacity.context)
+        ones = torch.ones_like(self._rotations[0]).chunk(2)[0]
+        self._no_rotations = torch.cat([ones, ones - 1]).expand_as(self._rotations)
         self._graphs: dict[int, Pass] = {}
 
     @torch.inference_mode()
@@ -36,7 +41,7 @@ class FusedRunner:
         """Before any request, since it writes to block 0. The largest goes first, and the others reuse its memory."""
         batch = Batch.of([Span([0], 0, [0], sampled=0)])
         for bucket in reversed(buckets(self.capacity.batch_tokens)):
-            self._graphs[bucket] = record(partial(self._run_layers, self._cache.steps.write(batch, bucket)))
+            self._graphs[bucket] = record(partial(self._run_layers, self._steps.write(batch, bucket)))
 
     @torch.inference_mode()
     def copy_block(self, source: int, target: int) -> None:
@@ -45,7 +50,7 @@ class FusedRunner:
     @torch.inference_mode()
     def submit(self, batch: Batch) -> StepFuture:
         bucket = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
-        step = self._cache.steps.write(batch, bucket)
+        step = self._steps.write(batch, bucket)
         hidden = self._graphs[bucket]() if bucket else self._run_layers(step)
         # Outside the graph, since the number of sampled rows does not follow from the number of tokens.
         logits = self._head(hidden.index_select(0, step.sampled))
@@ -60,7 +65,8 @@ class FusedRunner:
         stream, update = functional.embedding(step.tokens, self._embedding), None
         for layer, cache in zip(self._layers, self._cache.layers, strict=True):
             stream, normed = add_and_norm(stream, update, layer.attention_norm, self._epsilon)
-            queries = rotate_and_store(layer.qkv(normed), cache, step, self._rotations, layer, self._epsilon)
+            rotations = self._rotations if layer.rotates else self._no_rotations
+            queries = rotate_and_store(layer.qkv(normed), cache, step, rotations, layer, self._epsilon)
             update = layer.output(attend(queries, cache, step, layer.variant).flatten(1))
             stream, normed = add_and_norm(stream, update, layer.mlp_norm, self._epsilon)
             update = layer.down(gate(layer.gate_up(normed)))

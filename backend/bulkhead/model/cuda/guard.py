@@ -29,7 +29,8 @@ class GuardedRunner:
             raise ValueError(f"a batch is over {capacity.batch_tokens} tokens or {capacity.sequences} sequences")
         _check("token", batch.tokens, capacity.vocabulary)
         _check("position", batch.positions, capacity.context)
-        _check("block", batch.block_tables, capacity.blocks)
+        for group in batch.by_group():
+            _check("block", group.block_tables, capacity.blocks)
         with self._device.in_use():
             return StepFuture(partial(self._sample, self._runner.submit(batch)))
 
@@ -45,7 +46,8 @@ class GuardedRunner:
         # Tiles and splits change only at powers of two.
         for tokens in {min(1 << power, most) for power in range(BUCKETS[-1].bit_length())} | {most}:
             lengths = [min(capacity.context, tokens - start) for start in range(0, tokens, capacity.context)]
-            future = self.submit(Batch.of([Span([0] * n, 0, [0] * (n // BLOCK_SIZE + 1), sampled=1) for n in lengths]))
+            table, other_groups = [0] * -(-max(lengths) // BLOCK_SIZE), len(capacity.windows) - 1
+            future = self.submit(Batch.of([Span([0] * n, 0, table, 1, [table] * other_groups) for n in lengths]))
             future.result(_demanding_rows(len(lengths), capacity.vocabulary))
 
 

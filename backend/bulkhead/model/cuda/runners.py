@@ -1,7 +1,8 @@
 """Chooses and sizes the runner for a model on a GPU."""
 
 import logging
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,18 +10,22 @@ import torch
 
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
-from bulkhead.model import llama
+from bulkhead.model import llama, sizing
+from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import TorchCache
-from bulkhead.model.checkpoint import ModelDimensions, load_config
 from bulkhead.model.cuda import memory, sampler
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.graphs import Recorder
 from bulkhead.model.cuda.guard import GuardedRunner
-from bulkhead.model.generic import GenericRunner
+from bulkhead.model.cuda.kernels.experts import grouped_linear
+from bulkhead.model.generic.experts import GroupedExperts, is_experts
+from bulkhead.model.generic.forward import FlatForward
+from bulkhead.model.generic.runner import GenericRunner
+from bulkhead.model.inspection.support import load_architecture
+from bulkhead.model.layout import CacheLayout
 from bulkhead.model.runner import Capacity, Runner
-from bulkhead.model.sizing import fit_context
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
@@ -35,63 +40,111 @@ def choose_dtype(settings: Settings, config: Any, where: torch.device) -> torch.
     return torch.float16 if config.dtype == torch.float16 and not overflows_float16 else torch.bfloat16
 
 
-def build(model: Any, settings: Settings, where: torch.device) -> GuardedRunner:
-    """`where` may be the CPU under TRITON_INTERPRET=1, if the settings give `kv_cache_tokens`."""
-    device = Device(where)
-    try:
-        with device.in_use():
-            model = model.to(where).requires_grad_(False)
-            runner = GuardedRunner(device, _runner(device, model, settings, _capacity(device, model, settings)))
-        if device.is_gpu:
-            runner.warm_up()
-    except MemoryError as error:
-        advice = "lower kv_cache_tokens, gpu_memory_utilization or max_num_batched_tokens, or use a smaller model"
-        raise ConfigError(f"{where} ran out of memory while loading {settings.model!r}: {advice}") from error
-    return runner
+class Builder:
+    def __init__(self, settings: Settings, architecture: Architecture, where: torch.device) -> None:
+        """`where` may be the CPU under TRITON_INTERPRET=1, if the settings give `kv_cache_tokens`."""
+        self.dtype = choose_dtype(settings, architecture.config, where)
+        self._settings = settings
+        self._architecture = architecture
+        self._device = Device(where)
+        # The attention kernel's tiles have no room for a latent's 576 elements, so keys and values are expanded.
+        self._layout = sizing.cache_layout(settings, architecture, keeps_latents=False)
+        self._has_kernels = settings.kernels != "torch" and not _predates_ampere(where)
+        self._fuses = self._has_kernels and llama.is_llama_shaped(architecture, self._layout)
+        self._fused_layers: dict[int, llama.Layer] = {}
+        if self._device.is_gpu:
+            spare, advice = self._device.spare_bytes(1), "use a smaller model or a larger GPU"
+            weight_bytes = architecture.weights * self.dtype.itemsize
+            sizing.check_weights_fit(settings, architecture, weight_bytes, memory.FIXED_BYTES, spare, advice)
 
+    def prepare(self, name: str, layer: Any) -> None:
+        with self._loading():
+            layer.to(self._device.where)
+            if self._fuses:
+                index = layer.self_attn.layer_idx
+                self._fused_layers[index] = llama.take_layer(layer, self._layout.layers[index].shape)
 
-def _runner(device: Device, model: Any, settings: Settings, capacity: Capacity) -> Runner:
-    shape, dtype = ModelDimensions.of(model.config), model.dtype
-    log.info("%s: %s, a KV cache of %d tokens", device.where, dtype, capacity.blocks * BLOCK_SIZE)
-    if settings.kernels == "torch" or _predates_ampere(device.where):
-        if settings.kernels != "torch":
-            log.warning("The kernels need compute capability 8.0, so PyTorch runs the model slowly")
-        plain = TorchCache(shape.layers, capacity.blocks, shape.kv_heads, shape.head_size, dtype, device.where)
-        return GenericRunner(model, plain, capacity)
+    def finish(self, model: Any) -> GuardedRunner:
+        with self._loading():
+            if self._fuses:
+                del model.model.layers
+            model.to(self._device.where)
+            runner = GuardedRunner(self._device, self._runner(model, self.capacity()))
+            if self._device.is_gpu:
+                runner.warm_up()
+        return runner
 
-    cache = KernelCache(device, shape, capacity, dtype)
-    if not llama.is_llama_shaped(model.config):
-        return GenericRunner(model, cache, capacity, partial(sampler.sample, device))
-    runner = FusedRunner(device, model, cache, capacity)
-    if device.is_gpu and not settings.enforce_eager:
-        runner.capture(Recorder(device.where))
-    return runner
+    def capacity(self) -> Capacity:
+        """Once the weights are on the device."""
+        settings, architecture, layout = self._settings, self._architecture, self._layout
+        batch_tokens = settings.max_num_batched_tokens or 2048
+        measures = not settings.kv_cache_tokens or (self._device.is_gpu and architecture.recurrent_modules)
+        spare = self._device.spare_bytes(settings.gpu_memory_utilization) if measures else 1 << 30
+        states = sizing.plan_states(settings, architecture, spare, usual_sequences=256)
+        if settings.kv_cache_tokens:
+            blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
+        else:
+            models = [
+                memory.footprint(architecture, layout, self.dtype, batch_tokens, states.sequences).plus(states.bytes)
+            ]
+            if settings.draft_model:
+                models.append(self._draft_footprint(settings.draft_model, batch_tokens, states.sequences))
+            blocks = memory.affordable_blocks(spare, models)
+        return Capacity(
+            vocabulary=architecture.vocabulary,
+            context=sizing.fit_context(settings, architecture, layout, blocks, batch_tokens),
+            blocks=blocks,
+            batch_tokens=batch_tokens,
+            sequences=states.sequences,
+            # The matrix products alone would allow over 100, but each row also costs the host a mask and some Python.
+            free_rows=48,
+            attention_tokens=architecture.attention_tokens,
+            step_timeout_seconds=120,  # a step may have to compile a kernel
+            asynchronous=True,
+            windows=layout.windows,
+            recurrent=bool(architecture.recurrent_modules),
+            snapshots=states.snapshots,
+            rope_scaling=architecture.rope_scaling,
+        )
 
+    def _draft_footprint(self, name: str, batch_tokens: int, sequences: int) -> memory.Footprint:
+        draft = load_architecture(name)
+        dtype, layout = choose_dtype(self._settings, draft.config, self._device.where), CacheLayout.of(draft.attention)
+        return memory.footprint(draft, layout, dtype, batch_tokens + sequences, sequences).plus(
+            draft.weights * dtype.itemsize
+        )
 
-def _capacity(device: Device, model: Any, settings: Settings) -> Capacity:
-    shape = ModelDimensions.of(model.config)
-    batch_tokens, sequences = settings.max_num_batched_tokens or 2048, settings.max_num_seqs or 256
-    if settings.kv_cache_tokens:
-        blocks = math.ceil(settings.kv_cache_tokens / BLOCK_SIZE)
-    else:
-        models = [memory.footprint(model.config, model.dtype, batch_tokens, sequences, loaded=True)]
-        if settings.draft_model:
-            draft = load_config(settings.draft_model)
-            dtype = choose_dtype(settings, draft, device.where)
-            models.append(memory.footprint(draft, dtype, batch_tokens + sequences, sequences, loaded=False))
-        blocks = memory.affordable_blocks(device.spare_bytes(settings.gpu_memory_utilization), models)
-    return Capacity(
-        vocabulary=shape.vocabulary,
-        context=fit_context(settings, shape, blocks),
-        blocks=blocks,
-        batch_tokens=batch_tokens,
-        sequences=sequences,
-        # The matrix products alone would allow over 100, but each row also costs the host a mask and some Python.
-        free_rows=48,
-        attention_tokens=shape.attention_tokens,
-        step_timeout_seconds=120,  # a step may have to compile a kernel
-        asynchronous=True,
-    )
+    def _runner(self, model: Any, capacity: Capacity) -> Runner:
+        device, architecture = self._device, self._architecture
+        tokens = capacity.blocks * BLOCK_SIZE // len(capacity.windows)
+        log.info("%s: %s, a KV cache of %d tokens", device.where, self.dtype, tokens)
+        if not self._has_kernels:
+            if self._settings.kernels != "torch":
+                log.warning("The kernels need compute capability 8.0, so PyTorch runs the model slowly")
+            plain = TorchCache(self._layout, capacity.blocks, self.dtype, device.where)
+            return GenericRunner(FlatForward(model, architecture, plain, device.where), capacity)
+
+        cache = KernelCache(device, self._layout, capacity, self.dtype)
+        if not self._fuses:
+            for module in filter(is_experts, model.modules()):
+                module.forward = GroupedExperts(module, lambda layer: partial(grouped_linear, layer))
+            forward = FlatForward(model, architecture, cache, device.where)
+            return GenericRunner(forward, capacity, partial(sampler.sample, device))
+        layers = [layer for _, layer in sorted(self._fused_layers.items())]
+        runner = FusedRunner(device, model, layers, cache, capacity)
+        if device.is_gpu and not self._settings.enforce_eager:
+            runner.capture(Recorder(device.where))
+        return runner
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            with self._device.in_use():
+                yield
+        except MemoryError as error:
+            advice = "lower kv_cache_tokens, gpu_memory_utilization or max_num_batched_tokens, or use a smaller model"
+            where, name = self._device.where, self._settings.model
+            raise ConfigError(f"{where} ran out of memory while loading {name!r}: {advice}") from error
 
 
 def _predates_ampere(where: torch.device) -> bool:

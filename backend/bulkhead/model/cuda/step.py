@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.batch import Batch, Ints
-from bulkhead.model.checkpoint import ModelDimensions
 from bulkhead.model.cuda.device import ALIGNMENT, Device
 from bulkhead.model.runner import Capacity
 from bulkhead.protocol.prompt import BLOCK_SIZE
@@ -38,7 +38,7 @@ def buckets(batch_tokens: int) -> list[int]:
 
 
 class StepBuffer:
-    def __init__(self, device: Device, shape: ModelDimensions, capacity: Capacity) -> None:
+    def __init__(self, device: Device, shape: AttentionLayer, capacity: Capacity) -> None:
         self._device = device
         self._group, self._kv_heads = shape.heads // shape.kv_heads, shape.kv_heads
         tokens = max(capacity.batch_tokens, *buckets(capacity.batch_tokens))

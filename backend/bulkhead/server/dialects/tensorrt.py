@@ -1,6 +1,6 @@
 """The dialect of TensorRT-LLM's `ensemble` and `tensorrt_llm_bls` models, in and out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,9 @@ _LACKING = {
 """Refused unless they are all zero, false or empty, which is how clients say that they want none."""
 
 
-def decode(inputs: RequestInputs, renderer: Renderer, token_table: TokenTable) -> list[Job]:
+def decode(
+    inputs: RequestInputs, renderer: Renderer, token_table: TokenTable, defaults: Mapping[str, Any]
+) -> list[Job]:
     """A job for each row of the batch."""
     if unknown := [name for name in inputs.parameters if name not in _PARAMETERS]:
         raise RequestError(f"this model has no input named {shown(unknown[0])}")
@@ -44,17 +46,17 @@ def decode(inputs: RequestInputs, renderer: Renderer, token_table: TokenTable) -
                 raise RequestError(f"{name} was given, but {what} not supported")
     count = len(inputs.tensors["text_input"])
     rows = [{name: np.split(tensor, count)[row] for name, tensor in inputs.tensors.items()} for row in range(count)]
-    jobs = [_decode_row(replace(inputs, tensors=row), renderer, token_table) for row in rows]
+    jobs = [_decode_row(replace(inputs, tensors=row), renderer, token_table, defaults) for row in rows]
     if len({job.stream for job in jobs}) > 1:
         raise RequestError("stream must be the same for every row of a batch")
     return jobs
 
 
-def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable) -> Job:
+def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable, defaults: Mapping[str, Any]) -> Job:
     if (beams := _value(row, "beam_width")) not in (None, 0, 1):
         raise RequestError(f"beam_width is {beams}, but beam search is not supported")
     guide, options = text_guide(row.parameters, row)
-    if "max_tokens" not in row.tensors and not guide:
+    if "max_tokens" not in row.tensors and "max_tokens" not in defaults and not guide:
         raise RequestError("max_tokens is missing")
 
     values = {name: _value(row, name) for name in (*_SAME_NAMES, *_OLD_NAMES)}
@@ -64,11 +66,12 @@ def _decode_row(row: RequestInputs, renderer: Renderer, token_table: TokenTable)
     values |= {"bad_words": row.texts("bad_words"), "logit_bias": _biases(row, token_table)}
     values["logprobs"] = 0 if row.flag("return_log_probs") else None
     try:
-        params = SamplingParams.parse(values | dict(row.parameters) | _endings(row, token_table))
+        params = SamplingParams.parse(values | dict(row.parameters) | _endings(row, token_table), defaults)
     except RequestError as error:
         first, _, rest = error.reason.partition(" ")
         raise RequestError(f"stop_words {rest}" if first == "stop" else error.reason) from None
-    if not values["top_k"] and not values["top_p"]:  # TensorRT-LLM is then greedy, whatever the temperature
+    samples_by_default = defaults.keys() & {"temperature", "top_k", "top_p"}
+    if not (values["top_k"] or values["top_p"] or samples_by_default):  # TensorRT-LLM is then always greedy
         params = replace(params, temperature=0)
 
     text, stream = row.text("text_input") or "", row.flag("stream")

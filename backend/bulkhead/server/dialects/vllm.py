@@ -36,13 +36,13 @@ _HARMLESS = (
 )
 
 
-def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer) -> Job:
+def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
     for name, what in (("image", "images"), ("embedding_request", "embeddings")):
         if any(inputs.tensors.get(name, ())):
             raise RequestError(f"{name} was given, but {what} are not supported")
     if not chat:
-        return _decode_text(inputs, renderer)
-    job = _decode_chat(chat, inputs, renderer)
+        return _decode_text(inputs, renderer, defaults)
+    job = _decode_chat(chat, inputs, renderer, defaults)
     if _guide_from_tensors(inputs):
         if job.prompt.guide:
             raise GuideError(_SECOND_GUIDE)
@@ -50,13 +50,13 @@ def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer) 
     return job
 
 
-def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer) -> Job:
+def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
     if "text_input" in inputs.tensors:
         raise RequestError("give either chat_request or text_input, not both")
     inside = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, "sampling_parameters"} - {*SCHEDULING_KEYS}
     if stray := [name for name in (*inputs.tensors, *inputs.parameters) if name in inside]:
         raise RequestError(f"{stray[0]} cannot stand beside chat_request: put the settings inside it")
-    params = _chat_params(_with_scheduling(request.body, inputs))
+    params = _chat_params(_with_scheduling(request.body, inputs), defaults)
     stream = inputs.flag("stream", as_bool(request.body.get("stream") or False, "stream"))
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
@@ -72,7 +72,7 @@ def _with_scheduling(values: Mapping[str, Any], inputs: RequestInputs) -> Mappin
     return {**values, **outside}
 
 
-def _chat_params(body: Mapping[str, Any]) -> SamplingParams:
+def _chat_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
     values = dict(body, logprobs=None)
     if (most := body.get("max_completion_tokens")) is not None:
         values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", 1, 2**31 - 1)
@@ -81,10 +81,10 @@ def _chat_params(body: Mapping[str, Any]) -> SamplingParams:
         values["logprobs"] = top
     elif top:
         raise RequestError("top_logprobs needs logprobs to be true")
-    return SamplingParams.parse(values)
+    return SamplingParams.parse(values, defaults)
 
 
-def _decode_text(inputs: RequestInputs, renderer: Renderer) -> Job:
+def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
     """The dialect of Triton's vLLM backend. Request parameters count only without the `sampling_parameters` tensor."""
     text, given = inputs.text("text_input"), inputs.text("sampling_parameters")
     if (text is None) == ("input_ids" not in inputs.tensors):
@@ -103,10 +103,10 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer) -> Job:
     for key in ("stop", "bad_words"):
         if given is None and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', str(values.get(key)), re.DOTALL):
             texts[key] = values[key]
-    params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}})
+    params = SamplingParams.parse({**values, **{key: load_json(text, key) for key, text in texts.items()}}, defaults)
     if params.seed == -1:  # vLLM's other spelling of none
         params = replace(params, seed=None)
-    if "max_tokens" not in values and not guide:
+    if "max_tokens" not in values and "max_tokens" not in defaults and not guide:
         params = replace(params, max_tokens=max(_TEXT_MAX_TOKENS, params.min_tokens))
 
     stream = inputs.flag("stream")

@@ -16,10 +16,12 @@ struct Attention {
   void* keys;          // [block][kv_head][head_size / 2][2 * BLOCK]: a vector holds one dimension of many tokens
   void* values;        // [block][kv_head][BLOCK][head_size], in pairs of vectors as far as those are whole
   const float* sinks;  // [heads], or null
-  int32_t heads, kv_heads, head_size, window;  // window 0 is unlimited
-  float scale, soft_cap;                       // soft_cap 0 is none
+  int32_t heads, kv_heads, head_size;
+  int32_t width;          // a block has room for this many elements of each token, at least kv_heads * head_size
+  int32_t window, chunk;  // 0 is unlimited
+  float scale, soft_cap;  // soft_cap 0 is none
 
-  size_t offset(int block, int kv_head) const { return (size_t(block) * kv_heads + kv_head) * BLOCK * head_size; }
+  size_t offset(int block, int kv_head) const { return (size_t(block) * width + kv_head * head_size) * BLOCK; }
 };
 
 template <class Cached>
@@ -210,7 +212,12 @@ class QueryTile {
  private:
   int token_of(int row) const { return begin + row / group; }
   int head_of(int row) const { return kv_head * group + row % group; }
-  int first_seen(int token) const { return layer.window ? std::max(0, batch.positions[token] - layer.window + 1) : 0; }
+
+  int first_seen(int token) const {
+    const int position = batch.positions[token];
+    if (layer.chunk) return position - position % layer.chunk;
+    return layer.window ? std::max(0, position - layer.window + 1) : 0;
+  }
 
   // The block at `index` of the token's table, or -1 if the token does not attend to it.
   int block_of(int token, int index) const {

@@ -44,6 +44,20 @@ EXPORT int linear(int format, const Matrix* matrix, const float* in, int rows, f
   });
 }
 
+// As `linear`, with one matrix for each group of rows.
+EXPORT int grouped_linear(int format, const Matrix* first, int groups, const int32_t* starts, const float* in,
+                          float* out) {
+  return guarded(format, [&](auto weight) { multiply_groups<decltype(weight)>(*pool, *first, groups, starts, in, out); });
+}
+
+// out: [count][matrix.depth]
+EXPORT int embedding(int format, const Matrix* matrix, const int32_t* tokens, int count, float* out) {
+  return guarded(format, [&](auto weight) {
+    each_token(*pool, count,
+               [&](int row) { embed<decltype(weight)>(*matrix, tokens[row], out + size_t(row) * matrix->depth); });
+  });
+}
+
 // queries and out: [token][heads][head_size]; keys and values: [token][kv_heads][head_size]
 EXPORT int attention(int format, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
                      const float* values, float* out) {

@@ -10,6 +10,7 @@ struct LlamaLayer {
   Matrix qkv, output, gate_up, down;  // a panel of gate_up holds LANES gate columns, then their up columns
   Attention attention;
   const float *attention_norm, *mlp_norm, *query_norm, *key_norm;  // the last two may be null
+  int32_t rotates;
 };
 
 struct Llama {
@@ -31,7 +32,7 @@ INLINE void normalise(const float* values, const float* weight, int size, float 
 
 inline void rotate_head(float* head, int size, const float* norm, float epsilon, const float* rotation) {
   if (norm) normalise(head, norm, size, epsilon, [&](int at, Floats value) { store(head + at, value); });
-  for (int at = 0, half = size / 2; at < half; at += LANES) {
+  for (int at = 0, half = size / 2; rotation && at < half; at += LANES) {
     Floats low = load(head + at), high = load(head + half + at);
     Floats cosine = load(rotation + at), sine = load(rotation + half + at);
     store(head + at, low * cosine - high * sine);
@@ -89,7 +90,7 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
     each_token(pool, rows, [&](int token) {
       const int size = attention.head_size;
       float *queries = qkv + token * qkv_width, *keys = queries + attention.heads * size;
-      const float* rotation = model.rotations + size_t(batch.positions[token]) * size;
+      const float* rotation = layer->rotates ? model.rotations + size_t(batch.positions[token]) * size : nullptr;
       for (int head = 0; head < attention.heads + attention.kv_heads; head++) {
         const float* norm = head < attention.heads ? layer->query_norm : layer->key_norm;
         rotate_head(queries + head * size, size, norm, model.epsilon, rotation);

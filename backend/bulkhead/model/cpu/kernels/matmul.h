@@ -27,10 +27,14 @@ struct Tiles {
   int rows, depth, count, height;
   Activation<Weight>* data;
 
-  Tiles(Scratch& scratch, int rows, int depth)
-      : rows(rows), depth(depth), count(ceil_div(rows, TILE_ROWS)), height(ceil_div(rows, count)),
-        data(scratch.get<Activation<Weight>>(size_t(count) * height * depth)) {}
+  Tiles(Activation<Weight>* data, int rows, int depth)
+      : rows(rows), depth(depth), count(ceil_div(rows, TILE_ROWS)), height(ceil_div(rows, count)), data(data) {}
 
+  Tiles(Scratch& scratch, int rows, int depth) : Tiles(nullptr, rows, depth) {
+    data = scratch.get<Activation<Weight>>(size());
+  }
+
+  size_t size() const { return size_t(count) * height * depth; }
   int rows_in(int tile) const { return std::min(height, rows - tile * height); }
   Activation<Weight>* start(int tile) const { return data + size_t(tile) * height * depth; }
   Activation<Weight>* row(int row) const { return start(row / height) + row % height * CHUNK; }
@@ -136,4 +140,37 @@ inline auto add_to(float* out, size_t stride) {
     store(to, load(to) + low);
     store(to + LANES, load(to + LANES) + high);
   };
+}
+
+// The rows from starts[g] to starts[g + 1] times the g-th matrix. The matrices lie end to end from `first` on, and those
+// without rows are never read.
+template <class Weight>
+void multiply_groups(Pool& pool, const Matrix& first, int groups, const int32_t* starts, const float* in, float* out) {
+  struct Group {
+    Tiles<Weight> left;
+    Matrix right;
+    size_t first_row;
+  };
+  static Scratch scratch;
+  const size_t depth = first.depth, columns = first.columns;
+  auto* free = scratch.get<Activation<Weight>>(2 * starts[groups] * depth);  // tiles pad less than they hold
+  std::vector<Group> active;
+  for (size_t group = 0; group < groups; group++) {
+    if (starts[group] == starts[group + 1]) continue;
+    Matrix right = first;
+    right.weights = static_cast<const Weight*>(first.weights) + group * columns * depth;
+    if (first.bias) right.bias += group * columns;
+    active.push_back({Tiles<Weight>(free, starts[group + 1] - starts[group], depth), right, size_t(starts[group])});
+    free += active.back().left.size();
+  }
+  pool.run(active.size(), [&](int task) {
+    const Group& group = active[task];
+    for (int row = 0; row < group.left.rows; row++) group.left.set_row(row, in + (group.first_row + row) * depth);
+  });
+  const int panels = columns / PANEL;
+  pool.run(active.size() * panels, [&](int task) {
+    const Group& group = active[task / panels];
+    auto emit = write_to(out + group.first_row * columns, columns);
+    multiply_panel(group.left, 0, group.left.count, group.right, task % panels, emit);
+  });
 }

@@ -19,29 +19,31 @@ _KEY_TILE_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory 
 @triton.jit
 def _store(
     keys, values, key_cache, value_cache, slots,
-    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     columns = tl.arange(0, PADDED_WIDTH)
     real = columns < WIDTH
-    tl.store(key_cache + slot * WIDTH + columns, tl.load(keys + token * WIDTH + columns, real), real)
-    tl.store(value_cache + slot * WIDTH + columns, tl.load(values + token * WIDTH + columns, real), real)
+    tl.store(key_cache + slot * STRIDE + columns, tl.load(keys + token * WIDTH + columns, real), real)
+    tl.store(value_cache + slot * STRIDE + columns, tl.load(values + token * WIDTH + columns, real), real)
 
 
 def store(keys: torch.Tensor, values: torch.Tensor, cache: torch.Tensor, step: Step) -> None:
     """keys, values: [tokens, kv_heads, head_size], with no padding. cache: one layer's keys and values."""
     width = keys.shape[1] * keys.shape[2]
     _store[(len(keys),)](
-        keys.contiguous(), values.contiguous(), cache[0], cache[1], step.slots, width, triton.next_power_of_2(width)
-    )
+        keys.contiguous(), values.contiguous(), cache[0], cache[1], step.slots,
+        width, triton.next_power_of_2(width), cache.stride(1),
+    )  # fmt: skip
 
 
 @triton.jit
 def _attend(
     queries, key_cache, value_cache, sinks, tiles, tables, out, log_totals, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFT_CAP: tl.constexpr,
+    PAGE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split, splits = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     count = tl.load(tile + 1)
@@ -60,6 +62,8 @@ def _attend(
     begin, end = 0, first_position + count
     if WINDOW > 0:
         begin = tl.maximum(first_position - WINDOW + 1, 0)
+    if CHUNK > 0:
+        begin = first_position // CHUNK * CHUNK
     share = (end - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -75,7 +79,7 @@ def _attend(
     for start in range(begin, end, KEYS):
         seen = start + tl.arange(0, KEYS)
         slots = tl.load(table + seen // PAGE, seen < end, other=0).to(tl.int64) * PAGE + seen % PAGE
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * SIZE + columns
+        offsets = slots[:, None] * STRIDE + kv_head * SIZE + columns
         # A slot past the end may hold another request's NaN, which a weight of 0 would not remove.
         written = (seen < end)[:, None] & (columns < SIZE)
         key = tl.load(key_cache + offsets, written, other=0.0)
@@ -88,6 +92,8 @@ def _attend(
         visible = (distances >= 0) & (seen < end)[None, :]
         if WINDOW > 0:
             visible &= distances < WINDOW
+        if CHUNK > 0:
+            visible &= positions[:, None] // CHUNK == seen[None, :] // CHUNK
         scores = tl.where(visible, scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -127,7 +133,8 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, step: Step, variant: Vari
     _attend[(len(step.tiles), kv_heads, step.splits)](
         queries, cache[0], cache[1], variant.sinks, step.tiles, step.tables, parts, log_totals, float(variant.scale),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, SIZE=size, PADDED_SIZE=padded_size,
-        WINDOW=variant.window or 0, SOFT_CAP=float(variant.soft_cap or 0), PAGE=BLOCK_SIZE, ROWS=step.tile_rows,
+        WINDOW=variant.window or 0, CHUNK=variant.chunk or 0, SOFT_CAP=float(variant.soft_cap or 0),
+        PAGE=BLOCK_SIZE, STRIDE=cache.stride(1), ROWS=step.tile_rows,
         KEYS=min(64, max(16, _KEY_TILE_BYTES // (padded_size * queries.itemsize))),
         num_warps=8 if step.tile_rows * padded_size > 64 * 128 else 4, num_stages=2,
     )  # fmt: skip

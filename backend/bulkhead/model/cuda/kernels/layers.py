@@ -61,13 +61,13 @@ def _rotate(
 def _rotate_and_store(
     qkv, queries, key_cache, value_cache, positions, slots, rotations, query_norm, key_norm, epsilon,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
+    HALF: tl.constexpr, PADDED_HALF: tl.constexpr, ROTATION_STRIDE: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
         return
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * HALF)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * ROTATION_STRIDE
     query_width, kv_width = HEADS * 2 * HALF, KV_HEADS * 2 * HALF
     query = qkv + token * (query_width + 2 * kv_width)
     key, value = query + query_width, query + query_width + kv_width
@@ -90,7 +90,7 @@ def rotate_and_store(
         qkv, queries, cache[0], cache[1], step.positions, step.slots, rotations,
         layer.query_norm, layer.key_norm, epsilon,
         heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads),
-        size // 2, triton.next_power_of_2(size // 2),
+        size // 2, triton.next_power_of_2(size // 2), rotations.stride(0),
     )  # fmt: skip
     return queries
 

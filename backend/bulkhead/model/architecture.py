@@ -1,0 +1,54 @@
+"""What a model's layers need, as a run of its own code shows it. Nothing here depends on a model's name."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bulkhead.model.runner import RopeScaling
+
+
+class Latent(NamedTuple):
+    """Keys and values that are expanded from one short vector for each token, as in DeepSeek."""
+
+    module: str
+    size: int
+    """With the part of the key that all heads share."""
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    heads: int
+    kv_heads: int
+    head_size: int
+    """The larger of the key's and the value's."""
+    window: int | None = None
+    chunk: int | None = None
+    latent: Latent | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    model_class: Any
+    vocabulary: int
+    context: int
+    attention: tuple[AttentionLayer, ...]
+    """One for each call of the attention function, in the order of a forward pass."""
+    recurrent_modules: tuple[str, ...]
+    """Those that keep a convolution's or a recurrence's state."""
+    state_elements: int
+    """Of one sequence, in all of them."""
+    stepwise: bool
+    """Whether they go on from a state only token by token. The scan of transformers' Mamba 1 always starts anew."""
+    rope_scaling: RopeScaling | None
+    packable_modules: frozenset[str]
+    """Linear layers, embeddings and experts whose weights are used in no other way, so that they can change format."""
+    weights: int
+    packable_weights: int
+    active_weights: int
+    """About how many weights a token passes through, without the embedding and the head."""
+
+    @property
+    def attention_tokens(self) -> int:
+        """As in `Capacity`. A position takes two products for each head, at about half the speed of the dense ones."""
+        per_position = 4 * sum(layer.heads * layer.head_size for layer in self.attention)
+        return max(1, self.active_weights // max(1, per_position))

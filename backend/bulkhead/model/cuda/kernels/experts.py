@@ -1,0 +1,56 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""A product with one matrix for each group of rows. The groups' sizes stay on the device, so the host never waits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from bulkhead.model.linear import Linear
+
+_COLUMNS, _DEPTH = 64, 64
+
+
+@triton.jit
+def _grouped_product(
+    inputs, weights, biases, out, starts, tile_starts, tile_groups,
+    GROUPS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    GROUP_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, DEPTH_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    tile = tl.program_id(0)
+    group = tl.load(tile_groups + tile).to(tl.int64)
+    if group >= GROUPS:
+        return
+    rows = tl.load(starts + group).to(tl.int64) + (tile - tl.load(tile_starts + group)) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real_rows, real_columns = (rows < tl.load(starts + group + 1))[:, None], (columns < WIDTH)[None, :]
+    matrix = weights + group * GROUP_STRIDE + columns[None, :] * COLUMN_STRIDE
+
+    sums = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for start in range(0, DEPTH, STEP):
+        depths = start + tl.arange(0, STEP)
+        left = tl.load(
+            inputs + rows[:, None] * DEPTH + depths[None, :], real_rows & (depths < DEPTH)[None, :], other=0.0
+        )
+        right = tl.load(matrix + depths[:, None] * DEPTH_STRIDE, real_columns & (depths < DEPTH)[:, None], other=0.0)
+        sums = tl.dot(left, right, sums, input_precision="ieee")
+    if biases is not None:
+        sums += tl.load(biases + group * WIDTH + columns[None, :], real_columns, other=0.0).to(tl.float32)
+    tl.store(out + rows[:, None] * WIDTH + columns[None, :], sums.to(out.dtype.element_ty), real_rows & real_columns)
+
+
+def grouped_linear(layer: Linear, inputs: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+    """With `layer` given, a `GroupedLinear`."""
+    groups, width, depth = layer.weight.shape
+    inputs = inputs.to(layer.weight.dtype).contiguous()
+    out = inputs.new_empty((len(inputs), width))
+    rows = 64 if len(inputs) > 16 * groups else 16
+    tile_counts = (starts.diff() + rows - 1) // rows
+    tile_ends = tile_counts.cumsum(0)
+    tiles = torch.arange(len(inputs) // rows + min(groups, len(inputs)), device=starts.device)  # at least all of them
+    _grouped_product[(len(tiles), triton.cdiv(width, _COLUMNS))](
+        inputs, layer.weight, layer.bias, out, starts, tile_ends - tile_counts,
+        torch.searchsorted(tile_ends, tiles, right=True),
+        groups, width, depth, *layer.weight.stride(), rows, _COLUMNS, _DEPTH, num_stages=2,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,107 @@
+"""One forward pass of a transformers model, with many sequences laid end to end as if they were one."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import AttentionInterface, DynamicCache
+
+from bulkhead.model.architecture import Architecture
+from bulkhead.model.attention import PagedCache, Variant
+from bulkhead.model.batch import Batch
+from bulkhead.model.generic import latent
+from bulkhead.model.generic.recurrent import RecurrentLayers
+from bulkhead.model.generic.rope import PerSequenceRope
+
+_IMPLEMENTATION = "bulkhead"
+# Not a keyword argument, since some models do not pass those on to their attention.
+_attend: ContextVar[Callable[..., torch.Tensor]] = ContextVar("attend")
+AttentionInterface.register(_IMPLEMENTATION, lambda *args, **options: (_attend.get()(*args, **options), None))
+
+
+class FlatForward:
+    def __init__(self, model: Any, architecture: Architecture, cache: PagedCache, device: torch.device) -> None:
+        self.cache = cache
+        self._model = model
+        self._device = device
+        self._recurrent = RecurrentLayers(model, architecture, device)
+        self._rope = PerSequenceRope(model, architecture.rope_scaling)
+        self._positions = _PositionsCache(config=model.config)
+        self._layer = 0
+        model.config._attn_implementation = _IMPLEMENTATION
+
+    def detach(self) -> None:
+        """Give the model's modules their own `forward` back."""
+        for module in (*self._recurrent.modules, *self._rope.modules):
+            del module.forward
+
+    @torch.inference_mode()
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        """The logits of the sampled tokens."""
+        tokens, positions, sampled = (
+            torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)
+            for array in (batch.tokens, batch.positions, batch.sampled)
+        )
+        self.cache.begin(batch)
+        self._recurrent.begin(batch)
+        self._rope.begin(batch)
+        self._positions.offsets = positions - torch.arange(len(positions), device=self._device)
+        self._layer = 0
+        outer = _attend.set(self._attend)
+        try:
+            # Through the causal-LM wrapper, not lm_head, so that a family's logit scaling and capping apply.
+            logits: torch.Tensor = self._model(
+                input_ids=tokens[None],
+                attention_mask=torch.ones_like(tokens)[None],
+                position_ids=positions[None],
+                cache=self._positions,
+                use_cache=True,
+                logits_to_keep=sampled,
+            ).logits[0]
+        finally:
+            _attend.reset(outer)
+        return logits if len(logits) == len(sampled) else logits[sampled]
+
+    def _attend(
+        self,
+        module: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: None = None,
+        *,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        s_aux: torch.Tensor | None = None,
+        **_: Any,  # the trace has refused any other option that matters
+    ) -> torch.Tensor:
+        index, self._layer = self._layer, self._layer + 1
+        shape = self.cache.layout.layers[index].shape
+        # [1, heads, tokens, head_size] -> [tokens, heads, head_size]
+        queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        variant = Variant(scaling or queries.shape[2] ** -0.5, shape.window, softcap, s_aux, shape.chunk)
+        if shape.latent:
+            queries = latent.absorbed(module).project_queries(queries)
+        padded = (_padded(tensor, shape.head_size) for tensor in (queries, keys, values))
+        attended = self.cache.attend(index, next(padded), next(padded), next(padded), variant)[..., : values.shape[2]]
+        if shape.latent:
+            attended = latent.absorbed(module).project_outputs(attended)
+        return attended[None].contiguous()
+
+
+def _padded(heads: torch.Tensor, size: int) -> torch.Tensor:
+    return heads if heads.shape[2] == size else functional.pad(heads, (0, size - heads.shape[2]))
+
+
+class _PositionsCache(DynamicCache):  # type: ignore[misc]
+    """It stores nothing. Code that counts positions as `arange(tokens) + cache.get_seq_length()` gets the true ones."""
+
+    offsets: torch.Tensor
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        return self.offsets

@@ -1,0 +1,123 @@
+"""From a model's name to its architecture, or to the reason why it cannot be served. No weights are read."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from bulkhead.errors import ConfigError, first_line
+from bulkhead.model.architecture import Architecture
+from bulkhead.model.generic.experts import is_experts
+from bulkhead.model.inspection import dry_run
+from bulkhead.model.inspection.skeleton import MATRIX_MODULES, Skeleton
+from bulkhead.model.inspection.trace import TOKENS, Trace, UnsupportedError
+from bulkhead.model.runner import RopeScaling
+from bulkhead_render.context import context_length, rope_sets
+
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "chunked_attention"),
+    *("conv", "linear_attention", "hybrid", "hybrid_sliding", "dummy"),
+}
+_SCAN_CHUNK = 16
+"""Mamba 2's scan gives the same result with any chunk size. It pads to a whole chunk, at the square of its cost."""
+_UNSTATED_CONTEXT = 1 << 17
+"""For a model without positions, such as Mamba."""
+
+
+def load_architecture(name: str, revision: str | None = None) -> Architecture:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except Exception as error:  # each config class has its own checks, and their errors have no common type
+        raise ConfigError(f"cannot load the model {name!r}: {first_line(error)}") from error
+    return inspect(name, config)
+
+
+def inspect(name: str, config: Any) -> Architecture:
+    try:
+        return _inspect(config)
+    except UnsupportedError as error:
+        raise ConfigError(f"cannot serve {name!r} ({config.model_type}): {error}") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise ConfigError(
+            f"cannot serve {name!r} ({config.model_type}): its code fails on our cache ({cause})"
+        ) from error
+
+
+def _inspect(config: Any) -> Architecture:
+    model_class = _model_class(config)
+    _check_options(config)
+    text = config.get_text_config(decoder=True)
+    if model_class.config_class is type(text):  # a decoder that is taken out of a larger model
+        config = text
+    for key in ("chunk_size", "mamba_chunk_size"):
+        if hasattr(text, key):
+            setattr(text, key, _SCAN_CHUNK)
+    context = context_length(text.to_dict()) or _UNSTATED_CONTEXT
+    skeleton = Skeleton(model_class, copy.deepcopy(config))
+    with torch.inference_mode(), skeleton:
+        trace = Trace(skeleton, context)
+        if not trace.attention and not trace.recurrent_modules:
+            raise UnsupportedError("its attention does not go through transformers' attention interface")
+        packable = dict(_packable(skeleton))
+        architecture = Architecture(
+            config=config,
+            model_class=model_class,
+            vocabulary=trace.vocabulary,
+            context=context,
+            attention=tuple(trace.attention),
+            recurrent_modules=tuple(trace.recurrent_modules),
+            state_elements=trace.state_elements,
+            stepwise=False,
+            rope_scaling=_rope_scaling(text.to_dict()),
+            packable_modules=frozenset(packable),
+            weights=skeleton.model.num_parameters(),
+            packable_weights=sum(
+                map(torch.numel, {each for module in packable.values() for each in module.parameters()})
+            ),
+            active_weights=skeleton.products // TOKENS - trace.vocabulary * text.hidden_size,
+        )
+        if dry_run.agrees(skeleton, architecture):
+            return architecture
+        if trace.recurrent_modules and dry_run.agrees(skeleton, stepwise := replace(architecture, stepwise=True)):
+            return stepwise
+    raise UnsupportedError("its code mixes tokens, or counts their positions, outside its attention and its cache")
+
+
+def _model_class(config: Any) -> Any:
+    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        if type(config) in classes and not config.is_encoder_decoder:
+            return classes[type(config)]
+    raise UnsupportedError("it is not a causal decoder")
+
+
+def _check_options(config: Any) -> None:
+    if quantisation := getattr(config, "quantization_config", None):
+        method = quantisation.get("quant_method", "an unnamed method")
+        if (config.model_type, method) != ("gpt_oss", "mxfp4"):
+            raise UnsupportedError(f"quantised checkpoints are not supported, and this one uses {method}")
+    for kind in get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]:
+        if kind not in _LAYER_TYPES:
+            raise UnsupportedError(f"layers of the type {kind!r} are not supported")
+
+
+def _rope_scaling(config: Mapping[str, Any]) -> RopeScaling | None:
+    found = set()
+    for rope in rope_sets(config):
+        if rope.get("rope_type") == "longrope":
+            found.add(RopeScaling("longrope", rope["original_max_position_embeddings"]))
+        elif "dynamic" in rope.get("rope_type", ""):
+            found.add(RopeScaling("dynamic", config["max_position_embeddings"]))
+    if len(found) > 1:
+        raise UnsupportedError("its layers differ in how their RoPE follows the length, which is not supported")
+    return next(iter(found), None)
+
+
+def _packable(skeleton: Skeleton) -> Iterator[tuple[str, Any]]:
+    for name, module in skeleton.model.named_modules():
+        if is_experts(module) or (isinstance(module, MATRIX_MODULES) and name not in skeleton.used_directly):
+            yield name, module

@@ -1,0 +1,153 @@
+"""Loads a checkpoint a layer at a time, so that each can be packed or moved to its device before the next is read."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch.nn.modules import module as modules
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from bulkhead.errors import LOAD_PROGRESS_PREFIX, ConfigError, first_line
+from bulkhead.model.architecture import Architecture
+from bulkhead.system import return_freed_memory
+
+log = logging.getLogger(__name__)
+
+PrepareLayer = Callable[[str, Any], None]
+"""Takes a layer's name and its module. It may replace the parameters' data, but not the modules."""
+
+_PROGRESS_SECONDS = 2
+
+
+def load_model(
+    name: str, revision: str | None, architecture: Architecture, dtype: torch.dtype, prepare: PrepareLayer
+) -> Any:
+    """Calls `prepare` once for each of `layers_of(model)`."""
+    quantised = getattr(architecture.config, "quantization_config", None)  # only gpt-oss's MXFP4 gets this far
+    options: dict[str, Any] = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if quantised else {}
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or threads would read the whole checkpoint ahead
+    transformers.logging.disable_progress_bar()
+    watcher = _LayerWatcher(architecture.model_class, prepare)
+    try:
+        with ExitStack() as stack:
+            tensors = _open_tensors(name, revision, stack)
+            stack.enter_context(modules.register_module_module_registration_hook(watcher.on_module))
+            stack.enter_context(modules.register_module_parameter_registration_hook(watcher.on_parameter))
+            model, report = architecture.model_class.from_pretrained(
+                None if tensors else name,
+                state_dict=tensors,
+                revision=revision,
+                config=architecture.config,
+                dtype=dtype,
+                attn_implementation="eager",
+                use_kernels=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **options,
+            )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ConfigError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
+    _check(name, report)
+    watcher.prepare_loaded()
+    return model.eval().requires_grad_(False)
+
+
+def layers_of(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The members of the outermost lists of modules."""
+    for name, child in module.named_children():
+        if isinstance(module, torch.nn.ModuleList):
+            yield prefix + name, child
+        else:
+            yield from layers_of(child, f"{prefix}{name}.")
+
+
+def _open_tensors(name: str, revision: str | None, stack: ExitStack) -> dict[str, Any] | None:
+    """Each is read when it is needed. transformers would map the files, which doubles the resident memory."""
+
+    def find(file: str) -> str | None:
+        found: str | None = cached_file(
+            name,
+            file,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        return found
+
+    if single := find(SAFE_WEIGHTS_NAME):
+        paths = [single]
+    elif index := find(SAFE_WEIGHTS_INDEX_NAME):
+        shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+        paths = [cached_file(name, shard, revision=revision) for shard in sorted(shards)]
+    else:
+        return None  # an older format, which transformers reads whole
+    files = [stack.enter_context(safe_open(path, framework="pt", backend="pread")) for path in paths]
+    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+
+
+def _check(name: str, report: dict[str, Any]) -> None:
+    """transformers fills in random numbers where a checkpoint does not suit its config."""
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"cannot serve {name!r}: its checkpoint lacks {missing[0]} ({len(missing)} tensors in all)")
+    for key, stored, expected in sorted(report["mismatched_keys"]):
+        raise ConfigError(
+            f"cannot serve {name!r}: {key} has the shape {list(stored)}, but its config says {list(expected)}"
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning("The model's code has no use for %s of its checkpoint (%d tensors in all)", unused[0], len(unused))
+
+
+class _LayerWatcher:
+    """transformers builds a model without weights, and then sets its parameters one by one, in the order of layers."""
+
+    def __init__(self, model_class: Any, prepare: PrepareLayer) -> None:
+        self._model_class = model_class
+        self._prepare = prepare
+        self._model: Any = None
+        self._waiting: dict[str, Any] | None = None
+        self._layer_of: dict[Any, str] = {}
+        self._current: str | None = None
+        self._done = 0
+        self._reported = time.monotonic()
+
+    def on_module(self, parent: Any, *_: Any) -> None:
+        if self._model is None and isinstance(parent, self._model_class):
+            self._model = parent
+
+    def on_parameter(self, module: Any, name: str, parameter: torch.Tensor) -> None:
+        if not getattr(parameter, "_is_hf_initialized", False):  # the model is still being built
+            return
+        waiting = self._layers()
+        last, self._current = self._current, self._layer_of.get(module)
+        if last and last != self._current and last in waiting and _is_loaded(waiting[last]):
+            self._finish(last)
+
+    def prepare_loaded(self) -> None:
+        for name in list(self._layers()):
+            self._finish(name)
+
+    def _layers(self) -> dict[str, Any]:
+        if self._waiting is None:
+            self._waiting = dict(layers_of(self._model))
+            self._layer_of = {module: name for name, layer in self._waiting.items() for module in layer.modules()}
+        return self._waiting
+
+    def _finish(self, name: str) -> None:
+        self._prepare(name, self._layers().pop(name).requires_grad_(False))
+        return_freed_memory()
+        self._done += 1
+        if time.monotonic() > self._reported + _PROGRESS_SECONDS:
+            self._reported = time.monotonic()
+            log.info("%s%d of %d layers", LOAD_PROGRESS_PREFIX, self._done, self._done + len(self._layers()))
+
+
+def _is_loaded(layer: Any) -> bool:
+    return not any(tensor.is_meta for tensor in layer.state_dict().values())

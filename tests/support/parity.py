@@ -1,0 +1,49 @@
+"""Compares the engine's greedy tokens with transformers', while the work is cut up in every way that the engine knows."""
+
+import random
+from contextlib import closing
+from unittest import mock
+
+from bulkhead.engine import drafts
+from bulkhead.speculation.chain import Draft
+from support.engines import Call, assert_nothing_left, make_engine
+from support.models import generate
+
+NEW_TOKENS = 20
+SQUEEZED = {"max_num_batched_tokens": 13, "kv_cache_tokens": 112}
+
+
+def mixed_prompts(shared=35):
+    rng = random.Random(0)
+    start = rng.choices(range(100, 40000), k=shared)
+    return [start + rng.choices(range(100, 40000), k=length) for length in (1, 12, 5, 9)] + [start[:3]]
+
+
+def check_against(reference, model, prompts, kernels="auto", expected=None, **options):
+    """Chunking, prefix reuse, preemption, and right and wrong drafts are forced on, and each is seen to have happened."""
+    expected = expected or [generate(reference, prompt, NEW_TOKENS) for prompt in prompts]
+    answers = {tuple(prompt): tokens for prompt, tokens in zip(prompts, expected, strict=True)}
+    options = SQUEEZED | {"dtype": "float32", "kernels": kernels, "compiler": "support.compilers:NoGuides"} | options
+
+    def draft_the_answer(drafter, generation, *_):
+        """By turns no draft, a right one, and one that goes wrong midway or at once."""
+        right = answers[tuple(generation.prompt.token_ids)][generation.generated :][: min(3, generation.room - 1)]
+        tokens = [[], right, [*right[:1], 7, 8], [7]][len(generation.tokens) % 7 % 4][: len(right)]
+        drafter.adopt(generation, Draft(tokens, ["ngram-1"] * len(tokens), len(tokens)))
+
+    with (
+        mock.patch.object(drafts.Drafter, "draft_unguided", draft_the_answer),
+        closing(make_engine(model, **options)) as engine,
+    ):
+        calls = [Call(engine, prompt, max_tokens=NEW_TOKENS, ignore_eos=True) for prompt in prompts]
+        assert [call.tokens() for call in calls] == expected
+        for _ in range(2):
+            again = Call(engine, prompts[1], max_tokens=NEW_TOKENS, ignore_eos=True)
+            assert again.tokens() == expected[1]
+        # A recurrent state is kept at a block's end. Of keys and values, a part of a block is copied too.
+        cached = len(prompts[1]) - 1
+        assert again.wait().cached_tokens == (cached - cached % 16 if engine.capacity.recurrent else cached)
+        stats = engine.stats()
+        assert stats.preemptions and 0 < stats.accepted_tokens < stats.drafted_tokens, stats
+        assert_nothing_left(engine)
+    return expected
