@@ -68,7 +68,11 @@ class Encoder:
         self.special_tokens = {token.content for token in breakable if token.special}
         self.control_tokens = self.special_tokens | {t.content for t in breakable if t.content in known_markup}
         self._control = re.compile(f"({_any_of(self.control_tokens)})")
+        self._any_added = re.compile(_any_of(token.content for token in breakable))
         self.longest_token = max(map(len, tokenizer.get_vocab()))
+
+    def added_tokens_in(self, texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(token for text in texts for token in self._any_added.findall(text)))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)

@@ -13,6 +13,10 @@ MAY_BE_MALFORMED = "x-may-be-malformed"
 """If this schema is refused, only an answer that uses it fails."""
 ONE_LINE = "x-one-line"
 """The mask keeps this JSON on one line, since no text marks where it begins."""
+NOTATION = "x-notation"
+"""The name of the notation in which this schema's object is written, if that is not JSON."""
+OTHER_BEGINS = "x-other-begins"
+"""Other spellings of a tag's `begin`."""
 ENDS_AT_REPEAT = "x-ends-at-repeat"
 """The answer ends when one of these separated tags equals an earlier one."""
 
@@ -29,6 +33,8 @@ class Reasoning:
     """Whether the prompt already ends inside the block. If not, the model may open one or answer at once."""
     cutoff: str = ""
     """What ends a block that has used up its budget, if that is more than `close`."""
+    lead: str = ""
+    """One character of whitespace that may come before `open`."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,8 @@ class Guide:
     """Special tokens that the structural tag or `reasoning` spells in its literal text, and may appear only there."""
     free_text: bool = False
     """The answer is free text that may hold guided parts (`tool_choice: "auto"`), so `stop` applies outside those."""
-    reserved: tuple[str, str] | None = None
-    """A text and a structural tag: an answer that starts with the text is read as calls, so it must fit the tag."""
+    reserved: tuple[str | tuple[str, ...], str] | None = None
+    """Texts and a structural tag: an answer that starts with such a text is read as calls, so it must fit the tag."""
     any_order: bool = False
     """Required properties may come in any order."""
     closes: bool = False

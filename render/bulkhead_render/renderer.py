@@ -29,7 +29,7 @@ Body = ChatRequest | Mapping[str, Any] | str | bytes
 _Written = tuple[str, list[int]]
 _ANSWER_TOKENS = 512
 """A schema is shown unasked only if it leaves this much of the context."""
-_PIPELINE_VERSION = 2
+_PIPELINE_VERSION = 3
 """In the fingerprint: raise it with any change to the ids that a request gets in every family."""
 
 

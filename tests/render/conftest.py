@@ -24,3 +24,8 @@ def harmony_vocabulary(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt_oss(harmony_vocabulary):
     return Renderer(harmony_checkpoint(), RenderOptions())
+
+
+@pytest.fixture(scope="session")
+def smollm3():
+    return Renderer.from_pretrained("HuggingFaceTB/SmolLM3-3B")

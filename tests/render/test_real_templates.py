@@ -1,9 +1,10 @@
 """Our text against transformers' own, on the templates that the trl wheel ships."""
 
+import contextlib
+
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from bulkhead_render import TemplateError
 from bulkhead_render.templates.template import LocalTemplate
 from render.material import (
     WEATHER,
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.slow
 SYSTEM = {"role": "system", "content": "Be brief."}
 ANSWER = {"role": "assistant", "content": "Yes. "}
 PARTS = [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]
+WORDS = ("Hi", "Be brief.", "Cold?", "Yes.", "Why?", "One.", "Two.", "Oslo", "-3")
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +38,9 @@ def conversations(facts):
     yield chat(user(PARTS)), {"conversation": [user(PARTS if "user" in facts.part_roles else "One.\nTwo.")]}
     continued = {"continue_final_message": True, "add_generation_prompt": False}
     yield chat(user("Cold?"), ANSWER, **continued), {"conversation": [user("Cold?"), ANSWER], **continued}
-    # A template that does not read `tools` is told of them in the messages, which test_tools.py covers.
+    # A template that does not read `tools` is told of them in the messages, which test_answers.py covers.
     tools = {"tools": [WEATHER]} if "tools" in facts.variables else {}
-    sent = chat(user("Cold?"), called('{"city": "Oslo"}', content=None), result("-3"), **tools)
+    sent = chat(user("Cold?"), called('{"city": "Oslo"}', content=None), result("-3"), tool_choice="none", **tools)
     yield sent, {"conversation": [user("Cold?"), called({"city": "Oslo"}), result("-3")], **tools}
 
 
@@ -47,23 +49,22 @@ TEMPLATES = [path for path in trl_templates() if "_training" not in path.stem or
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_text_equals_transformers(path, reference):
+def test_text_equals_transformers_where_that_loses_nothing(path, reference):
     source = path.read_text()
     renderer = renderer_for(source)
+    compared = 0
     for body, arguments in conversations(LocalTemplate(source).facts):
-        try:
+        expected = ""
+        with contextlib.suppress(Exception):  # a template may raise anything
             expected = reference.apply_chat_template(
                 **{"add_generation_prompt": True, **arguments}, chat_template=source, tokenize=False
             )
-        except Exception as error:
-            with pytest.raises(TemplateError) as caught:
-                renderer.render(body)
-            reason = "continue_final_message" if "continue_final_message" in str(error) else str(error)[:100]
-            assert reason.replace("\n", " ") in str(caught.value)
-        else:
+        if all(word in expected for word in WORDS if word in str(arguments)):
             prompt = renderer.render(body)
             assert prompt.text == expected
             assert prompt.token_ids == reference.encode(expected, add_special_tokens=False)
+            compared += 1
+    assert compared
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ class _Compiled:
         if guide.kind in ("grammar", "structural_tag"):
             if (captures := self._native.parse(answer, whole)) is None:
                 raise GuideError(f"the answer does not match the {_subject(guide)}")
-            check_parts(self._plan, captures, sources)
+            check_parts(self._plan, captures, sources, self._tokens.unmarked)
         if guide.reserved:
             self._check_reserved(answer, sources, *guide.reserved)
 
@@ -130,8 +130,10 @@ class _Compiled:
             parser, lengths = Parser(possible, sources), lengths and Lengths(possible)
         return ExactMatcher(self._native.matcher(), parser, Lookahead(parser, self._loose, lengths), self._tokens)
 
-    def _check_reserved(self, answer: Sequence[int], sources: Sequence[str] | None, opening: str, tag: str) -> None:
-        if not self._tokens.tokenizer.decode(list(answer), skip_special_tokens=False).startswith(opening):
+    def _check_reserved(
+        self, answer: Sequence[int], sources: Sequence[str] | None, openings: str | tuple[str, ...], tag: str
+    ) -> None:
+        if not self._tokens.tokenizer.decode(list(answer), skip_special_tokens=False).startswith(openings):
             return
         calls = replace(self._plan.guide, source=tag, reasoning=None, reserved=None)
         try:

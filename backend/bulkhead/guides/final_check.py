@@ -42,7 +42,9 @@ def final_check(plan: GuidePlan) -> Check:
     return check
 
 
-def check_parts(plan: GuidePlan, captures: Captures, sources: Sequence[str] | None) -> None:
+def check_parts(
+    plan: GuidePlan, captures: Captures, sources: Sequence[str] | None, unmarked: Callable[[str], str]
+) -> None:
     """Validate each JSON part of a structural tag. Where several schemas can stand in one place, one must hold."""
     faults: dict[tuple[str, bytes], list[GuideError | None]] = {}
     for name, text in captures:
@@ -54,7 +56,9 @@ def check_parts(plan: GuidePlan, captures: Captures, sources: Sequence[str] | No
         try:
             if part.fault:
                 raise GuideError(f"the answer has {part.subject}, but: {part.fault}")
-            Validator(json.loads(part.schema), part.subject).check(text, sources)
+            if (value := part.as_json(unmarked(text.decode()))) is None:
+                raise GuideError(f"{part.subject} cannot be read from {shown(text.decode())}")
+            Validator(json.loads(part.schema), part.subject).check(value.encode(), sources)
         except GuideError as error:
             fault = error
         faults.setdefault((part.label, text), []).append(fault)

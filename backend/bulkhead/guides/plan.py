@@ -1,9 +1,12 @@
 """How a guide will be enforced: plain data that passes between processes."""
 
+import json
 from dataclasses import dataclass
 from typing import Literal
 
 from bulkhead_render.guide import Guide
+from bulkhead_render.parsing.arguments import arguments_json
+from bulkhead_render.parsing.notations import JSON, Notation
 
 Engine = Literal["xgrammar", "llguidance"]
 
@@ -33,3 +36,8 @@ class Part:
     """What to call it in an error."""
     fault: str | None = None
     """Why its schema was refused, which matters only to an answer that has this part."""
+    notation: Notation = JSON
+
+    def as_json(self, text: str) -> str | None:
+        """What the client is given for `text`. None if it cannot be read."""
+        return text if self.notation == JSON else arguments_json(text, self.notation, json.loads(self.schema))

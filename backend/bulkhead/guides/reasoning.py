@@ -8,7 +8,7 @@ from typing import Literal, cast
 import numpy as np
 
 from bulkhead.guides.matcher import Mask, Matcher, ParsedMatcher, has
-from bulkhead.guides.tokens import TokenMasks, pack, unpack
+from bulkhead.guides.tokens import TokenMasks, marked, pack, unpack
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide, Reasoning
 
@@ -49,6 +49,7 @@ class ReasoningBlock:
             raise GuideError("the delimiters of the reasoning block must not be empty")
         self.tokens = tokens
         self.open, self.close, self.opened = reasoning.open.encode(), reasoning.close.encode(), reasoning.opened
+        self.opens = tuple(dict.fromkeys([self.open, reasoning.lead.encode() + self.open]))
         specials = (tokens.special_ids[name] for name in guide.markers if name in tokens.special_ids)
         self.markers = {id for id in specials if id not in tokens.eos_ids}
         # The output parser drops all whitespace after `close`, so an answer that began with some would lose it.
@@ -60,13 +61,15 @@ class ReasoningBlock:
                 f"every answer to this {guide.kind} begins with whitespace, which is dropped after reasoning"
             )
 
+    def rests(self, seen: bytes) -> list[bytes]:
+        """What would complete the opening."""
+        return [text[len(seen) :] for text in self.opens if text.startswith(seen)]
+
     def spell(self, delimiter: bytes) -> list[int]:
-        marker = self.tokens.special_ids.get(delimiter.decode(errors="ignore"))
-        return (
-            [marker]
-            if marker is not None and marker in self.markers
-            else list(self.tokens.encode(delimiter.decode(errors="ignore")))
-        )
+        text = delimiter.decode(errors="ignore")
+        for marker in self.markers:
+            text = text.replace(self.tokens.specials[marker], marked(marker))
+        return self.tokens.encode_marked(text)
 
     def answer(self, tokens: Sequence[int], new_inner: Callable[[], Matcher]) -> list[int]:
         """The tokens that the answer's own matcher took."""
@@ -123,7 +126,7 @@ class ReasoningMatcher:
             if inner := self._guide_at(place):
                 inner.fill_mask(mask)
             if place.phase == "opening":
-                doubtful = [*_continuing(tokens, block.open[len(place.seen) :])]
+                doubtful = [token for rest in block.rests(place.seen) for token in _continuing(tokens, rest)]
         for token in doubtful:
             if allowed := self.accept(token):
                 self.rollback(1)
@@ -152,7 +155,7 @@ class ReasoningMatcher:
         """The tokens that lead out of the reasoning, and the matcher that goes on from there."""
         place, block, before = self.places[-1], self._block, []
         if place.phase == "opening" and not place.inner:
-            before = block.spell(block.open[len(place.seen) :])
+            before = block.spell(block.rests(place.seen)[0])
         if place.phase == "thinking" or before:
             before += block.spell(block.close)
         return before, cast(ParsedMatcher, place.inner or self._after)
@@ -171,9 +174,9 @@ class ReasoningMatcher:
             return self._enter(place.seen, piece) if ordinary else None
         inner = self._after if place.phase == "gap" else self._guide_at(place)
         if place.phase == "opening" and (ordinary or token in block.markers):
-            if text.startswith(block.open):
-                return self._think(text[len(block.open) :], token, 0)
-            if block.open.startswith(text):
+            if text.startswith(block.opens):
+                return self._think(text.partition(block.open)[2], token, 0)
+            if block.rests(text):
                 return _Position("opening", text, inner if inner and inner.accept(token) else None), token
         return (_Position("answer", inner=inner), token) if inner and inner.accept(token) else None
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ from bulkhead.protocol.tokens import TokenTable
 MARK = "\x1e"
 _MARKED = re.compile(MARK + "([0-9]+)\x1f")
 _LONGEST_SPLIT = 12
+
+Marking = Callable[[str], str]
+"""Rewrites literal text so that each of a guide's markers in it stands for its token."""
 
 
 def marked(token: int) -> str:

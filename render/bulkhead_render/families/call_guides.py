@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from bulkhead_render.errors import RequestError
-from bulkhead_render.guide import ENDS_AT_REPEAT, MAY_BE_MALFORMED, SUBJECT, Guide
+from bulkhead_render.guide import ENDS_AT_REPEAT, MAY_BE_MALFORMED, NOTATION, OTHER_BEGINS, SUBJECT, Guide
 from bulkhead_render.inputs import shown
-from bulkhead_render.parsing.call_formats import LLAMA3, LLAMA3_TAGGED, CallFormat
+from bulkhead_render.parsing.call_formats import CallFormat, always_triggered
+from bulkhead_render.parsing.frames import Frame
+from bulkhead_render.parsing.notations import JSON
 from bulkhead_render.request.chat import ChatRequest
 from bulkhead_render.request.guide_fields import guide_source
 from bulkhead_render.request.tools import Tool
@@ -37,6 +40,10 @@ def sequence(*elements: Format) -> Format:
 
 def either(*elements: Format) -> Format:
     return elements[0] if len(elements) == 1 else {"type": "or", "elements": list(elements)}
+
+
+def optional(content: Format) -> Format:
+    return {"type": "optional", "content": content}
 
 
 def arguments_format(tool: Tool, request: ChatRequest) -> Format:
@@ -70,7 +77,7 @@ def tag_guide(answer: Format, request: ChatRequest, markers: tuple[str, ...] = (
     return request.guide_options.applied_to(Guide("structural_tag", source, markers=markers, free_text=free_text))
 
 
-def check_names(tools: tuple[Tool, ...], forbidden: tuple[str, ...]) -> None:
+def check_names(tools: tuple[Tool, ...], forbidden: Sequence[str]) -> None:
     """A name is spelt in the guide's literal text, where it must not be taken for the format's own punctuation."""
     for tool in tools:
         for text in forbidden:
@@ -81,7 +88,7 @@ def check_names(tools: tuple[Tool, ...], forbidden: tuple[str, ...]) -> None:
 def unambiguous(spelling: CallFormat, request: ChatRequest) -> CallFormat:
     """A spelling that the request's content cannot imitate: such content would be read as a call, unchecked."""
     guide = request.guide
-    if spelling != LLAMA3 or guide is None or request.tool_choice.forced:
+    if guide is None or request.tool_choice.forced:
         return spelling
     schema = json.loads(guide.source) if guide.kind == "json_schema" and guide.disable_additional_properties else None
     lacks_parameters = (
@@ -91,40 +98,59 @@ def unambiguous(spelling: CallFormat, request: ChatRequest) -> CallFormat:
         and schema.get("additionalProperties", False) is False
         and '"parameters"' not in guide.source
     )
-    return spelling if lacks_parameters else LLAMA3_TAGGED
+    return spelling if lacks_parameters else always_triggered(spelling)
 
 
-def calls_guide(request: ChatRequest, spelling: CallFormat) -> Guide:
+def calls_guide(request: ChatRequest, spellings: Sequence[CallFormat]) -> Guide:
     """The guide of a request that may or must call a tool."""
-    if request.tool_choice.forced:
-        return tag_guide(_calls(request, spelling), request)
-    if request.guide is not None:
-        calls = _calls(request, spelling)
-        guide = tag_guide(either(calls, content_format(request.guide)), request)
-        if request.guide.is_json:  # JSON cannot start like a call: see `unambiguous`
-            return guide
-        return replace(guide, reserved=(spelling.open + spelling.head, tag_guide(calls, request).source))
-    return tag_guide(_text_and_calls(request, spelling), request)
+    if request.guide is None and not request.tool_choice.forced:
+        return tag_guide(_text_and_calls(request, spellings), request)
+    calls = _any_calls(request, spellings)
+    if request.guide is None or request.tool_choice.forced:
+        return tag_guide(calls, request)
+    guide = tag_guide(either(calls, content_format(request.guide)), request)
+    if request.guide.is_json:  # JSON cannot start like a call: see `unambiguous`
+        return guide
+    starts = dict.fromkeys(each.open + head for each in spellings for head in each.heads)
+    return replace(guide, reserved=(tuple(starts), tag_guide(calls, request).source))
+
+
+def framed_guide(request: ChatRequest, spellings: Sequence[CallFormat], frame: Frame) -> Guide:
+    """For a family whose turn is a series of messages, each with a header."""
+    choice, header = request.tool_choice, either(*map(literal, frame.text_opens))
+    text = {"type": "any_text", "excludes": [frame.header_marker, frame.text_close or frame.between]}
+    options = [_any_calls(request, spellings)] if choice.allowed else []
+    if not choice.forced:
+        content = content_format(request.guide) if request.guide else text
+        options.append(sequence(header, content, *[literal(frame.text_close)] * bool(frame.text_close)))
+    if not choice.forced and not request.guide:
+        remark = {"type": "tag", "begin": frame.text_opens[0], "content": text, "end": frame.text_close + frame.between}
+        options[0] = sequence(optional(remark | {OTHER_BEGINS: frame.text_opens[1:]}), options[0])
+    answer = either(*options)
+    return tag_guide(sequence(optional(literal(frame.lead)), answer) if frame.lead else answer, request)
+
+
+def ends_at_repeat(request: ChatRequest) -> bool:
+    return request.tool_choice.forced and request.tool_choice.parallel
 
 
 def _tags(request: ChatRequest, spelling: CallFormat) -> list[Format]:
-    return [
-        {
-            "type": "tag",
-            "begin": spelling.opening(tool.name),
-            "content": arguments_format(tool, request),
-            "end": spelling.tail,
-        }
-        for tool in request.tool_choice.allowed
-    ]
+    notation = {} if spelling.arguments == JSON else {NOTATION: spelling.arguments.name}
+    end = [spelling.tail, *spelling.other_tails] if spelling.other_tails else spelling.tail
+    tags = []
+    for tool in request.tool_choice.allowed:
+        begin, *others = spelling.openings(tool.name)
+        tag = {"type": "tag", "begin": begin, "content": arguments_format(tool, request) | notation, "end": end}
+        tags.append(tag | {OTHER_BEGINS: others} if others else tag)
+    return tags
 
 
 def _one_call_only(request: ChatRequest, spelling: CallFormat) -> bool:
     return spelling.separator is None or not request.tool_choice.parallel
 
 
-def ends_at_repeat(request: ChatRequest) -> bool:
-    return request.tool_choice.forced and request.tool_choice.parallel
+def _any_calls(request: ChatRequest, spellings: Sequence[CallFormat]) -> Format:
+    return either(*(_calls(request, spelling) for spelling in spellings))
 
 
 def _calls(request: ChatRequest, spelling: CallFormat) -> Format:
@@ -135,12 +161,18 @@ def _calls(request: ChatRequest, spelling: CallFormat) -> Format:
         calls = {"type": "tags_with_separator", "tags": tags, "separator": spelling.separator, "at_least_one": True}
         # Without prose to go on with, a model that does not want to end writes the same call again and again.
         calls |= {ENDS_AT_REPEAT: True} if ends_at_repeat(request) else {}
+    if spelling.trailing_separator and spelling.separator:  # or the line's end would force one more call
+        return sequence(calls, optional(literal(spelling.separator)))
     return {"type": "tag", "begin": spelling.open, "content": calls, "end": spelling.close} if spelling.open else calls
 
 
-def _text_and_calls(request: ChatRequest, spelling: CallFormat) -> Format:
-    tags = [_calls(request, spelling)] if spelling.open else _tags(request, spelling)
-    # Without its last space, a trigger also catches the model that would write none there.
-    triggers = [spelling.trigger] if spelling.trigger else [tag["begin"].rstrip() for tag in tags]
-    last = bool(spelling.open) or _one_call_only(request, spelling)
-    return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": last}
+def _text_and_calls(request: ChatRequest, spellings: Sequence[CallFormat]) -> Format:
+    tags, triggers = list[Format](), list[str]()
+    for spelling in spellings:
+        tags += [_calls(request, spelling)] if spelling.open else _tags(request, spelling)
+        begins = (spelling.open + each for tool in request.tool_choice.allowed for each in spelling.openings(tool.name))
+        # Without its last space, a trigger also catches the model that would write none there.
+        trigger = spelling.trigger
+        triggers += [trigger if trigger and begin.startswith(trigger) else begin.rstrip() for begin in begins]
+    last = all(_one_call_only(request, spelling) for spelling in spellings)
+    return {"type": "triggered_tags", "triggers": list(dict.fromkeys(triggers)), "tags": tags, "stop_after_first": last}

@@ -11,7 +11,6 @@ from bulkhead_render.errors import RequestError
 from bulkhead_render.request.chat import THINKING_SWITCHES, ChatRequest
 
 THINK = ("<think>", "</think>")
-_REASONING_MARKERS = (THINK, ("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,6 @@ class Profile:
     can_force_calls: bool = True
     text_arguments: bool = False
     built_by_processor: bool = False
-
-    def reasoning_markers(self, template: str) -> tuple[str, str] | None:
-        spelt = (markers for markers in _REASONING_MARKERS if markers[0] in template or markers[1] in template)
-        return next(spelt, self.reasoning)
 
     def derived_kwargs(self, request: ChatRequest) -> dict[str, Any]:
         """Template kwargs that follow from API fields. A template is free to ignore them."""
@@ -57,14 +52,21 @@ PROFILES = {
     for profile in (
         Profile("default"),
         Profile("llama", ("llama",), end_tokens=("<|eot_id|>", "<|eom_id|>")),
+        Profile("llama4", ("llama4", "llama4_text"), end_tokens=("<|eot|>", "<|eom|>")),
         Profile("qwen2", ("qwen2", "qwen2_moe"), end_tokens=("<|im_end|>",)),
-        Profile("qwen3", ("qwen3", "qwen3_moe", "qwen3_next"), end_tokens=("<|im_end|>",), reasoning=THINK),
+        Profile(
+            "qwen3",
+            ("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+            end_tokens=("<|im_end|>",),
+            reasoning=THINK,
+        ),
         Profile(
             "mistral",
             ("mistral", "mixtral", "ministral", "ministral3"),
             efforts=tuple((effort, "high") for effort in ("minimal", "low", "medium", "xhigh", "max")),
         ),
         Profile("gemma", ("gemma", "gemma2", "gemma3", "gemma3_text"), end_tokens=("<end_of_turn>",)),
+        Profile("gemma4", ("gemma4", "gemma4_text"), end_tokens=("<turn|>", "<|tool_response>")),
         Profile("phi", ("phi3",), end_tokens=("<|end|>", "<|im_end|>")),
         Profile("gpt_oss", ("gpt_oss",)),
         Profile("kimi_k3", ("kimi_k3",), reasoning=THINK, can_force_calls=False, text_arguments=True),

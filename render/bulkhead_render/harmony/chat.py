@@ -28,7 +28,6 @@ from bulkhead_render.options import RenderOptions
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest
 from bulkhead_render.request.messages import Message
-from bulkhead_render.templates.conversation import arguments_text
 from bulkhead_render.templates.templated import check_kwargs
 
 MAX_RUN = 20_000
@@ -157,7 +156,7 @@ def _assistant(message: Message, with_reasoning: bool) -> Iterator[harmony.Messa
     elif message.text:
         yield said("commentary", message.text)
     for call in message.tool_calls:
-        arguments = said("commentary", arguments_text(call))
+        arguments = said("commentary", call.arguments_text)
         yield arguments.with_recipient(f"functions.{call.name}").with_content_type("<|constrain|>json")
 
 

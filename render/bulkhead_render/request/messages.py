@@ -21,6 +21,10 @@ class ToolCall:
     arguments: dict[str, Any] | str
     """Text only where they are not a JSON object, which few families allow."""
 
+    @property
+    def arguments_text(self) -> str:
+        return self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments, ensure_ascii=False)
+
 
 @dataclass(frozen=True)
 class Message:

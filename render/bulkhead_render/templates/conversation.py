@@ -1,8 +1,5 @@
 """Messages in the shape that a chat template expects."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from bulkhead_render.encoder import Escaper
@@ -12,66 +9,17 @@ from bulkhead_render.request.messages import Message, ToolCall
 from bulkhead_render.templates.template import TemplateFacts
 
 
-def arguments_text(call: ToolCall) -> str:
-    return call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
-
-
-def escaped(message: Message, escape: Escaper) -> Message:
+def escaped(message: Message, escape: Escaper, escape_data: Escaper) -> Message:
     return Message(
         message.role,
         escape(message.content) if isinstance(message.content, str) else tuple(escape.parts(message.content)),
         name=message.name and escape(message.name),
         reasoning=message.reasoning and escape(message.reasoning),
         tool_calls=tuple(
-            ToolCall(call.id and escape(call.id), escape(call.name), map_strings(call.arguments, escape))
+            ToolCall(call.id and escape(call.id), escape(call.name), map_strings(call.arguments, escape_data))
             for call in message.tool_calls
         ),
         tool_call_id=message.tool_call_id and escape(message.tool_call_id),
-    )
-
-
-def with_tools_as_text(
-    messages: Sequence[Message], functions: list[dict[str, Any]], spelling: CallFormat
-) -> list[Message]:
-    """For a template that knows nothing of tools: their definitions, calls and results as ordinary turns."""
-    turns: list[Message] = []
-    results: list[str] = []
-    for message in messages:
-        if message.role == "tool":
-            results.append(f"<tool_response>{message.text}</tool_response>")
-            continue
-        # Results join the user's next words in one turn, since many templates insist that the speakers alternate.
-        if results and message.role == "user":
-            message = replace(message, content=_lines(*results, message.text))
-        elif results:
-            turns.append(Message("user", _lines(*results)))
-        results = []
-        if message.tool_calls:
-            calls = spelling.spell([(call.name, arguments_text(call)) for call in message.tool_calls])
-            message = replace(message, content=_lines(message.text, calls), tool_calls=())
-        turns.append(message)
-    if results:
-        turns.append(Message("user", _lines(*results)))
-    if not functions:
-        return turns
-    # No system turn is added: some templates refuse one, and others would drop their default text for it.
-    first, manual = turns[0], _manual(functions, spelling)
-    if first.role == "assistant":
-        return [Message("user", manual), *turns]
-    content = f"{manual}\n\n{first.text}" if first.role == "user" else f"{first.text}\n\n{manual}"
-    return [replace(first, content=content), *turns[1:]]
-
-
-def _lines(*texts: str) -> str:
-    return "\n".join(filter(None, texts))
-
-
-def _manual(functions: list[dict[str, Any]], spelling: CallFormat) -> str:
-    return _lines(
-        "You can call these tools:",
-        *(json.dumps(function, ensure_ascii=False) for function in functions),
-        "To call a tool, answer in this form:",
-        spelling.spell([("tool_name", '{"parameter": "value"}')]),
     )
 
 

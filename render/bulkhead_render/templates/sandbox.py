@@ -61,18 +61,17 @@ class Sandbox:
         self._warm: list[_Helper] = []
         self._closed = False
 
-    def run(self, job: dict[str, Any], seconds: float) -> tuple[Any, float]:
-        """The job's result, and how many of its `seconds` are left."""
-        try:
-            with self._quick:
-                reply = self._run_quickly(job)
-        except _OutOfTime:
-            deadline = time.monotonic() + seconds - _QUICK_CPU_SECONDS
-            reply = self._run_slowly(job, deadline)
-            seconds = deadline - time.monotonic()
-        if "error" in reply:
-            raise TemplateError(reply["error"])
-        return reply["result"], seconds
+    def run(self, job: dict[str, Any], seconds: float) -> tuple[dict[str, Any], float]:
+        """The helper's reply, and how many of the `seconds` are left. A quick job is charged only its CPU time."""
+        if seconds > DEADLINE_SECONDS - _QUICK_CPU_SECONDS:
+            try:
+                with self._quick:
+                    reply = self._run_quickly(job)
+                return reply, seconds - reply["cpu_seconds"]
+            except _OutOfTime:
+                seconds -= _QUICK_CPU_SECONDS
+        deadline = time.monotonic() + seconds
+        return self._run_slowly(job, deadline), deadline - time.monotonic()
 
     def close(self) -> None:
         """End the idle helpers. A busy one ends with its job."""
@@ -105,7 +104,7 @@ class Sandbox:
 
     def _run_slowly(self, job: dict[str, Any], deadline: float) -> dict[str, Any]:
         too_slow = {"error": f"the template passed its time limit of {DEADLINE_SECONDS:g} s"}
-        if not self._slow.acquire(timeout=max(0, deadline - time.monotonic())):
+        if (seconds := deadline - time.monotonic()) <= 0 or not self._slow.acquire(timeout=seconds):
             return too_slow
         helper = None
         try:
@@ -125,8 +124,16 @@ class SandboxedTemplate:
     def __init__(self, source: str, sandbox: Sandbox) -> None:
         self._source = source
         self._sandbox = sandbox
-        facts, self._seconds_left = sandbox.run({"source": source, "variables": None}, DEADLINE_SECONDS)
-        self.facts = TemplateFacts(**facts)
+        self._seconds_left = DEADLINE_SECONDS
+        self.facts = TemplateFacts(**self._run(None))
 
     def render(self, variables: dict[str, Any]) -> str:
-        return self._sandbox.run({"source": self._source, "variables": variables}, self._seconds_left)[0]
+        return self._run(variables)
+
+    def _run(self, variables: dict[str, Any] | None) -> Any:
+        """All runs for the request share the time limit."""
+        job = {"source": self._source, "variables": variables}
+        reply, self._seconds_left = self._sandbox.run(job, self._seconds_left)
+        if "error" in reply:
+            raise TemplateError(reply["error"])
+        return reply["result"]

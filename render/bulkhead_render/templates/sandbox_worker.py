@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
@@ -30,7 +31,9 @@ def main(parent: socket.socket) -> None:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         # No handler is set, so the timer ends this process even in the middle of a native call.
         signal.setitimer(signal.ITIMER_PROF, job["cpu_seconds"] or 0)
+        started = time.process_time()
         reply = _run(job, OUTPUT_ALLOWANCE + 4 * len(line))
+        reply["cpu_seconds"] = time.process_time() - started
         signal.setitimer(signal.ITIMER_PROF, 0)
         parent.sendall(json.dumps(reply).encode() + b"\n")
 

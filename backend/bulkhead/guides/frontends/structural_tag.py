@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from bulkhead.guides.backends.gbnf import client_gbnf
@@ -11,10 +13,12 @@ from bulkhead.guides.ir.expressions import Grammar
 from bulkhead.guides.plan import Part
 from bulkhead.guides.tokens import MARK, TokenMasks, marked
 from bulkhead_render.errors import GuideError
-from bulkhead_render.guide import MAY_BE_MALFORMED, ONE_LINE, SUBJECT, Guide
+from bulkhead_render.guide import MAY_BE_MALFORMED, NOTATION, ONE_LINE, OTHER_BEGINS, SUBJECT, Guide
 from bulkhead_render.inputs import as_object, load_json, shown
+from bulkhead_render.layout.json_text import compact
+from bulkhead_render.parsing.notations import JSON, NOTATIONS
 
-_LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes")
+_LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes", OTHER_BEGINS)
 _FREE_TEXT = ("any_text", "triggered_tags", "dispatch")
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -27,6 +31,8 @@ class Embedded:
     capture: str | None
     """The index of a schema among the tag's parts."""
     place: str
+    meaning: Callable[[str], str] = str
+    """Gives the same for two texts only if they are the same value of the same part."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,18 @@ def _each(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _has_others(given: dict[str, Any]) -> bool:
+    return "begin" in given and given.get("type", "tag") == "tag" and isinstance(given.get(OTHER_BEGINS), list)
+
+
 class _Rewriter:
     """What is malformed in a tag's own structure passes through, for xgrammar to name."""
 
     def __init__(self, guide: Guide, tokens: TokenMasks, tag: dict[str, Any]) -> None:
         self._guide, self._tokens = guide, tokens
         text = json.dumps(tag, ensure_ascii=False)
+        used = (each.punctuation for name, each in NOTATIONS.items() if f'"{NOTATION}": "{name}"' in text)
+        text += json.dumps(list(used), ensure_ascii=False)
         spelt = (name for name in guide.markers if json.dumps(name, ensure_ascii=False)[1:-1] in text)
         # An added token that is not special is plain text to the grammar.
         self._markers = {name: tokens.special_ids[name] for name in spelt if name in tokens.special_ids}
@@ -93,6 +105,9 @@ class _Rewriter:
         for key in ("elements", "tags"):
             if isinstance(given.get(key), list):
                 result[key] = list(map(self.format, given[key])) if kind == "sequence" else self._options(given[key])
+        if isinstance(given.get("tags"), list):
+            pairs = zip(given["tags"], result["tags"], strict=True)
+            result["tags"] = [tag for old, new in pairs for tag in (new["elements"] if _has_others(old) else [new])]
         if "rules" in given:
             result["rules"] = [self._dispatch_rule(rule, kind) for rule in _each(given["rules"])]
         if "token" in given:
@@ -101,7 +116,10 @@ class _Rewriter:
             if key in given:
                 result[key] = [self._token(token) for token in _each(given[key])]
         if kind in _FREE_TEXT and self._markers:
-            self._keep_markers_out(result)
+            self._keep_markers_out(result, given)
+        if _has_others(given):
+            others = result.pop(OTHER_BEGINS)
+            return {"type": "or", "elements": [result, *(result | {"begin": begin} for begin in others)]}
         return result
 
     def _options(self, formats: list[Any]) -> list[Any]:
@@ -125,16 +143,22 @@ class _Rewriter:
         schema = load_json(schema, "the schema", GuideError) if isinstance(schema, str) else schema
         guide, index, fault = self._guide, len(self.parts), None
         one_line = bool(given.get(ONE_LINE)) and not guide.any_whitespace
-        layout = Layout(guide.disable_additional_properties, one_line, guide.any_order or bool(given.get("any_order")))
+        notation = NOTATIONS.get(str(given.get(NOTATION)), JSON)
+        any_order = guide.any_order or notation.sorted_keys or bool(given.get("any_order"))
+        layout = Layout(guide.disable_additional_properties, one_line, any_order)
+        build = partial(schema_grammar, layout=layout, prefix=f"p{index}r", notation=notation, marking=self._literal)
         try:
-            grammar, skipped = schema_grammar(schema, layout, prefix=f"p{index}r")
+            grammar, skipped = build(schema)
         except GuideError as error:
             if not given.get(MAY_BE_MALFORMED):
                 raise
-            (grammar, skipped), fault = schema_grammar(_NO_ARGUMENTS, layout, prefix=f"p{index}r"), error.reason
-        self.parts.append(Part(self._label, json.dumps(schema), f"the JSON in {place}", fault))
+            (grammar, skipped), fault = build(_NO_ARGUMENTS), error.reason
+        self.parts.append(part := Part(self._label, json.dumps(schema), f"the JSON in {place}", fault, notation))
         self.checked_at_end += [f"{keyword} in {place}" for keyword in skipped]
-        return Embedded(grammar, str(index), place)
+        unmarked = self._tokens.unmarked
+        return Embedded(
+            grammar, str(index), place, lambda text: f"{index} {compact(part.as_json(unmarked(text)) or text)}"
+        )
 
     def _regex(self, given: dict[str, Any], place: str) -> Embedded:
         if not isinstance(source := given.get("pattern"), str):
@@ -172,7 +196,7 @@ class _Rewriter:
             self.special_ids.add(token)
         return token
 
-    def _keep_markers_out(self, free: dict[str, Any]) -> None:
+    def _keep_markers_out(self, free: dict[str, Any], given: dict[str, Any]) -> None:
         """Free text holds no marker, unless as the start of a tag. So a trigger that begins with one ends there."""
         markers = [marked(token) for token in self._markers.values()]
         starts = [rule[0] for rule in free.get("rules", ()) if isinstance(rule, list) and rule]
@@ -180,4 +204,7 @@ class _Rewriter:
             cut = (next(filter(trigger.startswith, markers), trigger) for trigger in free["triggers"])
             starts = free["triggers"] = list(dict.fromkeys(cut))
         unused = [marker for marker in markers if not any(marker in str(start) for start in starts)]
-        free["excludes"] = _each(free.get("excludes", [])) + unused
+        # Nor does it spell out in ordinary tokens what it may not hold: a parser of the text could not tell.
+        texts = (*_each(given.get("triggers", [])), *_each(given.get("excludes", [])))
+        spelt_out = [text for text in texts if isinstance(text, str) and text != self._literal(text)]
+        free["excludes"] = _each(free.get("excludes", [])) + unused + spelt_out

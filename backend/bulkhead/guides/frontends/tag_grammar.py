@@ -48,14 +48,18 @@ class _Reader:
         self.grammar = Grammar(EMPTY)
         self._text = repeat(Chars(invert(ranges_of(MARK)))) if has_markers else ANY_TEXT
         self._has_markers = has_markers
+        self._ends_at_repeat = False
 
     def read(self, given: Any, ends: tuple[str, ...]) -> Expr:
         """`ends` are those of the enclosing tag, which free text cannot hold."""
         match given:
-            case {"type": "grammar", "grammar": Embedded(grammar, capture)}:
+            case {"type": "grammar", "grammar": Embedded(grammar, capture, _, meaning)}:
                 self.grammar.rules |= grammar.rules
                 self.grammar.origins |= grammar.origins
-                return grammar.root if capture is None else Capture(grammar.root, capture)
+                if capture is None:
+                    return grammar.root
+                part = Capture(grammar.root, capture)
+                return EndsAtRepeat(part, meaning) if self._ends_at_repeat else part
             case {"type": "const_string", "value": str(text)}:
                 return Text(text)
             case {"type": "any_text"} if given.get("max_tokens") is None and given.get("max_chars") is None:
@@ -73,11 +77,11 @@ class _Reader:
             case {"type": "triggered_tags", "tags": [_, *_] as tags, "triggers": [_, *_] as triggers}:
                 return self._triggered(given, tags, _texts(triggers), ends)
             case {"begin": _} if given.get("type", "tag") == "tag":
-                return seq(*self._tag(given))
+                return self._tag(given)
         raise _OtherFormatError
 
-    def _tag(self, given: Any, skipped: int = 0) -> tuple[Expr, Expr]:
-        """Its beginning and content, without the first characters, and its end."""
+    def _tag(self, given: Any, skipped: int = 0) -> Expr:
+        """Without its first characters."""
         if not isinstance(given, dict) or not isinstance(given["begin"], str):
             raise _OtherFormatError
         ends = _texts(given["end"] if isinstance(given["end"], list) else [given["end"]])
@@ -87,12 +91,13 @@ class _Reader:
         if given["content"].get("type") == "any_text" and isinstance(content, Lexeme):
             if not any(ends):
                 raise _OtherFormatError
-            return seq(begin, Delimited(seq(content.item, words(ends)))), EMPTY
-        return seq(begin, content), alt(*map(Text, ends))
+            return seq(begin, Delimited(seq(content.item, words(ends))))
+        return seq(begin, content, alt(*map(Text, ends)))
 
     def _separated(self, given: dict[str, Any]) -> Expr:
-        wrap = EndsAtRepeat if given.get(ENDS_AT_REPEAT) else lambda body: body
-        tag = alt(*(seq(wrap(body), end) for body, end in map(self._tag, given["tags"])))
+        self._ends_at_repeat = bool(given.get(ENDS_AT_REPEAT))
+        tag = alt(*(self._tag(each) for each in given["tags"]))
+        self._ends_at_repeat = False
         self.grammar.rules[name := f"tags{len(self.grammar.rules)}"] = tag
         if not all(each["begin"] for each in given["tags"]):  # no rule may match the empty text
             raise _OtherFormatError
@@ -111,11 +116,14 @@ class _Reader:
             matching = [trigger for trigger in triggers if str(tag["begin"]).startswith(trigger)]
             if len(matching) != 1 or not matching[0]:
                 raise _OtherFormatError
-            rests[matching[0]].append(seq(*self._tag(tag, len(matching[0]))))
+            rests[matching[0]].append(self._tag(tag, len(matching[0])))
         if not all(rests.values()):
             raise _OtherFormatError
         at_once = alt(*(seq(Text(trigger), alt(*options)) for trigger, options in rests.items()))
-        later = alt(*(seq(Delimited(seq(free, Text(trigger))), alt(*options)) for trigger, options in rests.items()))
+        leading_to: dict[Expr, list[str]] = {}
+        for trigger, options in rests.items():
+            leading_to.setdefault(alt(*options), []).append(trigger)
+        later = alt(*(seq(Delimited(seq(free, words(texts))), rest) for rest, texts in leading_to.items()))
         if given.get("stop_after_first"):
             return at_once if given.get("at_least_one") else alt(later, Lexeme(free))
         return seq(at_once if given.get("at_least_one") else EMPTY, repeat(later), Lexeme(free))

@@ -127,8 +127,12 @@ class Distinct(Wrapper):
     """A JSON value that differs from those before it in its `Scope`. No grammar engine can follow this."""
 
 
+@dataclass(eq=False)
 class EndsAtRepeat(Distinct):
     """It may equal an earlier one, but that is the end of the answer."""
+
+    meaning: Callable[[str], str]
+    """Gives the same for texts that count as equal."""
 
 
 @dataclass(eq=False)

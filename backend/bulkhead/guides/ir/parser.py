@@ -33,7 +33,6 @@ from bulkhead.guides.ir.expressions import (
 )
 from bulkhead.guides.ir.predicates import Span
 from bulkhead.guides.ir.quoting import QUOTE, Spelt, content, quoted
-from bulkhead_render.layout.json_text import compact
 
 
 @dataclass(eq=False, slots=True)
@@ -231,8 +230,11 @@ def letters(text: str) -> str:
 
 def _item(text: str, kind: Distinct) -> Item:
     if isinstance(kind, EndsAtRepeat):
-        return Item(compact(text), "")
-    value = json.loads(text, parse_int=_number, parse_float=_number)
+        return Item(kind.meaning(text), "")
+    try:
+        value = json.loads(text, parse_int=_number, parse_float=_number)
+    except ValueError:  # in another notation, only the same spelling is found here
+        return Item(text, letters(text))
     return Item(json.dumps(value, sort_keys=True), letters(text))
 
 

@@ -23,7 +23,9 @@ from bulkhead.guides.ir.expressions import (
     alt,
     chars,
     every,
+    invert,
     map_parts,
+    merge,
     negate,
     ranges_of,
     repeat,
@@ -59,22 +61,30 @@ def quoted(string: Quoted) -> Expr:
 
 
 @lru_cache(4096)
-def spelt(expr: Expr) -> Expr:
+def spelt(expr: Expr, quote: str = '"') -> Expr:
     """Each character has the one spelling of `json.dumps`, so that no other can slip past a complement."""
     match expr:
         case Text(text):
-            return Text(dumps(text)[1:-1])
+            return Text(escaped(text, quote))
         case Words(texts):
-            return words(dumps(text)[1:-1] for text in texts)
+            return words(escaped(text, quote) for text in texts)
         case Chars(ranges):
-            escaped = [chr(code) for low, high in without(ranges, RAW.ranges) for code in range(low, high + 1)]
-            escapes = words(dumps(character)[2:-1] for character in escaped)
-            return alt(chars(without(ranges, _ESCAPED)), seq(BACKSLASH, escapes))
+            special = merge([(0, 0x1F), *ranges_of(quote + "\\")])
+            codes = (code for low, high in without(ranges, invert(special)) for code in range(low, high + 1))
+            escapes = words(escaped(chr(code), quote)[1:] for code in codes)
+            return alt(chars(without(ranges, special)), seq(BACKSLASH, escapes))
         case Not(item):
-            return every(spelt(ANY_TEXT), negate(spelt(item)))
+            return every(spelt(ANY_TEXT, quote), negate(spelt(item, quote)))
         case Seq() | Alt() | And() | Repeat():
-            return map_parts(expr, spelt)
+            return map_parts(expr, lambda part: spelt(part, quote))
     raise TypeError(f"{type(expr).__name__} is not a regular expression")
+
+
+def escaped(text: str, quote: str) -> str:
+    """As it stands between JSON's quotes, or Python's single ones."""
+    if quote == '"':
+        return dumps(text)[1:-1]
+    return '"'.join(dumps(piece)[1:-1] for piece in text.split('"')).replace("'", "\\'")
 
 
 _ESCAPES = {dumps(character)[1:-1]: character for character in ['"', "\\", *map(chr, range(0x20))]}

@@ -1,7 +1,8 @@
 """The grammar under construction for one schema, and its rules for scalars."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from bulkhead.guides.frontends.schema.evaluator import Evaluator
 from bulkhead.guides.frontends.schema.numbers import number_texts
@@ -66,15 +67,46 @@ _ONE_LINE = Marks(
 )
 
 
+class JsonSyntax:
+    """How scalars and properties are written. `syntaxes.py` has the others."""
+
+    def __init__(self, one_line: bool = False) -> None:
+        self.marks = _ONE_LINE if one_line else _FREE
+
+    def constant(self, value: Any) -> Iterable[str]:
+        """Its spellings."""
+        return [dumps(value)]
+
+    def string(self, builder: "Builder", shape: Strings, origin: str) -> Expr:
+        lexeme = Quoted(shape.language, shape.low, shape.high, shape.from_input)
+        if isinstance(content(lexeme), And | automata.Predicate) and automata.is_empty(content(lexeme)):
+            return NOTHING
+        builder.origins.setdefault(lexeme, origin)
+        return NOTHING if shape.language is NOTHING else lexeme
+
+    def key(self, key: str) -> Iterable[str]:
+        """Its spellings."""
+        return [dumps(key)]
+
+    def other_key(self, builder: "Builder", keys: Expr, origin: str) -> Expr:
+        return self.string(builder, Strings(keys), origin)
+
+    def after_key(self, builder: "Builder", values: Values) -> Expr:
+        return seq(self.marks.colon, builder.value(values))
+
+
 class Builder:
     """A rule is named at once and written later, so that recursion and depth need no stack."""
 
-    def __init__(self, evaluator: Evaluator, layout: Layout, write_values: "ValuesWriter", prefix: str) -> None:
+    def __init__(
+        self, evaluator: Evaluator, layout: Layout, syntax: JsonSyntax, write_values: "ValuesWriter", prefix: str
+    ) -> None:
         """`prefix` begins each rule's name."""
         self._prefix = prefix
         self.evaluator = evaluator
         self.layout = layout
-        self.marks = _ONE_LINE if layout.one_line else _FREE
+        self.syntax = syntax
+        self.marks = syntax.marks
         self.origins: dict[Expr, str] = {}
         self._write_values = write_values
         self._lexemes: dict[Values, Expr] = {}
@@ -107,18 +139,10 @@ class Builder:
     def leave_to_validator(self, keyword: str, path: str) -> None:
         self.evaluator.skipped[f"{keyword} at {path}"] = None
 
-    def constants(self, shapes: list[Constants]) -> Expr:
+    def constant_texts(self, shapes: list[Constants]) -> Expr:
         members = [member for shape in shapes for member in shape.members]
         whole = [int(member) for member in members if isinstance(member, float) and member.is_integer()]
-        texts = words(map(dumps, members + whole))
-        return texts if texts is NOTHING or isinstance(texts, Text) else Lexeme(texts)
-
-    def string(self, shape: Strings, origin: str) -> Expr:
-        lexeme = Quoted(shape.language, shape.low, shape.high, shape.from_input)
-        if isinstance(content(lexeme), And | automata.Predicate) and automata.is_empty(content(lexeme)):
-            return NOTHING
-        self.origins.setdefault(lexeme, origin)
-        return NOTHING if shape.language is NOTHING else lexeme
+        return words(text for member in members + whole for text in self.syntax.constant(member))
 
     def number(self, shape: Numbers, path: str) -> Expr:
         texts = number_texts(shape)
@@ -130,6 +154,10 @@ class Builder:
     def distinct(self, item: Expr, origin: str) -> Expr:
         self.origins.setdefault(Distinct(item), origin)
         return NOTHING if item is NOTHING else Distinct(item)
+
+
+def as_lexeme(texts: Expr) -> Expr:
+    return texts if texts is NOTHING or isinstance(texts, Text) else Lexeme(texts)
 
 
 ValuesWriter = Callable[[Builder, Values], Expr]

@@ -3,50 +3,51 @@
 from dataclasses import replace
 from functools import partial
 
-from bulkhead.guides.frontends.schema.arrays import ArrayRules
-from bulkhead.guides.frontends.schema.builder import Builder, Layout
+from bulkhead.guides.frontends.schema.builder import Builder, JsonSyntax, Layout
 from bulkhead.guides.frontends.schema.document import Subschema, read_schema, shown
 from bulkhead.guides.frontends.schema.evaluator import Evaluator
-from bulkhead.guides.frontends.schema.objects import ObjectRules
-from bulkhead.guides.frontends.schema.shapes import Arrays, Constants, Numbers, Objects, Strings, Values, values_of
-from bulkhead.guides.ir.expressions import Expr, Grammar, Rule, alt
+from bulkhead.guides.frontends.schema.shapes import Arrays, Objects, Values, values_of
+from bulkhead.guides.frontends.schema.syntaxes import GemmaSyntax, Keywords, PythonSyntax, Tagged
+from bulkhead.guides.frontends.schema.values import write_arguments, write_values
+from bulkhead.guides.ir.expressions import Chars, Grammar, Lexeme, Rule, Text, ranges_of, repeat, seq
 from bulkhead.guides.ir.pruning import pruned, unfinishable
+from bulkhead.guides.tokens import Marking
 from bulkhead_render.errors import GuideError
+from bulkhead_render.parsing.notations import JSON, Notation, Tags
+
+_INDEX = Lexeme(repeat(Chars(ranges_of("0123456789")), 1, 6))
 
 
-def schema_grammar(schema: object, layout: Layout, prefix: str = "r") -> tuple[Grammar, list[str]]:
+def schema_grammar(
+    schema: object, layout: Layout, prefix: str = "r", notation: Notation = JSON, marking: Marking = str
+) -> tuple[Grammar, list[str]]:
     """The grammar, and the keywords that it does not fully enforce."""
     root, evaluator = values_of(read_schema(schema)), Evaluator()
+    syntax, outermost = _syntaxes(layout, notation, marking)
     # A schema that only undeclared properties can satisfy, as by `minProperties`, asks for them.
     for attempt in dict.fromkeys([layout, replace(layout, closed=False)]):
-        builder = Builder(evaluator, attempt, _write_values, prefix)
-        start = builder.value(root)
+        builder = Builder(evaluator, attempt, syntax, write_values, prefix)
+        start = (
+            builder.rule(outermost, partial(write_arguments, builder, root, outermost))
+            if outermost
+            else builder.value(root)
+        )
         builder.finish()
         dead = unfinishable(builder.bodies)
         if not (isinstance(start, Rule) and start.name in dead):
+            if notation.after_index:
+                start = seq(_INDEX, Text(marking(notation.after_index)), start)
             return pruned(Grammar(start, builder.bodies, builder.origins), dead), list(evaluator.skipped)
     raise GuideError(f"no value satisfies the schema: {_contradiction(builder, root, dead)}")
 
 
-def _write_values(builder: Builder, values: Values) -> Expr:
-    shapes, path = builder.evaluator.shapes(values), values.path
-    options = [builder.constants([shape for shape in shapes if isinstance(shape, Constants)])]
-    # Among several objects, the first key would otherwise choose the branch, whatever the model meant to say next.
-    any_order = builder.layout.any_order or sum(isinstance(shape, Objects) for shape in shapes) > 1
-    for shape in shapes:
-        if isinstance(shape, Strings):
-            options.append(builder.string(shape, f"pattern, format, length or x-quote at {path}"))
-        elif isinstance(shape, Numbers):
-            options.append(builder.number(shape, path))
-        elif not isinstance(shape, Constants):
-            options.append(builder.rule((shape, any_order), partial(_write_container, builder, shape, path, any_order)))
-    return alt(*options)
-
-
-def _write_container(builder: Builder, shape: Arrays | Objects, path: str, any_order: bool) -> Expr:
-    if isinstance(shape, Arrays):
-        return ArrayRules(builder, shape, path).write()
-    return ObjectRules(builder, shape, path).write(any_order)
+def _syntaxes(layout: Layout, notation: Notation, marking: Marking) -> tuple[JsonSyntax, JsonSyntax | None]:
+    """That of values, and that of the outermost object if it differs."""
+    if isinstance(tags := notation.syntax, Tags):
+        return PythonSyntax() if tags.python_literals else JsonSyntax(), Tagged(tags, marking)
+    if notation.syntax == "python":
+        return PythonSyntax(), Keywords()
+    return GemmaSyntax(marking) if notation.syntax == "gemma" else JsonSyntax(layout.one_line), None
 
 
 def _contradiction(builder: Builder, values: Values, dead: set[str]) -> str:

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from bulkhead.guides.frontends.schema.builder import Builder
+from bulkhead.guides.frontends.schema.builder import Builder, JsonSyntax, as_lexeme
 from bulkhead.guides.frontends.schema.shapes import ANYTHING, Constants, Objects, Strings, Values, both
 from bulkhead.guides.ir import automata
 from bulkhead.guides.ir.expressions import (
@@ -18,7 +18,6 @@ from bulkhead.guides.ir.expressions import (
     Lexeme,
     Quoted,
     Scope,
-    Text,
     alt,
     every,
     in_any_order,
@@ -27,7 +26,7 @@ from bulkhead.guides.ir.expressions import (
     shuffle,
     words,
 )
-from bulkhead.guides.ir.quoting import content, dumps
+from bulkhead.guides.ir.quoting import content
 from bulkhead.guides.ir.regex import translate
 
 MAX_STATES = 4096
@@ -43,8 +42,8 @@ class _Place(NamedTuple):
 
 
 class ObjectRules:
-    def __init__(self, builder: Builder, shape: Objects, path: str) -> None:
-        self._builder, self._shape, self._path = builder, shape, path
+    def __init__(self, builder: Builder, shape: Objects, path: str, syntax: JsonSyntax) -> None:
+        self._builder, self._shape, self._path, self._syntax = builder, shape, path, syntax
         self._open = not builder.layout.closed or shape.invites_others or shape.declared is None
         self._names = self._allowed_names()
         wanted = [*(shape.declared or ()), *shape.listed]
@@ -71,7 +70,7 @@ class ObjectRules:
         """`any_order` frees the required properties too, as far as a `Shuffle` can."""
         if len(self._required) < len(self._shape.present) or self._shape.low > self._most:
             return NOTHING
-        opening, closing = self._builder.marks.braces
+        opening, closing = self._syntax.marks.braces
         if self._low or self._high is not None or self._shape.witness:
             return Scope(seq(opening, self._at(_Place(0, 0, not self._shape.witness))))
         members = self._members(any_order)
@@ -80,7 +79,7 @@ class ObjectRules:
 
     def _members(self, any_order: bool) -> Expr:
         """One or more. It is one flat rule, since llguidance recurses along a chain of rules and would crash."""
-        comma = self._builder.marks.comma
+        comma = self._syntax.marks.comma
         required = list(map(self._member, self._required))
         if self._most == 1 and self._optional:
             return self._member(self._optional[0])
@@ -91,28 +90,31 @@ class ObjectRules:
         return in_any_order(required, self._any_optional(), self._other, comma)
 
     def _member(self, key: str) -> Expr:
-        return seq(Text(dumps(key)), self._builder.marks.colon, self._builder.value(self._shape.value(key)))
+        return seq(as_lexeme(words(self._syntax.key(key))), self._after_key(self._shape.value(key)))
+
+    def _after_key(self, values: Values) -> Expr:
+        return self._syntax.after_key(self._builder, values)
 
     def _any_optional(self) -> Expr:
         builder = self._builder
 
         def write() -> Expr:
-            keys = defaultdict(list)
+            keys: dict[Expr, list[str]] = defaultdict(list)
             for key in self._optional:
-                keys[builder.value(self._shape.value(key))].append(dumps(key))
+                keys[self._after_key(self._shape.value(key))] += self._syntax.key(key)
             return alt(*(self._once(Lexeme(words(group)), value) for value, group in keys.items()))
 
-        return builder.rule((self._shape, "optional"), write) if self._optional else NOTHING
+        return builder.rule((self._shape, self._syntax, "optional"), write) if self._optional else NOTHING
 
     def _once(self, keys: Expr, value: Expr) -> Expr:
-        return seq(self._builder.distinct(keys, f"repeated keys at {self._path}"), self._builder.marks.colon, value)
+        return seq(self._builder.distinct(keys, f"repeated keys at {self._path}"), value)
 
     def _at(self, place: _Place) -> Expr:
         """The rest of an object whose properties are counted."""
 
         def write() -> Expr:
             index, count, witnessed = place
-            marks, more = self._builder.marks, self._more(count)
+            marks, more = self._syntax.marks, self._more(count)
             complete = index == len(self._required)
             closing = marks.braces[1] if complete and witnessed and count >= self._low else NOTHING
             if count == self._high:
@@ -126,7 +128,7 @@ class ObjectRules:
             rests = (seq(member, self._at(after)) for member, after in members if member is not NOTHING)
             return alt(closing, seq(marks.comma if count else EMPTY, alt(*rests)))
 
-        return self._builder.rule((self._shape, place), write)
+        return self._builder.rule((self._shape, self._syntax, place), write)
 
     def _more(self, count: int) -> int:
         return min(count + 1, max(self._low, self._high or 0, 1))
@@ -173,7 +175,7 @@ class ObjectRules:
         builder, origin = self._builder, f"additionalProperties at {self._path}"
         members = alt(
             *(
-                self._once(builder.string(Strings(keys), origin), builder.value(both(values, condition)))
+                self._once(self._syntax.other_key(builder, keys, origin), self._after_key(both(values, condition)))
                 for keys, values in classes
             )
         )
