@@ -68,7 +68,10 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         return json.loads(Path(path).read_bytes()) if path else {}
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        # Where mistral-common is installed, transformers would otherwise wrap that, which has no `backend_tokenizer`.
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False, mistral_format=False
+        )
         backend = tokenizer.backend_tokenizer
         config, generation = optional_json("config.json"), optional_json("generation_config.json")
         multimodal = "vision_config" in config or "audio_config" in config

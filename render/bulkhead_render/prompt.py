@@ -21,3 +21,5 @@ class Prompt:
     """Makes the parser for one sample."""
     reasoning: Reasoning | None = None
     """The block in which the model may reason before it answers."""
+    translator: Callable[[], AnswerParser] | None = field(default=None, repr=False, compare=False)
+    """Where the model does not write arguments as JSON: makes a parser that gives each value as soon as it is read."""

@@ -1,6 +1,7 @@
 """Each family's calls pass its guide, and come out of the parser as they were meant."""
 
 import json
+import math
 import re
 import time
 
@@ -12,6 +13,8 @@ from jsonschema import validate
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
+from bulkhead.protocol.answer import AnswerReader, Reporting
+from bulkhead.protocol.request import Logprobs, Output
 from bulkhead_render import GuideError, RequestError
 from bulkhead_render.parsing.call_formats import FORMATS
 from bulkhead_render.templates.template import LocalTemplate
@@ -322,3 +325,21 @@ def test_a_long_string_streams_in_linear_time(name):
         return time.process_time() - started
 
     assert seconds(16_000) < 20 * seconds(2_000)
+
+
+@pytest.mark.parametrize("name", ["hermes", *NOTATIONS])
+def test_each_argument_has_its_confidence(name):
+    """The second call begins like the first, so the client's parser holds it back."""
+    calls = [
+        ("trip", {"city": "Åre", "days": 7, "dry": True, "stops": [{"at": "Q"}]}),
+        ("trip", {"city": "Åre", "days": 8}),
+    ]
+    text = FORMATS[name].spell(calls)
+    table = compiler(True).tokens
+    ids = tokenizer(True).encode(text).ids
+    doubts = {b"\x85": 0.9, b"7": 0.7, b"8": 0.8, b"Q": 0.5}
+    logprobs = [Logprobs(math.log(doubts.get(table.pieces[token], 1)), 1, []) for token in ids]
+    reader = AnswerReader(prompt_for(name, tool_choice="required"), table, Reporting(confidence="values"))
+    finished = reader.read(Output(0, token_ids=ids, text=text, logprobs=logprobs, finish_reason="stop"))[-1]
+    first = {"/0/city": 0.9, "/0/days": 0.7, "/0/dry": 1.0, "/0/stops/0/at": 0.5}
+    assert finished.confidence == first | {"/1/city": 0.9, "/1/days": 0.8}

@@ -160,3 +160,9 @@ def test_a_call_format_that_is_not_parsed_is_refused(markup, named):
         renderer_for(source).render(chat(tools=[WEATHER]))
     assert renderer_for(source).render(chat(tools=[WEATHER], tool_choice="required")).guide
     assert "<tool_call>{" in renderer_for(source, tool_call_format="generic").render(chat(tools=[WEATHER])).text
+
+
+@pytest.mark.slow
+def test_tools_that_a_system_message_switches_off_are_described(smollm3):
+    text = smollm3.render(chat(system("Be brief. /system_override"), user("U"), tools=[WEATHER])).text
+    assert '"name": "weather"' in text and "Metadata" not in text

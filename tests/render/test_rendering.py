@@ -233,7 +233,7 @@ def test_the_fingerprint_changes_with_a_template_a_token_or_an_option():
 
 
 def test_bad_options_and_models(tmp_path):
-    with pytest.raises(ValueError, match="hermes, llama3, .*generic, harmony"):
+    with pytest.raises(ValueError, match=r"hermes, llama3, .*generic, harmony"):
         RenderOptions(tool_call_format="xml")
     with pytest.raises(ValueError, match="escape_control_tokens"):
         RenderOptions(escape_control_tokens="no")

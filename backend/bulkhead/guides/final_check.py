@@ -9,7 +9,7 @@ from bulkhead.guides.matcher import Captures
 from bulkhead.guides.plan import GuidePlan
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
-from bulkhead_render.inputs import load_json, shown
+from bulkhead_render.inputs import load_json, shown, strings_in
 
 Check = Callable[[bytes, Sequence[str] | None], None]
 """Of an answer, and the texts that it may quote."""
@@ -59,6 +59,9 @@ def check_parts(
             if (value := part.as_json(unmarked(text.decode()))) is None:
                 raise GuideError(f"{part.subject} cannot be read from {shown(text.decode())}")
             Validator(json.loads(part.schema), part.subject).check(value.encode(), sources)
+            strings = strings_in(json.loads(value)) if part.excludes else []
+            if held := next((each for each in part.excludes if any(each in string for string in strings)), None):
+                raise GuideError(f"{part.subject} holds {shown(held)}, which the tag excludes")
         except GuideError as error:
             fault = error
         faults.setdefault((part.label, text), []).append(fault)

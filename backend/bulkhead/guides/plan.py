@@ -37,6 +37,8 @@ class Part:
     fault: str | None = None
     """Why its schema was refused, which matters only to an answer that has this part."""
     notation: Notation = JSON
+    excludes: tuple[str, ...] = ()
+    """Texts that none of its keys and strings may hold."""
 
     def as_json(self, text: str) -> str | None:
         """What the client is given for `text`. None if it cannot be read."""

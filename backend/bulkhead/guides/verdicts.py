@@ -15,7 +15,7 @@ from bulkhead.guides.vocabulary import Vocabulary
 
 
 def load_vocabulary(model: str) -> Vocabulary:
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(model, mistral_format=False)
     if tokenizer.eos_token_id is None:
         raise ValueError("its tokenizer has no EOS token")
     return Vocabulary(tokenizer.backend_tokenizer.to_str(), len(tokenizer), (tokenizer.eos_token_id,))

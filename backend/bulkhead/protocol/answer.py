@@ -66,6 +66,7 @@ class AnswerReader:
 
     def __init__(self, prompt: Prompt, token_table: TokenTable, reporting: Reporting) -> None:
         self._parser = prompt.parser()
+        self._translator = prompt.translator
         self._prefill = prompt.guide.prefill if prompt.guide else ""
         self._token_table = token_table
         self._reporting = reporting
@@ -103,6 +104,8 @@ class AnswerReader:
             return None
         meter = ConfidenceMeter(self._token_table.pieces, self._whole.token_ids, self._whole.logprobs)
         content = "".join(self._texts.pop(None, ()))
+        if self._called_tools and self._translator:
+            return meter.of_translated_calls(self._translator(), len(self._texts))
         if self._called_tools:
             return meter.of_documents([(f"/{index}", "".join(parts)) for index, parts in self._texts.items()])
         if self._reporting.confidence == "values":

@@ -4,6 +4,7 @@ It is the product over the value's tokens. At each, all the alternatives that wo
 together, so that a doubt about whitespace, or about how to split a word, is not taken for a doubt about the value.
 """
 
+import codecs
 import json
 import math
 import re
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from bulkhead.protocol.request import Logprobs
+from bulkhead_render import AnswerParser, CallArguments, CallStart
 
 ALTERNATIVES = 8
 """How many are asked of the sampler."""
@@ -19,6 +21,8 @@ ALTERNATIVES = 8
 _SPACE = b" \t\r\n"
 _TOKEN = re.compile(rb'\s*("(?:[^"\\]+|\\.)*+"|\{\s*\}|\[\s*\]|[\w.+-]+|[{}\[\],:])', re.DOTALL)
 _NUMBER_BYTES = tuple(bytes([byte]) for byte in b"0123456789.eE")
+_AFTER_A_VALUE = _SPACE + b",)]}"
+"""What a parser reads beyond a value, to know that it has ended."""
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
 
 
@@ -54,6 +58,17 @@ class ConfidenceMeter:
                     confidence[pointer] = self._probability(lead, start, stop + shift, is_number)
         return confidence
 
+    def of_translated_calls(self, parser: AnswerParser, count: int) -> dict[str, float]:
+        """For the first `count` calls, whose JSON the model did not write. A value lies where `parser` gave it."""
+        confidence = {}
+        for index, (arguments, ends) in enumerate(_replayed(parser, self._text)[:count]):
+            for pointer, lead, start, stop in _values(bytes(arguments), f"/{index}"):
+                begin, end = ends[lead - 1], ends[stop - 1]
+                if self._text[end - 1] in _AFTER_A_VALUE and arguments[start] not in b"[{":
+                    end -= 1
+                confidence[pointer] = self._probability(begin, begin, end, self._text[end - 1 : end].isdigit())
+        return confidence
+
     def _find(self, text: str, end: int) -> int:
         """The last place of `text` before `end`, counted in bytes that are not whitespace."""
         return self._letters.rfind(text.encode().translate(None, _SPACE), 0, end)
@@ -72,6 +87,20 @@ class ConfidenceMeter:
                 chance = max(chance, min(1.0, sum(map(math.exp, agreeing))))
             total *= chance * own.share
         return round(total, 4)
+
+
+def _replayed(parser: AnswerParser, text: bytes) -> list[tuple[bytearray, list[int]]]:
+    """Each call's arguments, and for each of their bytes how much of `text` had been read when it came."""
+    calls: list[tuple[bytearray, list[int]]] = []
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for end in range(1, len(text) + 1):
+        for delta in parser.feed(decoder.decode(text[end - 1 : end]), ()):
+            if isinstance(delta, CallStart):
+                calls.append((bytearray(), []))
+            elif isinstance(delta, CallArguments):
+                calls[-1][0].extend(given := delta.text.encode())
+                calls[-1][1].extend([end] * len(given))
+    return calls
 
 
 def _agrees(piece: bytes, wanted: bytes, in_gap: bool, is_number: bool) -> bool:

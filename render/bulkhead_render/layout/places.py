@@ -37,7 +37,7 @@ def _schemas(given: Any, labels: list[str]) -> Iterator[tuple[Format, list[str]]
     if not isinstance(given, dict):
         return
     kind = given.get("type")
-    if kind == "json_schema":
+    if kind == "json_schema" and given.get("style", "json") == "json":
         yield given, labels
     elif "begin" in given:
         yield from _schemas(given.get("content"), labels if given["begin"] == "" else _label(given["begin"]))

@@ -123,12 +123,13 @@ def _bare_string(stream: Stream, ends: Literals, emit: Emit) -> Steps[None]:
 
 def _tagged(stream: Stream, tags: Tags, types: PropertyTypes, emit: Emit) -> Steps[None]:
     starts, key_close = Literals([tags.key_open, *tags.ends]), Literals([tags.key_close])
-    openings = Literals([tags.value_open, tags.string_open or ""])
+    after_key, openings = Literals([tags.after_key]), Literals([tags.value_open, tags.string_open or ""])
     closings = Literals([tags.padding + tags.value_close, tags.value_close])
     emit("{")
     comma = ""
-    while (yield from stream.take_until(starts)) == tags.key_open:
+    while (tags.ends or not stream.is_empty) and (yield from stream.take_until(starts)) == tags.key_open:
         key = yield from stream.read_until(key_close)
+        yield from stream.take_one_of(after_key)
         emit(f"{comma}{dumps(key)}: ")
         comma, opening = ", ", (yield from stream.take_one_of(openings))
         if opening == tags.string_open or not (tags.string_open or types.admits_others(key)):

@@ -19,12 +19,16 @@ class Tags:
     value_open: str
     value_close: str
     ends: tuple[str, ...]
-    """One of these follows the last argument."""
+    """One of these follows the last argument. Without any, the end of the text does."""
     string_open: str | None = None
     padding: str = ""
     """Layout before `value_close`, which a model may leave out."""
     python_literals: bool = False
     """Some templates of the family print values as Python does."""
+    spaced: bool = False
+    """Any whitespace may come before `key_open`."""
+    after_key: str = ""
+    """Layout after `key_close`, which a model may leave out."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,27 @@ MUSE = Notation("muse", _named_parameters("atem:"))
 DSML = Notation("dsml", _dsml("｜DSML｜"))
 SPACED_DSML = Notation("spaced_dsml", _dsml("｜DSML｜ "))
 
+
+def _style(name: str, like: Notation, after_key: str = "") -> Notation:
+    """In a client's structural tag, the text around the arguments is the tag's own, and the layout is the model's."""
+    tags = like.syntax
+    assert isinstance(tags, Tags)
+    key_open, value_open = tags.key_open.lstrip("\n"), tags.value_open.lstrip("\n")
+    return Notation(
+        name, replace(tags, key_open=key_open, value_open=value_open, ends=(), spaced=True, after_key=after_key)
+    )
+
+
+STYLES = {
+    "json": JSON,
+    "gemma": GEMMA,
+    "qwen_xml": _style("qwen_xml", QWEN, "\n"),
+    "glm_xml": _style("glm_xml", GLM_4_7, "\n"),
+    "minimax_xml": _style("minimax_xml", MINIMAX),
+    "deepseek_xml": _style("deepseek_xml", DSML),
+    "deepseek_v4_1_xml": _style("deepseek_v4_1_xml", SPACED_DSML),
+}
+"""By xgrammar's names for them."""
 NOTATIONS = {
     notation.name: notation
     for notation in (

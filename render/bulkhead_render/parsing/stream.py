@@ -46,6 +46,10 @@ class Stream:
     def unread(self) -> str:
         return self._text[self._at :]
 
+    @property
+    def is_empty(self) -> bool:
+        return self._at == len(self._text)
+
     def extend(self, text: str) -> None:
         self._text, self._at = self.unread + text, 0
 

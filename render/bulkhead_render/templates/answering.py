@@ -28,7 +28,9 @@ def answered_prompt(request: ChatRequest, dialect: Dialect, encoder: Encoder, te
         frame = Frame()
     spellings = [unambiguous(spelling, request) for spelling in dialect.spellings] if choice.allowed else []
     punctuation = list(frame.punctuation) if reasoning or frame.text_opens else []
-    markers = encoder.added_tokens_in([*punctuation, *(text for each in spellings for text in each.punctuation)])
+    # A client's structural tag may spell the family's calls itself.
+    spelt = dialect.spellings if guide and guide.kind == "structural_tag" and not spellings else spellings
+    markers = encoder.added_tokens_in([*punctuation, *(text for each in spelt for text in each.punctuation)])
     check_names(choice.allowed, [*markers, *(text for each in spellings for text in each.name_ends)])
     if frame.text_opens and (guide or choice.allowed):
         guide = framed_guide(request, spellings, frame)
@@ -42,7 +44,8 @@ def answered_prompt(request: ChatRequest, dialect: Dialect, encoder: Encoder, te
         answer = CallParser(syntax, not guide or guide.free_text) if syntax else ContentParser()
         return ReasoningParser(reasoning, answer, guided=guide is not None) if reasoning else answer
 
-    return Prompt(text, ids, exact=True, guide=guide, markers=markers, parser=parser, reasoning=reasoning)
+    translates = any(each.arguments.syntax != "json" for each in spellings)
+    return Prompt(text, ids, True, guide, markers, parser, reasoning, translator=parser if translates else None)
 
 
 def reasoning_after(frame: Frame, text: str, prefill: str = "") -> Reasoning | None:

@@ -55,8 +55,8 @@ _CALLS = [
 _COMPLETED, _DESCRIBED = 1, 2
 """The other forms of the tools."""
 
-_PROBE = re.compile(r"7391\d{8}")
-"""Digits, which no filter changes."""
+_PROBE = re.compile(r"(?=(7391\d{8}))")
+"""Digits, which no filter changes. Other digits may stand right before them."""
 
 
 class _Form(NamedTuple):
@@ -89,7 +89,8 @@ def fitted(conversation: Conversation, spelling: CallFormat, write: Callable[[Co
     if form is None:
         trial.check_losses()
         return conversation
-    for aspect in _Form._fields:
+    # A system message that switches the tools off is obeyed, and they are described in it.
+    for aspect in ("system", *_Form._fields) if trial.loses_tools() else _Form._fields:
         form = next(filter(trial.passes, (_changed(form, aspect, index) for index in range(getattr(form, aspect) + 1))))
     return _reshaped(conversation, form, spelling)
 
@@ -126,6 +127,9 @@ class _Trial:
     def passes(self, form: _Form) -> bool:
         return self._lost(form) == []
 
+    def loses_tools(self) -> bool:
+        return any(self._probes[probe][0] == "tools" for probe in self._lost(_Form()) or ())
+
     def check_losses(self) -> None:
         """A template may treat a probe unlike the text, so only the real prompt shows that something is lost."""
         if lost := self._lost(_Form()):
@@ -160,6 +164,11 @@ class _Trial:
             arguments = probe if isinstance(given.arguments, str) else {"key": probe} if probe else {}
             return ToolCall(given.id, self._probe(called, given.name), arguments)
 
-        content = said(message.content) if isinstance(message.content, str) else tuple(map(said, message.content))
+        def stand_in(text: str) -> str:
+            """A system message keeps its words, since some of them switch parts of a template off."""
+            return (text if message.role == "system" else "") + said(text)
+
+        texts = message.content
+        content = stand_in(texts) if isinstance(texts, str) else tuple(map(stand_in, texts))
         calls = tuple(map(call, message.tool_calls))
         return replace(message, content=content, reasoning=message.reasoning and "text", tool_calls=calls)

@@ -16,7 +16,7 @@ from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import MAY_BE_MALFORMED, NOTATION, ONE_LINE, OTHER_BEGINS, SUBJECT, Guide
 from bulkhead_render.inputs import as_object, load_json, shown
 from bulkhead_render.layout.json_text import compact
-from bulkhead_render.parsing.notations import JSON, NOTATIONS
+from bulkhead_render.parsing.notations import NOTATIONS, STYLES, Notation, Tags
 
 _LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes", OTHER_BEGINS)
 _FREE_TEXT = ("any_text", "triggered_tags", "dispatch")
@@ -67,14 +67,32 @@ def _has_others(given: dict[str, Any]) -> bool:
     return "begin" in given and given.get("type", "tag") == "tag" and isinstance(given.get(OTHER_BEGINS), list)
 
 
+def _notation(given: Any) -> Notation | None:
+    """None for all but a schema in a style that is served."""
+    if not isinstance(given, dict) or given.get("type") not in ("json_schema", "qwen_xml_parameter"):
+        return None
+    style = given.get("style", "json") if given["type"] == "json_schema" else "qwen_xml"
+    return NOTATIONS.get(str(given.get(NOTATION))) or STYLES.get(str(style))
+
+
+def _with_spaced_ends(tag: dict[str, Any]) -> dict[str, Any]:
+    """A line break may follow the last of such arguments. As a part of the tag's end, it hides no other lexeme."""
+    notation, ends = _notation(tag.get("content")), _each(tag.get("end"))
+    if not (notation and isinstance(notation.syntax, Tags) and notation.syntax.spaced):
+        return tag
+    spaced = ["\n" + end for end in ends if isinstance(end, str) and not end.startswith("\n")]
+    return tag | {"end": ends + [end for end in spaced if end not in ends]} if spaced else tag
+
+
 class _Rewriter:
     """What is malformed in a tag's own structure passes through, for xgrammar to name."""
 
     def __init__(self, guide: Guide, tokens: TokenMasks, tag: dict[str, Any]) -> None:
         self._guide, self._tokens = guide, tokens
         text = json.dumps(tag, ensure_ascii=False)
-        used = (each.punctuation for name, each in NOTATIONS.items() if f'"{NOTATION}": "{name}"' in text)
-        text += json.dumps(list(used), ensure_ascii=False)
+        used = [each for name, each in NOTATIONS.items() if f'"{NOTATION}": "{name}"' in text]
+        used += [each for name, each in STYLES.items() if f'"style": "{name}"' in text]
+        text += json.dumps([notation.punctuation for notation in used], ensure_ascii=False)
         spelt = (name for name in guide.markers if json.dumps(name, ensure_ascii=False)[1:-1] in text)
         # An added token that is not special is plain text to the grammar.
         self._markers = {name: tokens.special_ids[name] for name in spelt if name in tokens.special_ids}
@@ -97,6 +115,7 @@ class _Rewriter:
                 return {"type": "grammar", "grammar": (self._regex if kind == "regex" else self._schema)(given, place)}
             except GuideError as error:
                 raise GuideError(f"in {place}: {error.reason}") from None
+        given = _with_spaced_ends(given)
         result = given | {key: self._literal(given[key]) for key in _LITERALS if key in given}
         if isinstance(given.get("grammar"), str) and given.get("syntax", "ebnf") == "ebnf":
             result["grammar"] = client_gbnf(given["grammar"])
@@ -135,17 +154,17 @@ class _Rewriter:
         from bulkhead.guides.frontends.schema.builder import Layout
         from bulkhead.guides.frontends.schema.grammar import schema_grammar
 
-        style = given.get("style", "json") if given["type"] == "json_schema" else "qwen_xml"
-        if style != "json" or given.get("excludes"):
-            option = '"excludes"' if style == "json" else f"the style {shown(style)}"
-            raise GuideError(f"a json_schema with {option} is not served, because its answer cannot be validated")
+        if (notation := _notation(given)) is None:
+            raise GuideError(f"the style {shown(given['style'])} is not served; the styles are {', '.join(STYLES)}")
+        excludes = tuple(_each(given.get("excludes") or []))
+        if not all(text and isinstance(text, str) for text in excludes):
+            raise GuideError(f'"excludes" must be a list of texts that are not empty, not {shown(given["excludes"])}')
         schema = given.get("json_schema")
         schema = load_json(schema, "the schema", GuideError) if isinstance(schema, str) else schema
         guide, index, fault = self._guide, len(self.parts), None
         one_line = bool(given.get(ONE_LINE)) and not guide.any_whitespace
-        notation = NOTATIONS.get(str(given.get(NOTATION)), JSON)
         any_order = guide.any_order or notation.sorted_keys or bool(given.get("any_order"))
-        layout = Layout(guide.disable_additional_properties, one_line, any_order)
+        layout = Layout(guide.disable_additional_properties, one_line, any_order, excludes)
         build = partial(schema_grammar, layout=layout, prefix=f"p{index}r", notation=notation, marking=self._literal)
         try:
             grammar, skipped = build(schema)
@@ -153,7 +172,8 @@ class _Rewriter:
             if not given.get(MAY_BE_MALFORMED):
                 raise
             (grammar, skipped), fault = build(_NO_ARGUMENTS), error.reason
-        self.parts.append(part := Part(self._label, json.dumps(schema), f"the JSON in {place}", fault, notation))
+        part = Part(self._label, json.dumps(schema), f"the JSON in {place}", fault, notation, excludes)
+        self.parts.append(part)
         self.checked_at_end += [f"{keyword} in {place}" for keyword in skipped]
         unmarked = self._tokens.unmarked
         return Embedded(

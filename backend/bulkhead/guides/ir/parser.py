@@ -2,7 +2,6 @@
 
 It is a GLL recogniser: a state is a set of threads, each inside one lexeme, with a stack that it shares with others.
 It is far too slow to fill a mask, but quick enough to judge the one token that the model chose.
-No rule may match the empty text, and none of ours does.
 """
 
 import json
@@ -40,6 +39,8 @@ class Call:
     """A rule that began at one place, and everything that waits for its end."""
 
     returns: list["Stack"] = field(default_factory=list)
+    ended: bool = False
+    """A caller that joins it now goes on at once: the rule has matched the empty text."""
     length: float | None = None
     """Of a shortest way on from its end, once that has been asked for."""
 
@@ -150,6 +151,7 @@ class Parser:
             elif stack is None:
                 state = state._replace(complete=True)
             elif isinstance(stack, Call):
+                stack.ended = True
                 work += [(None, caller, items) for caller in stack.returns]
             elif not isinstance(stack.expr, Distinct):
                 work += _resume(stack, items)
@@ -169,6 +171,8 @@ class Parser:
             calls[name, items] = Call()
             yield self._rules[name], calls[name, items], items
         calls[name, items].returns.append(stack)
+        if calls[name, items].ended:
+            yield None, stack, items
 
 
 def _begin(expr: Expr, stack: Stack, items: Items, position: int) -> list[_Work]:
@@ -234,7 +238,7 @@ def _item(text: str, kind: Distinct) -> Item:
     try:
         value = json.loads(text, parse_int=_number, parse_float=_number)
     except ValueError:  # in another notation, only the same spelling is found here
-        return Item(text, letters(text))
+        return Item(text.strip(), letters(text))
     return Item(json.dumps(value, sort_keys=True), letters(text))
 
 

@@ -1,14 +1,15 @@
 """The grammar under construction for one schema, and its rules for scalars."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bulkhead.guides.frontends.schema.evaluator import Evaluator
 from bulkhead.guides.frontends.schema.numbers import number_texts
-from bulkhead.guides.frontends.schema.shapes import Constants, Numbers, Strings, Values
+from bulkhead.guides.frontends.schema.shapes import Constants, Numbers, Shape, Strings, Values
 from bulkhead.guides.ir import automata
 from bulkhead.guides.ir.expressions import (
+    ANY_TEXT,
     NOTHING,
     And,
     Distinct,
@@ -18,6 +19,8 @@ from bulkhead.guides.ir.expressions import (
     Quoted,
     Rule,
     Text,
+    every,
+    negate,
     repeat,
     seq,
     words,
@@ -38,6 +41,8 @@ class Layout:
     """Only for JSON that could not be found again in the answer, to put it on one line afterwards."""
     any_order: bool = False
     """Required properties too may come in any order."""
+    excludes: tuple[str, ...] = ()
+    """Texts that no string may hold."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,10 @@ class JsonSyntax:
         """Its spellings."""
         return [dumps(key)]
 
+    def around_key(self, spellings: Expr) -> Expr:
+        """With the layout that belongs to the key's lexeme."""
+        return spellings
+
     def other_key(self, builder: "Builder", keys: Expr, origin: str) -> Expr:
         return self.string(builder, Strings(keys), origin)
 
@@ -136,6 +145,11 @@ class Builder:
             return lexeme
         return self.rule(values, lambda: self._write_values(self, values))
 
+    def shapes(self, values: Values) -> list[Shape]:
+        """Without the strings that the layout excludes."""
+        shapes = list(self.evaluator.shapes(values))
+        return [_excluding(shape, self.layout.excludes) for shape in shapes] if self.layout.excludes else shapes
+
     def leave_to_validator(self, keyword: str, path: str) -> None:
         self.evaluator.skipped[f"{keyword} at {path}"] = None
 
@@ -154,6 +168,14 @@ class Builder:
     def distinct(self, item: Expr, origin: str) -> Expr:
         self.origins.setdefault(Distinct(item), origin)
         return NOTHING if item is NOTHING else Distinct(item)
+
+
+def _excluding(shape: Shape, texts: tuple[str, ...]) -> Shape:
+    if isinstance(shape, Strings):
+        return replace(shape, language=every(shape.language, negate(seq(ANY_TEXT, words(texts), ANY_TEXT))))
+    if isinstance(shape, Constants) and shape.type == "string":
+        return replace(shape, members=tuple(each for each in shape.members if not any(text in each for text in texts)))
+    return shape
 
 
 def as_lexeme(texts: Expr) -> Expr:

@@ -90,7 +90,8 @@ class ObjectRules:
         return in_any_order(required, self._any_optional(), self._other, comma)
 
     def _member(self, key: str) -> Expr:
-        return seq(as_lexeme(words(self._syntax.key(key))), self._after_key(self._shape.value(key)))
+        spellings = self._syntax.around_key(words(self._syntax.key(key)))
+        return seq(as_lexeme(spellings), self._after_key(self._shape.value(key)))
 
     def _after_key(self, values: Values) -> Expr:
         return self._syntax.after_key(self._builder, values)
@@ -102,7 +103,8 @@ class ObjectRules:
             keys: dict[Expr, list[str]] = defaultdict(list)
             for key in self._optional:
                 keys[self._after_key(self._shape.value(key))] += self._syntax.key(key)
-            return alt(*(self._once(Lexeme(words(group)), value) for value, group in keys.items()))
+            around = self._syntax.around_key
+            return alt(*(self._once(Lexeme(around(words(group))), value) for value, group in keys.items()))
 
         return builder.rule((self._shape, self._syntax, "optional"), write) if self._optional else NOTHING
 

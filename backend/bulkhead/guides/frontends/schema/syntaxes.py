@@ -153,7 +153,8 @@ class Tagged(JsonSyntax):
     def __init__(self, tags: Tags, marking: Marking) -> None:
         super().__init__()
         self._tags, self._marking = tags, marking
-        self.marks = Marks(EMPTY, EMPTY, self.marks.brackets, (EMPTY, Lexeme(words(map(marking, tags.ends)))))
+        end = Lexeme(words(map(marking, tags.ends))) if tags.ends else EMPTY
+        self.marks = Marks(EMPTY, EMPTY, self.marks.brackets, (EMPTY, end))
         self._closings = words(map(marking, (tags.padding + tags.value_close, tags.value_close)))
 
     def key(self, key: str) -> Iterable[str]:
@@ -161,16 +162,22 @@ class Tagged(JsonSyntax):
         _checked_key(key, _is_spellable(key, tags.key_close))
         return [self._marking(tags.key_open) + key + self._marking(tags.key_close)]
 
+    def around_key(self, spellings: Expr) -> Expr:
+        tags = self._tags
+        return seq(
+            GAP if tags.spaced else EMPTY, spellings, repeat(Text(tags.after_key), 0, 1) if tags.after_key else EMPTY
+        )
+
     def other_key(self, builder: Builder, keys: Expr, origin: str) -> Expr:
         opening, closing = (Text(self._marking(text)) for text in (self._tags.key_open, self._tags.key_close))
         names = every(_bare(builder, Strings(keys), origin, self._tags.key_close), repeat(Chars(invert(((0, 31),)))))
-        return _lexeme(builder, seq(opening, names, closing), origin)
+        return _lexeme(builder, self.around_key(seq(opening, names, closing)), origin)
 
     def after_key(self, builder: Builder, values: Values) -> Expr:
         return builder.rule((self, values), lambda: self._value(builder, values))
 
     def _value(self, builder: Builder, values: Values) -> Expr:
-        tags, shapes, path = self._tags, builder.evaluator.shapes(values), values.path
+        tags, shapes, path = self._tags, builder.shapes(values), values.path
         strings = alt(*(self._string(builder, shape, path) for shape in shapes if shape.type == "string"))
         others = [shape for shape in shapes if shape.type != "string"]
         open_ended = [shape for shape in shapes if isinstance(shape, Strings)] if not tags.string_open else []

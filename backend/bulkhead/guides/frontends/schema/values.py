@@ -11,7 +11,7 @@ from bulkhead.guides.ir.expressions import Expr, alt
 
 
 def write_values(builder: Builder, values: Values) -> Expr:
-    shapes, path = builder.evaluator.shapes(values), values.path
+    shapes, path = builder.shapes(values), values.path
     options = [as_lexeme(builder.constant_texts([shape for shape in shapes if isinstance(shape, Constants)]))]
     for shape in shapes:
         if isinstance(shape, Strings):
