@@ -1,4 +1,4 @@
-"""What every family's prompt gets last: the parts of its guide and its parser that concern JSON."""
+"""What every family's prompt gets last: the parts of its guide and its parser that concern layout."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from bulkhead_render.inputs import strings_in
 from bulkhead_render.layout.json_text import json_prefill
 from bulkhead_render.layout.places import one_line_filter
 from bulkhead_render.parsing.answer import AnswerParser
-from bulkhead_render.parsing.filters import OneLineParser, RepeatDropper
+from bulkhead_render.parsing.filters import OneLineParser, RepeatDropper, SpaceDropper
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest
 
@@ -21,6 +21,18 @@ def with_chat_answer(prompt: Prompt, request: ChatRequest) -> Prompt:
     guide = replace(prompt.guide, prefill=prefill, any_order='"' in prefill).quoting(_sources(request))
     content = request.guide and replace(request.guide, prefill=prefill)
     return with_filters(replace(prompt, guide=guide), content, ends_at_repeat(request))
+
+
+def with_leading_space(prompt: Prompt, request: ChatRequest) -> Prompt:
+    """For a model whose first token begins with a space. Refused that, it would have to begin inside a word."""
+    guide = prompt.guide
+    if request.continue_final_message or prompt.text[-1:].isspace():
+        return prompt
+    if guide and request.guide:
+        if guide.kind not in ("regex", "choice") or guide.reasoning:
+            return prompt
+        guide = replace(guide, leading_space=True)
+    return replace(prompt, guide=guide, parser=lambda: SpaceDropper(prompt.parser()))
 
 
 def with_filters(prompt: Prompt, content: Guide | None, drops_repeats: bool = False) -> Prompt:

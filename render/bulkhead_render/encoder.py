@@ -69,6 +69,9 @@ class Encoder:
         self.control_tokens = self.special_tokens | {t.content for t in breakable if t.content in known_markup}
         self._control = re.compile(f"({_any_of(self.control_tokens)})")
         self._any_added = re.compile(_any_of(token.content for token in breakable))
+        first = tokenizer.encode("a", add_special_tokens=False).tokens[:1]
+        self.begins_with_space = "".join(first).startswith("\N{LOWER ONE EIGHTH BLOCK}")
+        """Whether it puts a space before a text, as most SentencePiece models do."""
         self.longest_token = max(map(len, tokenizer.get_vocab()))
 
     def added_tokens_in(self, texts: Iterable[str]) -> tuple[str, ...]:

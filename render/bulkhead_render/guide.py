@@ -67,6 +67,9 @@ class Guide:
     sources: tuple[str, ...] | None = None
     """The input, of which a string with `x-quote` must be a span."""
 
+    leading_space: bool = False
+    """A regex's or choice list's answer may follow one space, which is the tokenizer's and no part of it."""
+
     @property
     def is_json(self) -> bool:
         return self.kind in ("json_schema", "json_object")

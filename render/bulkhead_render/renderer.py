@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from bulkhead_render.answers import with_chat_answer, with_filters
+from bulkhead_render.answers import with_chat_answer, with_filters, with_leading_space
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
 from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
@@ -136,7 +136,10 @@ class Renderer:
         self._templated.close()
 
     def _prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
-        return with_chat_answer((self._harmony or self._templated).prompt(request, text, token_ids), request)
+        prompt = (self._harmony or self._templated).prompt(request, text, token_ids)
+        if self._encoder.begins_with_space:
+            prompt = with_leading_space(prompt, request)
+        return with_chat_answer(prompt, request)
 
     def _with_schema(self, request: ChatRequest, write: Callable[[ChatRequest], _Written]) -> _Written:
         mode, listing = request.guide_options.show_schema or self.options.show_schema, ""

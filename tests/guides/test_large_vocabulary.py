@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from transformers.convert_slow_tokenizer import TikTokenConverter
+from tokenizers import Tokenizer
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine
 from bulkhead.model.loading import load_runner
 from bulkhead_render import Guide, Reasoning
-from render.material import package_file
+from guides.vocabularies import real_checkpoint
 from support.engines import Call
 from support.models import tiny_model
 
@@ -26,17 +26,8 @@ FIELDS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    converter = TikTokenConverter(
-        str(package_file("dashscope", "resources/qwen.tiktoken")), extra_special_tokens=["<|im_end|>"]
-    )
-    tokenizer = converter.converted()
-    tokenizer.add_tokens(["<think>", "</think>"])
-    return tokenizer
-
-
-def test_with_reasoning_ordinary_schemas_are_quick(tokenizer, tmp_path):
+def test_with_reasoning_ordinary_schemas_are_quick(tmp_path):
+    tokenizer = Tokenizer.from_str(real_checkpoint("qwen").tokenizer_json)
     tiny_model("qwen3", vocab_size=SIZE).save_pretrained(tmp_path)
     settings = Settings(model=str(tmp_path), device="cpu")
     engine = Engine(settings, load_runner(settings), tokenizer, (tokenizer.token_to_id("<|im_end|>"),))

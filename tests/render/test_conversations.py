@@ -5,6 +5,7 @@ import re
 import pytest
 
 from bulkhead_render import RequestError, TemplateError
+from bulkhead_render.templates.template import LocalTemplate
 from render.material import (
     CITY,
     CLOCK,
@@ -127,6 +128,19 @@ def test_a_reshaped_conversation_keeps_control_tokens_as_text():
 def test_a_final_message_is_continued_in_any_form():
     body = chat(system("S"), user("U"), user("V"), assistant("It is"), continue_final_message=True)
     assert family("gemma").render(body).text.endswith("S\n\nU\n\nV<end_of_turn>\n<start_of_turn>model\nIt is")
+
+
+def test_a_long_conversation_is_written_once_and_still_loses_nothing(monkeypatch):
+    lengths, render = [], LocalTemplate.render
+
+    def counted(template, variables):
+        lengths.append(len(variables["messages"]))
+        return render(template, variables)
+
+    monkeypatch.setattr(LocalTemplate, "render", counted)
+    rounds = [user("U"), called({"n": 1}), result("R"), assistant("A")] * 100
+    text = family("qwen3_vl").render(chat(*rounds, system("said_late"), *rounds, user("V"))).text
+    assert "said_late" in text and max(lengths[:-1]) < 20 < 800 < lengths[-1]
 
 
 def test_kimi_finds_a_calls_name_in_its_id():

@@ -31,7 +31,7 @@ def final_check(plan: GuidePlan) -> Check:
 
     def check(answer: bytes, sources: Sequence[str] | None) -> None:
         try:
-            text = answer.decode()
+            text = answer.decode().removeprefix(" " if guide.leading_space else "")
         except UnicodeDecodeError:
             raise GuideError(f"the answer to the {guide.kind} is not valid UTF-8") from None
         if guide.kind == "regex" and not re.fullmatch(guide.source, text):

@@ -17,7 +17,7 @@ from bulkhead.guides.backends.lark import NO_FORCING, write_lark
 from bulkhead.guides.final_check import read_schema_source
 from bulkhead.guides.frontends.structural_tag import Embedded, Tag, read_tag
 from bulkhead.guides.frontends.tag_grammar import tag_grammar
-from bulkhead.guides.frontends.text import choice_grammar, regex_grammar
+from bulkhead.guides.frontends.text import after_leading_space, choice_grammar, regex_grammar
 from bulkhead.guides.ir.expressions import Grammar, seq
 from bulkhead.guides.ir.widening import widened
 from bulkhead.guides.plan import GuidePlan
@@ -44,10 +44,11 @@ def read_guide(guide: Guide, tokens: TokenMasks) -> Source:
     if guide.kind == "structural_tag":
         tag = read_tag(guide, tokens)
         return Source(tag_grammar(tag), tag.checked_at_end, tag)
-    if guide.kind == "choice":
-        return Source(choice_grammar(guide.source))
-    grammar, skipped = regex_grammar(guide.source) if guide.kind == "regex" else _schema(guide)
-    return Source(grammar, tuple(skipped))
+    if guide.is_json:
+        grammar, skipped = _schema(guide)
+    else:
+        grammar, skipped = regex_grammar(guide.source) if guide.kind == "regex" else (choice_grammar(guide.source), [])
+    return Source(after_leading_space(grammar) if guide.leading_space else grammar, tuple(skipped))
 
 
 def plan_guide(guide: Guide, source: Source) -> GuidePlan:

@@ -87,19 +87,21 @@ def choose_dialect(template: str, profile: Profile, format_name: str | None) -> 
     think = next((pair for pair in _THINK_MARKERS if pair[0] in template or pair[1] in template), profile.reasoning)
     frame = _FRAMES.get(written or "") or Frame(think, lead="\n" if written == "glm4_5" else "")
     if format_name:
-        return Dialect((_format(format_name, template),), frame)
-    spelling = _format(written or "generic", template)
+        return Dialect(_spellings(format_name, template), frame)
+    spellings = _spellings(written or "generic", template)
     if any(_READS_TOOLS.search(code) for code in _JINJA_CODE.findall(template)):
         if written in FORMATS or not (written or "tool_calls" in template):
-            return Dialect((spelling,), frame)
-        return Dialect((spelling,), frame, f"the {written} format" if written else "a format of its own")
-    if written in ("hermes", "llama3", "mistral") or spelling.trigger == GENERIC.trigger:
-        return Dialect((spelling,), frame)
+            return Dialect(spellings, frame)
+        return Dialect(spellings, frame, f"the {written} format" if written else "a format of its own")
+    if written in ("hermes", "llama3", "mistral") or spellings[0].trigger == GENERIC.trigger:
+        return Dialect(spellings, frame)
     # The template cannot show tools, so the prompt teaches the generic format. The model may keep to its own.
-    return Dialect((GENERIC, spelling), frame)
+    return Dialect((GENERIC, *spellings), frame)
 
 
-def _format(name: str, template: str) -> CallFormat:
+def _spellings(name: str, template: str) -> tuple[CallFormat, ...]:
     if name == "mistral" and "[TOOL_CALLS]" in template and "[ARGS]" not in template:
-        return replace(json_list("[TOOL_CALLS]", " " if "[TOOL_CALLS] [" in template else ""), ids="nine characters")
-    return FORMATS.get(name, GENERIC)
+        # SentencePiece puts a space after the marker, whether or not the template does.
+        gaps = (" ", "") if "[TOOL_CALLS] [" in template else ("", " ")
+        return tuple(replace(json_list("[TOOL_CALLS]", gap), ids="nine characters") for gap in gaps)
+    return (FORMATS.get(name, GENERIC),)

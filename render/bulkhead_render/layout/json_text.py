@@ -74,7 +74,11 @@ class OneLine:
     The label "" is the start of the text. With `only_json`, whitespace at the start is layout too.
     """
 
-    def __init__(self, labels: Sequence[str] = ("",), only_json: bool = True, prefill: str = "") -> None:
+    def __init__(
+        self, labels: Sequence[str] = ("",), only_json: bool = True, prefill: str = "", lead: str = ""
+    ) -> None:
+        """`lead` is dropped from the start of the text."""
+        self._lead = lead
         self._labels = tuple(label for label in labels if label)
         self._reach = max(map(len, self._labels), default=0)
         self._recent = ""
@@ -86,6 +90,8 @@ class OneLine:
         self._owes_space &= not prefill[-1:].isspace()
 
     def feed(self, text: str) -> str:
+        if text and self._lead:
+            text, self._lead = text.removeprefix(self._lead), ""
         written, at = list[str](), 0
         while at < len(text):
             if self._lexer.containers or (self._after_label and text[at] in "{["):

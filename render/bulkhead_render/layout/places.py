@@ -14,6 +14,8 @@ Format = dict[str, Any]
 def one_line_filter(guide: Guide | None) -> Callable[[], OneLine]:
     """Makes the filter for the text of one answer, reasoning and tool calls included."""
     labels: list[str] = []
+    if guide and guide.leading_space:
+        return partial(OneLine, labels, False, lead=" ")
     if guide is None or guide.any_whitespace:
         return partial(OneLine, labels, False)
     if guide.is_json:

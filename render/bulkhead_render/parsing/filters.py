@@ -34,6 +34,22 @@ class OneLineParser:
         return rewritten
 
 
+class SpaceDropper:
+    """Drops one space from the start of the answer."""
+
+    def __init__(self, parser: AnswerParser) -> None:
+        self._parser = parser
+        self._started = False
+
+    def feed(self, text: str, token_ids: Sequence[int]) -> list[Delta]:
+        if text and not self._started:
+            text, self._started = text.removeprefix(" "), True
+        return self._parser.feed(text, token_ids)
+
+    def finish(self) -> list[Delta]:
+        return self._parser.finish()
+
+
 class RepeatDropper:
     """Drops a call that equals an earlier one, at which the guide ends the answer. A call is held until it differs."""
 

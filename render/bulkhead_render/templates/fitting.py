@@ -1,12 +1,13 @@
 """Finds the form of a conversation, nearest to the request's, of which a template writes everything.
 
-The template is tried on a stand-in: the same turns, with a numbered probe in place of each text.
+The template is tried on a stand-in: one exchange of each shape, with a numbered probe in place of each text.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from bulkhead_render.errors import TemplateError
@@ -115,6 +116,31 @@ def _reshaped(conversation: Conversation, form: _Form, spelling: CallFormat) -> 
     return Conversation(messages, functions)
 
 
+def _sampled(messages: Messages) -> Iterator[int]:
+    """The first exchange of each shape, and the last ones, which templates treat apart. Some take quadratic time."""
+    starts = [0, *(index for index, message in enumerate(messages) if index and message.role == "assistant")]
+    last_question = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    seen: set[Hashable] = set()
+    for number, (start, end) in enumerate(pairwise([*starts, len(messages)])):
+        shape = start > last_question, _shape(messages[start:end])
+        if shape not in seen or number >= len(starts) - 2 or start <= last_question < end:
+            seen.add(shape)
+            yield from range(start, end)
+
+
+def _shape(exchange: Messages) -> Hashable:
+    ids = {call.id: place for place, call in enumerate(exchange[0].tool_calls)}
+
+    def of(message: Message) -> Hashable:
+        content = message.content
+        texts = bool(content.strip()) if isinstance(content, str) else tuple(bool(part.strip()) for part in content)
+        calls = tuple((bool(call.id), type(call.arguments), bool(call.arguments)) for call in message.tool_calls)
+        switches = message.text if message.role == "system" else ""
+        return message.role, texts, switches, bool(message.reasoning), calls, ids.get(message.tool_call_id)
+
+    return tuple(map(of, exchange))
+
+
 class _Trial:
     def __init__(self, conversation: Conversation, spelling: CallFormat, write: Callable[[Conversation], str]) -> None:
         self._conversation, self._spelling, self._write = conversation, spelling, write
@@ -122,7 +148,8 @@ class _Trial:
         """For each: where in the request it stands, and for which text."""
         self._losses: dict[str, list[str] | None] = {}
         functions = [each | {"name": self._probe("tools", each["name"])} for each in conversation.functions]
-        self._stand_in = Conversation([self._message(*each) for each in enumerate(conversation.messages)], functions)
+        messages = [self._message(index, conversation.messages[index]) for index in _sampled(conversation.messages)]
+        self._stand_in = Conversation(messages, functions)
 
     def passes(self, form: _Form) -> bool:
         return self._lost(form) == []

@@ -1,9 +1,10 @@
 """The grammars for a regex and for a list of choices."""
 
 import re
+from dataclasses import replace
 
-from bulkhead.guides.ir.automata import Predicate, is_empty
-from bulkhead.guides.ir.expressions import NOTHING, And, Grammar, Lexeme, walk, words
+from bulkhead.guides.ir.automata import Predicate, derive, is_empty
+from bulkhead.guides.ir.expressions import NOTHING, And, Grammar, Lexeme, Text, repeat, seq, walk, words
 from bulkhead.guides.ir.regex import translate
 from bulkhead_render.errors import GuideError
 from bulkhead_render.inputs import load_json, shown
@@ -22,6 +23,13 @@ def regex_grammar(source: str, banned: str = "") -> tuple[Grammar, list[str]]:
         raise GuideError(f"no text matches the regex {shown(source)}")
     grammar = Grammar(Lexeme(expr), origins={Lexeme(expr): "a lookahead or word boundary in the regex"})
     return grammar, [f"{construct} in the regex" for construct in language.relaxed]
+
+
+def after_leading_space(grammar: Grammar) -> Grammar:
+    """The first space is always dropped, so it must be there if the answer itself may begin with one."""
+    assert isinstance(grammar.root, Lexeme)
+    needed = derive(grammar.root.item, " ") is not NOTHING
+    return replace(grammar, root=seq(repeat(Text(" "), int(needed), 1), grammar.root))
 
 
 def read_choices(source: str) -> list[str]:

@@ -134,12 +134,10 @@ class Answer:
             allow_only(mask, steered[0])
             return
         text = self._matcher.forced_text()[:_FORCED_CHARACTERS] if self._usual_tokens else ""
-        if (
-            text
-            and not self._table.begins_a_longer_token(text.encode())
-            and (token := self._table.encode(text)[0]) >= 0
-        ):
-            allow_only(mask, token)
+        tokens = self._table.encode(text) if text and not self._table.begins_a_longer_token(text.encode()) else ()
+        # A word's last token depends on how it goes on: "pos", "itive" but "pos", "it", "ively".
+        if tokens and tokens[0] >= 0 and (len(tokens) > 1 or not text[-1].isalnum()):
+            allow_only(mask, tokens[0])
         else:
             self._matcher.fill_mask(mask)
 
