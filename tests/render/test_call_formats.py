@@ -195,6 +195,13 @@ def test_llamas_other_spellings(text, choice):
     assert answer(prompt, text.replace('"Oslo"', "5"), True) is None
 
 
+@pytest.mark.slow
+def test_llamas_spellings_of_hundreds_of_tools_compile():
+    prompt = prompt_for("llama3", tools=[tool(f"get_{number}_city", CITY) for number in range(400)])
+    calls = [("get_399_city", {"city": "Oslo"})]
+    assert answer(prompt, FORMATS["llama3"].spell(calls), True)[2] == calls
+
+
 def one_argument(name, schema, written, special=True):
     """The value that the client gets for `written`, which stands in the call where the string "VALUE" would."""
     prompt = prompt_for(name, special, [tool("f", {"properties": {"x": schema}})], tool_choice="required")
@@ -228,6 +235,7 @@ BLOCKED = object()
         ("glm4_7", {"$ref": "#"}, '{"x": {}}', {"x": {}}),
         ("glm4_7", {"anyOf": [TEXT | {"maxLength": 3}, {"type": "array"}]}, "[1, 2, 3]", [1, 2, 3]),
         ("lfm2", TEXT, r"'it\'s \d\x41\n'", "it's \\dA\n"),
+        ("lfm2", TEXT, r"'\U0001f600\ud83d\ude00'", "😀😀"),
         ("lfm2", TEXT | {"maxLength": 4}, r"'it\'s'", "it's"),
         ("lfm2", {"type": "object"}, "{'a': [None, true]}", {"a": [None, True]}),
         ("lfm2", {"type": "array", "uniqueItems": True}, "['a', 'a']", BLOCKED),

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 from typing import Any, NoReturn
 
 from bulkhead_render.parsing.notations import GEMMA_QUOTE, Notation, Tags, dumps
@@ -15,7 +16,7 @@ _PLAIN_JSON = re.compile(r'[^"\\{}\[\]]*')
 _WORD = re.compile(r"[\w.+-]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
-_CODE_LENGTHS = {"x": 2, "u": 4}
+_CODE_LENGTHS = {"x": 2, "u": 4, "U": 8}
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _PYTHON_QUOTES, _GEMMA_QUOTES = Literals("\"'"), Literals([GEMMA_QUOTE])
 _STRING_STOPS = {quote: Literals([quote, "\\"]) for quote in "\"'"}
@@ -112,7 +113,9 @@ def _escape(stream: Stream) -> Steps[str]:
         return dumps(_ESCAPES[letter])[1:-1]
     while len(digits) < _CODE_LENGTHS.get(letter, 0) and (yield from stream.peek()) in _HEX_DIGITS:
         digits += yield from stream.take()
-    return f"\\u{digits:0>4}" if len(digits) == _CODE_LENGTHS.get(letter) else dumps(f"\\{letter}{digits}")[1:-1]
+    if len(digits) != _CODE_LENGTHS.get(letter) or int(digits, 16) > sys.maxunicode:
+        return dumps(f"\\{letter}{digits}")[1:-1]
+    return json.dumps(chr(int(digits, 16)))[1:-1]
 
 
 def _bare_string(stream: Stream, ends: Literals, emit: Emit) -> Steps[None]:

@@ -105,7 +105,7 @@ def json_list(marker: str, gap: str = "", close: str = "") -> CallFormat:
 
 
 def _section(begin: str, end: str, pattern: str, tail: str, separator: str, arguments: Notation) -> CallFormat:
-    return CallFormat((pattern,), tail, begin.rstrip("\n["), separator, begin, end, arguments)
+    return CallFormat((pattern,), tail, begin.removesuffix("["), separator, begin, end, arguments)
 
 
 def _deepseek(pattern: str, tail: str, separator: str) -> CallFormat:
@@ -114,7 +114,8 @@ def _deepseek(pattern: str, tail: str, separator: str) -> CallFormat:
 
 
 def _invocations(section: str, prefix: str, arguments: Notation) -> CallFormat:
-    return _section(f"<{section}>\n", f"\n</{section}>", f'<{prefix}invoke name="NAME">', "", "\n", arguments)
+    """The line break belongs to the call. As a separator it would begin the section's end, which llguidance mistakes."""
+    return _section(f"<{section}>", f"\n</{section}>", f'\n<{prefix}invoke name="NAME">', "", "", arguments)
 
 
 GENERIC = CallFormat((_CALL_TAG + _JSON_CALL,), "}</tool_call>", _CALL_TAG, "")

@@ -68,8 +68,8 @@ def write_lark(grammar: Grammar) -> str:
                 return "(" + " | ".join(map(_literal, texts)) + ")"
             case Seq(items) | Alt(items) | And(items) if items:
                 return "(" + _OPERATORS[type(expr)].join(write(item, depth + 1) for item in items) + ")"
-            case Not(item):
-                return f"({write(ANY_TEXT)} & ~{write(item, depth + 1)})"
+            case Not(item):  # it has a name because the free text before every trigger of a tag excludes them all
+                return f"({write(ANY_TEXT)} & ~{terminal(Lexeme(item), lambda: item)})"
             case Repeat(item, low, high):
                 return f"({write(item, depth + 1)}{{{low},{'' if high is None else high}}})"
         return r"/[^\s\S]/"

@@ -112,8 +112,9 @@ class _Reader:
     ) -> Expr:
         free = self._free(given, (*ends, *triggers))
         rests: dict[str, list[Expr]] = {trigger: [] for trigger in triggers}
+        lengths = set(map(len, triggers))
         for tag in tags:
-            matching = [trigger for trigger in triggers if str(tag["begin"]).startswith(trigger)]
+            matching = list({str(tag["begin"])[:length] for length in lengths} & rests.keys())
             if len(matching) != 1 or not matching[0]:
                 raise _OtherFormatError
             rests[matching[0]].append(self._tag(tag, len(matching[0])))
