@@ -9,7 +9,7 @@ from bulkhead.guides.matcher import Captures
 from bulkhead.guides.plan import GuidePlan
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
-from bulkhead_render.inputs import load_json, shown
+from bulkhead_render.inputs import load_json, shown, strings_in
 
 Check = Callable[[bytes, Sequence[str] | None], None]
 """Of an answer, and the texts that it may quote."""
@@ -31,7 +31,7 @@ def final_check(plan: GuidePlan) -> Check:
 
     def check(answer: bytes, sources: Sequence[str] | None) -> None:
         try:
-            text = answer.decode()
+            text = answer.decode().removeprefix(" " if guide.leading_space else "")
         except UnicodeDecodeError:
             raise GuideError(f"the answer to the {guide.kind} is not valid UTF-8") from None
         if guide.kind == "regex" and not re.fullmatch(guide.source, text):
@@ -42,7 +42,9 @@ def final_check(plan: GuidePlan) -> Check:
     return check
 
 
-def check_parts(plan: GuidePlan, captures: Captures, sources: Sequence[str] | None) -> None:
+def check_parts(
+    plan: GuidePlan, captures: Captures, sources: Sequence[str] | None, unmarked: Callable[[str], str]
+) -> None:
     """Validate each JSON part of a structural tag. Where several schemas can stand in one place, one must hold."""
     faults: dict[tuple[str, bytes], list[GuideError | None]] = {}
     for name, text in captures:
@@ -54,7 +56,12 @@ def check_parts(plan: GuidePlan, captures: Captures, sources: Sequence[str] | No
         try:
             if part.fault:
                 raise GuideError(f"the answer has {part.subject}, but: {part.fault}")
-            Validator(json.loads(part.schema), part.subject).check(text, sources)
+            if (value := part.as_json(unmarked(text.decode()))) is None:
+                raise GuideError(f"{part.subject} cannot be read from {shown(text.decode())}")
+            Validator(json.loads(part.schema), part.subject).check(value.encode(), sources)
+            strings = strings_in(json.loads(value)) if part.excludes else []
+            if held := next((each for each in part.excludes if any(each in string for string in strings)), None):
+                raise GuideError(f"{part.subject} holds {shown(held)}, which the tag excludes")
         except GuideError as error:
             fault = error
         faults.setdefault((part.label, text), []).append(fault)

@@ -14,6 +14,8 @@ Format = dict[str, Any]
 def one_line_filter(guide: Guide | None) -> Callable[[], OneLine]:
     """Makes the filter for the text of one answer, reasoning and tool calls included."""
     labels: list[str] = []
+    if guide and guide.leading_space:
+        return partial(OneLine, labels, False, lead=" ")
     if guide is None or guide.any_whitespace:
         return partial(OneLine, labels, False)
     if guide.is_json:
@@ -37,7 +39,7 @@ def _schemas(given: Any, labels: list[str]) -> Iterator[tuple[Format, list[str]]
     if not isinstance(given, dict):
         return
     kind = given.get("type")
-    if kind == "json_schema":
+    if kind == "json_schema" and given.get("style", "json") == "json":
         yield given, labels
     elif "begin" in given:
         yield from _schemas(given.get("content"), labels if given["begin"] == "" else _label(given["begin"]))

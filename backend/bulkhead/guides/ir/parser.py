@@ -2,7 +2,6 @@
 
 It is a GLL recogniser: a state is a set of threads, each inside one lexeme, with a stack that it shares with others.
 It is far too slow to fill a mask, but quick enough to judge the one token that the model chose.
-No rule may match the empty text, and none of ours does.
 """
 
 import json
@@ -33,7 +32,6 @@ from bulkhead.guides.ir.expressions import (
 )
 from bulkhead.guides.ir.predicates import Span
 from bulkhead.guides.ir.quoting import QUOTE, Spelt, content, quoted
-from bulkhead_render.layout.json_text import compact
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +39,8 @@ class Call:
     """A rule that began at one place, and everything that waits for its end."""
 
     returns: list["Stack"] = field(default_factory=list)
+    ended: bool = False
+    """A caller that joins it now goes on at once: the rule has matched the empty text."""
     length: float | None = None
     """Of a shortest way on from its end, once that has been asked for."""
 
@@ -151,6 +151,7 @@ class Parser:
             elif stack is None:
                 state = state._replace(complete=True)
             elif isinstance(stack, Call):
+                stack.ended = True
                 work += [(None, caller, items) for caller in stack.returns]
             elif not isinstance(stack.expr, Distinct):
                 work += _resume(stack, items)
@@ -170,6 +171,8 @@ class Parser:
             calls[name, items] = Call()
             yield self._rules[name], calls[name, items], items
         calls[name, items].returns.append(stack)
+        if calls[name, items].ended:
+            yield None, stack, items
 
 
 def _begin(expr: Expr, stack: Stack, items: Items, position: int) -> list[_Work]:
@@ -231,8 +234,11 @@ def letters(text: str) -> str:
 
 def _item(text: str, kind: Distinct) -> Item:
     if isinstance(kind, EndsAtRepeat):
-        return Item(compact(text), "")
-    value = json.loads(text, parse_int=_number, parse_float=_number)
+        return Item(kind.meaning(text), "")
+    try:
+        value = json.loads(text, parse_int=_number, parse_float=_number)
+    except ValueError:  # in another notation, only the same spelling is found here
+        return Item(text.strip(), letters(text))
     return Item(json.dumps(value, sort_keys=True), letters(text))
 
 
