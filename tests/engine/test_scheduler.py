@@ -81,6 +81,16 @@ def test_a_sequence_that_needs_the_whole_cache_is_not_starved_by_later_ones(worl
     pytest.fail("it was starved")
 
 
+def test_short_prompts_do_not_starve_a_long_one_when_their_tenant_gets_one_token_a_step():
+    world = World(64, 2, budget=1, prefix_caching=False)
+    long = world.add([2] * 72, 1)
+    for _ in range(400):
+        if len(world.goals) < 4:
+            world.add([0, 1], 1)
+        world.step()
+    assert long not in world.goals
+
+
 def test_prompts_that_arrive_together_compute_their_prefix_once():
     world = World(64, 8, budget=512)
     sequences = [world.add([7] * 64 + [index] * 5, 1) for index in range(8)]

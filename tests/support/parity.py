@@ -1,4 +1,4 @@
-"""Compares the engine's greedy tokens with transformers', while the work is cut up in every way that the engine knows."""
+"""Compares the engine's greedy tokens with transformers', while the work is cut up in every way."""
 
 import random
 from contextlib import closing
@@ -20,7 +20,7 @@ def mixed_prompts(shared=35):
 
 
 def check_against(reference, model, prompts, kernels="auto", expected=None, **options):
-    """Chunking, prefix reuse, preemption, and right and wrong drafts are forced on, and each is seen to have happened."""
+    """Chunking, prefix reuse, preemption, and right and wrong drafts are forced on, and each is seen to happen."""
     expected = expected or [generate(reference, prompt, NEW_TOKENS) for prompt in prompts]
     answers = {tuple(prompt): tokens for prompt, tokens in zip(prompts, expected, strict=True)}
     options = SQUEEZED | {"dtype": "float32", "kernels": kernels, "compiler": "support.compilers:NoGuides"} | options

@@ -22,6 +22,8 @@ class TenantQueue(Generic[S]):
         """By priority, then by arrival."""
         self.waiting_by_size: list[S] = []
         self.last_step = step
+        self.oldest_is_owed = False
+        """Whether short prompts took all of its last share, as they may when that is a single token."""
 
     def enqueue(self, sequence: S) -> None:
         insort(self.waiting, sequence, key=by_age)

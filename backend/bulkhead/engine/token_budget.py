@@ -97,7 +97,10 @@ class TokenBudget(Generic[S]):
 
     def _prefill(self, queue: TenantQueue[S], allowance: int) -> int:
         """Short requests get up to half, and the oldest the rest. Each takes what the other leaves."""
-        spent = self._prefill_shortest(queue, -(-allowance // 2))
+        half = allowance // 2 if queue.oldest_is_owed else -(-allowance // 2)
+        spent = self._prefill_shortest(queue, half)
+        if allowance > 0:
+            queue.oldest_is_owed = spent >= allowance
         spent += self._fill(self._prompts(queue, queue.waiting, by_age), allowance - spent, overtaking=False)
         return spent + self._prefill_shortest(queue, allowance - spent)
 

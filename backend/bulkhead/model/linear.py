@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 GroupedLinear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""Takes [rows, in] and int32 [groups + 1]: the rows from starts[g] to starts[g + 1] go through the matrix of group g."""
+"""Takes [rows, in] and int32 [groups + 1]: rows starts[g] to starts[g + 1] go through the matrix of group g."""
 
 
 class WeightFormat(IntEnum):

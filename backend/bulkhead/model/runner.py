@@ -21,7 +21,7 @@ class RopeScaling(NamedTuple):
     def length_of(self, prompt_tokens: int, tokens: int) -> int:
         """The length that decides how a sequence's cached keys were rotated, or 0 below the threshold.
 
-        Long RoPE changes for the whole sequence at once. Dynamic RoPE is set by the prompt, and then follows each token.
+        Long RoPE changes for the whole sequence at once. Dynamic RoPE is set by the prompt, then follows each token.
         """
         if self.kind == "longrope":
             return self.threshold + 1 if tokens > self.threshold else 0

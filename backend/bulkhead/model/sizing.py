@@ -38,7 +38,8 @@ def check_weights_fit(
 def cache_layout(settings: Settings, architecture: Architecture, keeps_latents: bool) -> CacheLayout:
     if (settings.max_model_len or 0) > architecture.context:
         raise ConfigError(
-            f"max_model_len is {settings.max_model_len}, but {settings.model!r} has only {architecture.context} positions"
+            f"max_model_len is {settings.max_model_len}, "
+            f"but {settings.model!r} has only {architecture.context} positions"
         )
     layout = CacheLayout.of(architecture.attention, settings.max_model_len or architecture.context, keeps_latents)
     if settings.draft_model and any(layout.windows):

@@ -95,7 +95,7 @@ def _padded(heads: torch.Tensor, size: int) -> torch.Tensor:
     return heads if heads.shape[2] == size else functional.pad(heads, (0, size - heads.shape[2]))
 
 
-class _PositionsCache(DynamicCache):  # type: ignore[misc]
+class _PositionsCache(DynamicCache):
     """It stores nothing. Code that counts positions as `arange(tokens) + cache.get_seq_length()` gets the true ones."""
 
     offsets: torch.Tensor

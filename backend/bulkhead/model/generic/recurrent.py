@@ -34,7 +34,7 @@ class _Call(NamedTuple):
     segments: list[_Segment]
 
 
-class _ModuleCache(Cache):  # type: ignore[misc]
+class _ModuleCache(Cache):
     def __init__(self, state: Any, layers: int, stepwise: bool) -> None:
         super().__init__(layers=[state] * layers)
         self._stepwise = stepwise

@@ -37,7 +37,7 @@ AttentionMaskInterface.register(
 )
 
 
-class Trace(DynamicCache):  # type: ignore[misc]
+class Trace(DynamicCache):
     def __init__(self, skeleton: Skeleton, context: int) -> None:
         model = skeleton.model
         super().__init__(config=model.config)
