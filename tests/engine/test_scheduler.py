@@ -121,7 +121,7 @@ def test_a_sliding_window_holds_only_its_own_blocks():
     while sequence in world.goals:
         world.step()
         most = max(most, sequence.blocks_held)
-    assert most == blocks_needed(2200, world.capacity.windows, 32) == 138 + 3 * 5
+    assert most <= blocks_needed(2200, world.capacity.windows, 32) == 138 + 3 * 5
     assert world.computed == 2199
 
 

@@ -59,11 +59,8 @@ def test_a_checkpoint_in_pytorchs_own_format_or_in_shards_loads(tmp_path):
         (tiny_config("llama", quantization_config={"quant_method": "hqq"}), "quantised .* hqq"),
         (tiny_config("gemma3_text", use_bidirectional_attention=True), "bidirectional attention"),
         (tiny_config("deepseek_v32"), "layers of the type '.*'"),
-        (tiny_config("bloom"), "outside the attention interface"),
-        (
-            transformers.LlamaConfig(num_hidden_layers=8, intermediate_size=1 << 23),
-            r"825.. billion weights take [\d,.]+ GiB",
-        ),
+        (tiny_config("bloom"), "does not go through transformers' attention interface"),
+        (transformers.DeepseekV3Config(), r"671.. billion weights take [\d,.]+ GiB"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(config, cause, tmp_path):

@@ -71,7 +71,12 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, block: int, content: BlockContent) -> None:
-        if (key := (content.group, content.digest)) not in self._by_hash:
+        """It replaces an idle block of the same content, which would be evicted sooner."""
+        if (older := self._by_hash.get(key := (content.group, content.digest))) in self._idle:
+            del self._idle[older]
+            self.forget(older)
+            self._blank.append(older)
+        if key not in self._by_hash:
             self._by_hash[key] = self._by_start[content.group, content.parent, content.tokens[0]] = block
             self._contents[block] = content
 

@@ -26,6 +26,7 @@ _SCAN_CHUNK = 16
 """Mamba 2's scan gives the same result with any chunk size. It pads to a whole chunk, at the square of its cost."""
 _UNSTATED_CONTEXT = 1 << 17
 """For a model without positions, such as Mamba."""
+_OWN_ATTENTION = "its attention does not go through transformers' attention interface"
 
 
 def load_architecture(name: str, revision: str | None = None) -> Architecture:
@@ -51,6 +52,8 @@ def inspect(name: str, config: Any) -> Architecture:
 def _inspect(config: Any) -> Architecture:
     model_class = _model_class(config)
     _check_options(config)
+    if not model_class._can_set_attn_implementation():
+        raise UnsupportedError(_OWN_ATTENTION)
     text = config.get_text_config(decoder=True)
     if model_class.config_class is type(text):  # a decoder that is taken out of a larger model
         config = text
@@ -62,7 +65,7 @@ def _inspect(config: Any) -> Architecture:
     with torch.inference_mode(), skeleton:
         trace = Trace(skeleton, context)
         if not trace.attention and not trace.recurrent_modules:
-            raise UnsupportedError("its attention does not go through transformers' attention interface")
+            raise UnsupportedError(_OWN_ATTENTION)
         packable = dict(_packable(skeleton))
         architecture = Architecture(
             config=config,
