@@ -73,7 +73,7 @@ def tiny_model(family, seed=0, **changes):
 @torch.inference_mode()
 def generate(model, prompt, count, **options):
     """transformers' greedy continuation, through any EOS."""
-    ids = torch.tensor([prompt])
+    ids, model.generation_config.forced_eos_token_id = torch.tensor([prompt]), None
     options |= {"do_sample": False, "max_new_tokens": count, "eos_token_id": model.config.get_text_config().vocab_size}
     return model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)[
         0, len(prompt) :

@@ -49,11 +49,11 @@ def check_against(reference, model, prompts, kernels="auto", expected=None, **op
         closing(make_engine(model, **options)) as engine,
     ):
         calls = [Call(engine, prompt, max_tokens=NEW_TOKENS, ignore_eos=True) for prompt in prompts]
-        assert [call.tokens() for call in calls] == expected
+        assert [call.tokens() for call in calls] == expected, "concurrent answers differ"
         for _ in range(2):  # the second finds what the first left, a recurrent state too
             again = Call(engine, prompts[1], max_tokens=NEW_TOKENS, ignore_eos=True)
-            assert again.tokens() == expected[1]
-        assert again.wait().cached_tokens >= (len(prompts[1]) - 1) // BLOCK_SIZE * BLOCK_SIZE
+            assert again.tokens() == expected[1], "an answer from the prefix cache differs"
+        assert again.wait().cached_tokens >= (len(prompts[1]) - 1) // BLOCK_SIZE * BLOCK_SIZE, "no prefix was reused"
         stats = engine.stats()
         assert stats.preemptions and 0 < stats.accepted_tokens < stats.drafted_tokens, stats
         assert_nothing_left(engine)
