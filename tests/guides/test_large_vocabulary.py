@@ -38,7 +38,7 @@ def test_with_reasoning_ordinary_schemas_are_quick(tmp_path):
             schema = json.dumps({"type": "object", "properties": fields, "required": list(fields)})
             guide = Guide("json_schema", schema, reasoning=Reasoning("<think>", "</think>", opened=True))
             thought, _, answer = Call(engine, [5, 6], guide, max_tokens=60, **eager).text.partition("</think>")
-            assert answer.lstrip().startswith('{"'), thought
+            assert "".join(answer.split()).startswith('{"'), thought
         assert engine.stats().slow_guides == 0
     finally:
         engine.close()

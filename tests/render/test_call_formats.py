@@ -224,6 +224,9 @@ BLOCKED = object()
         ("qwen3_coder", {"type": "integer", "multipleOf": 7}, "15", BLOCKED),
         ("qwen3_coder", {"type": "boolean"}, "True", True),
         ("qwen3_coder", {"type": ["string", "null"]}, "None", None),
+        ("qwen3_coder", {}, """{'a': [None, "it's", 'None']}""", {"a": [None, "it's", "None"]}),
+        ("qwen3_coder", {}, r"['\ud83d\ude00']", ["😀"]),
+        *(("qwen3_coder", {}, text, text) for text in ("[1] # one", "[1], [2]", "['a' 'b']", "{1: 2}", "[0x1]", "['a")),
         ("glm4_7", {"type": ["string", "null"]}, "None", "None"),
         ("glm4_7", {"type": ["string", "integer"]}, "1.5", "1.5"),
         ("glm4_7", {"enum": ["1", 2]}, "1", "1"),
@@ -311,6 +314,13 @@ def test_a_marker_spelt_in_ordinary_tokens_opens_no_unchecked_call(name):
 def test_a_name_cannot_end_early(name, tool_name):
     with pytest.raises(RequestError, match="cannot hold"):
         prompt_for(name, tools=[tool(tool_name, CITY)])
+
+
+@pytest.mark.parametrize("tool_name", ["user", "self"])
+def test_a_call_cannot_have_the_header_of_content_or_reasoning(tool_name):
+    with pytest.raises(RequestError, match=f"tool name '{tool_name}' is reserved"):
+        prompt_for("muse", tools=[tool(tool_name, CITY)])
+    assert prompt_for("muse", tools=[tool(tool_name + "s", CITY)]).guide
 
 
 @pytest.mark.parametrize("name", FRAMED.values())

@@ -176,6 +176,16 @@ def test_a_call_format_that_is_not_parsed_is_refused(markup, named):
     assert "<tool_call>{" in renderer_for(source, tool_call_format="generic").render(chat(tools=[WEATHER])).text
 
 
+def test_a_template_that_shows_tools_and_no_call_is_warned_of_once(caplog):
+    source = "{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    renderer_for(source, tool_call_format="generic").render(chat(tools=[WEATHER]))
+    renderer = renderer_for(source)
+    renderer.render(chat())
+    assert not caplog.records
+    assert renderer.render(chat(tools=[WEATHER])).guide == renderer.render(chat(tools=[WEATHER])).guide
+    assert caplog.text.count("a call may come back as content") == 1
+
+
 @pytest.mark.slow
 def test_tools_that_a_system_message_switches_off_are_described(smollm3):
     text = smollm3.render(chat(system("Be brief. /system_override"), user("U"), tools=[WEATHER])).text

@@ -119,6 +119,10 @@ def framed_guide(request: ChatRequest, spellings: Sequence[CallFormat], frame: F
     """For a family whose turn is a series of messages, each with a header."""
     choice, header = request.tool_choice, either(*map(literal, frame.text_opens))
     text = {"type": "any_text", "excludes": [frame.header_marker, frame.text_close or frame.between]}
+    headers = (*frame.text_opens, *(frame.think or ())[:1])
+    for tool in choice.allowed:
+        if any(opening.startswith(headers) for each in spellings for opening in each.openings(tool.name)):
+            raise RequestError(f"the tool name {shown(tool.name)} is reserved in this model's call format")
     options = [_any_calls(request, spellings)] if choice.allowed else []
     if not choice.forced:
         content = content_format(request.guide) if request.guide else text

@@ -72,6 +72,8 @@ class Dialect:
     frame: Frame
     unparsed: str | None = None
     """What to call the template's own format, if it teaches one that is not among `spellings`."""
+    guessed: bool = False
+    """The template shows the tools and writes no call, so nothing says that the model knows `spellings`."""
 
     @property
     def markup(self) -> tuple[str, ...]:
@@ -91,7 +93,7 @@ def choose_dialect(template: str, profile: Profile, format_name: str | None) -> 
     spellings = _spellings(written or "generic", template)
     if any(_READS_TOOLS.search(code) for code in _JINJA_CODE.findall(template)):
         if written in FORMATS or not (written or "tool_calls" in template):
-            return Dialect(spellings, frame)
+            return Dialect(spellings, frame, guessed=not written)
         return Dialect(spellings, frame, f"the {written} format" if written else "a format of its own")
     if written in ("hermes", "llama3", "mistral") or spellings[0].trigger == GENERIC.trigger:
         return Dialect(spellings, frame)

@@ -1,6 +1,5 @@
 """From a call's arguments in any notation to JSON, as they arrive. The final validation reads them the same way."""
 
-import ast
 import json
 import re
 import sys
@@ -20,6 +19,7 @@ _CODE_LENGTHS = {"x": 2, "u": 4, "U": 8}
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _PYTHON_QUOTES, _GEMMA_QUOTES = Literals("\"'"), Literals([GEMMA_QUOTE])
 _STRING_STOPS = {quote: Literals([quote, "\\"]) for quote in "\"'"}
+_PYTHON_STRING_OR_WORD = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*+\1?|True|False|None""", re.DOTALL)
 _KEY_ENDS = {"(": Literals("="), "{": Literals(":")}
 
 
@@ -152,14 +152,22 @@ def _other_than_string(text: str, python_literals: bool) -> str | None:
     if text != text.strip():
         return None
     try:
+        if python_literals and (text in _PYTHON_WORDS or text.startswith(("{", "["))):
+            # Not `literal_eval`, which would drop the rest of "[1] # one" and join the strings of "['a' 'b']".
+            text = _PYTHON_STRING_OR_WORD.sub(_as_json, text)
         return None if isinstance(json.loads(text, parse_constant=_refuse), str) else text
     except (ValueError, RecursionError):
-        if not python_literals or not text.startswith(("{", "[")):
-            return _PYTHON_WORDS.get(text) if python_literals else None
-    try:
-        return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return None
+
+
+def _as_json(match: re.Match[str]) -> str:
+    if not (quote := match[1]):
+        return _PYTHON_WORDS[match[0]]
+    stream, pieces = Stream(), list[str]()
+    stream.extend(match[0][1:] + " ")
+    for _ in _quoted(stream, quote, pieces.append):
+        raise ValueError("the string does not end")
+    return "".join(pieces)
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -53,6 +53,7 @@ class TemplatedChat:
         self._sources = checkpoint.templates
         self._compiled: dict[str, LocalTemplate] = {}
         self._sandbox = Sandbox()
+        self._warned = False
         if options.chat_template:
             self._sources = {"default": options.chat_template.removeprefix("\ufeff")}
             self._template(self._sources["default"], from_request=False)  # the operator's fault, so found at the start
@@ -92,7 +93,14 @@ class TemplatedChat:
 
     def prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         """Add the guide and the parser. No template runs for this, so it also serves ids that were made elsewhere."""
-        return answered_prompt(request, self._dialect(self.source(request) or ""), self._encoder, text, token_ids)
+        dialect = self._dialect(self.source(request) or "")
+        if dialect.guessed and request.tool_choice.allowed and not self._warned:
+            self._warned = True
+            logger.warning(
+                "the chat template shows tools but no call format that is known, so under tool_choice auto "
+                "a call may come back as content; set the option tool_call_format, for example to generic"
+            )
+        return answered_prompt(request, dialect, self._encoder, text, token_ids)
 
     def reasoning_after(self, text: str) -> Reasoning | None:
         """For a prompt that the client wrote itself."""
