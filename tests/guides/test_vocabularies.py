@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import accumulate
 from typing import NamedTuple
 
 import pytest
@@ -17,7 +18,7 @@ from bulkhead_render import Guide, Reasoning, Renderer, RenderOptions
 from bulkhead_render.layout.places import one_line_filter
 from guides.driving import at_random, build, follows, generate, schema_guide
 from guides.vocabularies import real_checkpoint
-from render.material import WEATHER, chat, dumps, read, user
+from render.material import CITY, WEATHER, chat, dumps, read, response_format, user
 
 pytestmark = pytest.mark.slow
 
@@ -76,11 +77,17 @@ class Model(NamedTuple):
 
 @pytest.fixture(scope="module", params=CALLS)
 def model(request):
-    renderer = Renderer(real_checkpoint(request.param), RenderOptions())
+    return loaded(request.param, Renderer(real_checkpoint(request.param), RenderOptions()))
+
+
+@pytest.fixture(scope="module")
+def smollm3():
+    return loaded("smollm3", Renderer.from_pretrained("HuggingFaceTB/SmolLM3-3B"))
+
+
+def loaded(name, renderer):
     size = renderer.tokenizer.get_vocab_size() + 37  # logits are often wider than the vocabulary
-    return Model(
-        request.param, renderer, Compiler(Vocabulary(renderer.tokenizer.to_str(), size, renderer.eos_token_ids))
-    )
+    return Model(name, renderer, Compiler(Vocabulary(renderer.tokenizer.to_str(), size, renderer.eos_token_ids)))
 
 
 def test_a_stream_has_whole_characters(model):
@@ -180,3 +187,25 @@ def test_reasoning_that_is_ended_at_its_budget(model):
     assert model.table.join(cutoff).lstrip() == b"</think>"
     ids = [*model.ids("So 雪"), *cutoff, *model.table.encode("\n\n" + dumps(VALUE))]
     assert model.writes(schema_guide(RECORD, reasoning=reasoning), ids)
+
+
+def test_smollm3_reasons_within_a_budget_and_then_keeps_to_a_schema(smollm3):
+    prompt = smollm3.renderer.render(chat(response_format=response_format(CITY)))
+    budget, ids = ThinkingBudget(prompt.reasoning, 4, smollm3.table), smollm3.ids("<think>\nSo it is")
+    assert [budget.is_spent(each) for each in accumulate(ids, budget.after, initial=budget.initial)][-2:] == [0, 1]
+    ids += [*budget.cutoff, *smollm3.ids('\n{\n  "city": "Oslo"\n}')]
+    assert smollm3.writes(prompt.guide, ids)
+    assert read(prompt, smollm3.stream(ids, markers=prompt.markers)) == ("So it is", '{"city": "Oslo"}', [])
+
+
+@pytest.mark.parametrize(
+    ("system", "fields", "thought"),
+    [("/think", {}, "Hm."), ("/no_think", {}, ""), ("Be brief.", {"reasoning_effort": "none"}, "")],
+)
+def test_smollm3_calls_a_tool_unforced(smollm3, system, fields, thought):
+    prompt = smollm3.renderer.render(chat({"role": "system", "content": system}, user("U"), tools=[WEATHER], **fields))
+    assert "<tools>\n{'type': 'function'" in prompt.text and bool(prompt.reasoning) == bool(thought)
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    ids = smollm3.ids(f"<think>\n{thought}\n</think>\n" * bool(thought) + call)
+    assert smollm3.writes(prompt.guide, ids)
+    assert read(prompt, smollm3.stream(ids, markers=prompt.markers)) == (thought, "", [("weather", '{"city": "Oslo"}')])

@@ -1,7 +1,12 @@
 import pytest
 
 from bulkhead_render import Renderer, RenderOptions
-from render.material import MODEL, harmony_checkpoint, package_file
+from render.material import MODEL, compiled_template, harmony_checkpoint, package_file
+
+
+@pytest.fixture
+def shared_templates(monkeypatch):
+    monkeypatch.setattr("bulkhead_render.templates.templated.LocalTemplate", compiled_template)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from bulkhead_render import CallArguments, CallStart, Content, Renderer, RenderOptions, Thought
 from bulkhead_render.checkpoint import Checkpoint
+from bulkhead_render.templates.template import LocalTemplate
 from support import SMOL
 
 MODEL = SMOL
@@ -38,6 +39,10 @@ def trl_templates():
 
 def trl_template(name):
     return package_file("trl", f"chat_templates/{name}.jinja").read_text()
+
+
+compiled_template = cache(LocalTemplate)
+"""Several tests go through all of trl's templates, and compiling them takes longer than the rest."""
 
 
 @cache

@@ -17,10 +17,22 @@ from bulkhead.protocol.answer import AnswerReader, Reporting
 from bulkhead.protocol.request import Logprobs, Output
 from bulkhead_render import GuideError, RequestError
 from bulkhead_render.parsing.call_formats import FORMATS
-from bulkhead_render.templates.template import LocalTemplate
 from guides.driving import at_random, generate
 from render.formats import PLAIN_TEMPLATE, answer, compiled, compiler, renderer, tokenizer
-from render.material import CITY, CLOCK, WEATHER, called, chat, dumps, read, tool, trl_template, trl_templates, user
+from render.material import (
+    CITY,
+    CLOCK,
+    WEATHER,
+    called,
+    chat,
+    compiled_template,
+    dumps,
+    read,
+    tool,
+    trl_template,
+    trl_templates,
+    user,
+)
 
 TEXT = {"type": "string"}
 STOP = {"properties": {"at": TEXT, "late": {"type": "boolean"}, "note": {"type": ["string", "null"]}}}
@@ -64,7 +76,7 @@ _END_OF_TURN = re.compile(
 
 def template_turn(source, message, **kwargs):
     """What a template writes for the assistant's message after its own generation prompt."""
-    template = LocalTemplate(source)
+    template = compiled_template(source)
     variables = {"tools": TOOLS[:1], "bos_token": "", "eos_token": "</s>", **kwargs}
     before = template.render({**variables, "messages": [user("Go.")], "add_generation_prompt": True})
     whole = template.render({**variables, "messages": [user("Go."), message]})
@@ -89,7 +101,7 @@ def writes_calls(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", list(filter(writes_calls, trl_templates())), ids=lambda path: path.stem)
-def test_a_turn_that_the_real_template_writes(path):
+def test_a_turn_that_the_real_template_writes(path, shared_templates):
     source, name = path.read_text(), path.stem
     calls = CALLS[:1] if name.startswith("llama3") else CALLS
     thinks = not name.startswith("deepseekv3")

@@ -74,7 +74,7 @@ def assert_nothing_is_lost(renderer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", trl_templates(), ids=lambda path: path.stem)
-def test_no_template_loses_or_refuses_anything(path):
+def test_no_template_loses_or_refuses_anything(path, shared_templates):
     options = {"tool_call_format": "generic"} if path.stem.startswith("gptoss") else {}  # served through Harmony
     assert_nothing_is_lost(renderer_for(path.read_text(), **options))
 
@@ -117,6 +117,14 @@ def test_parallel_calls_take_turns_with_their_own_results():
         f"said_{word}" for word in ["first", "rain", "oslo", "wet", "wind", "rome", "calm", "warm"]
     ]
     assert text.count("<|start_header_id|>ipython") == 2
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "smollm2"])
+def test_results_follow_the_order_of_their_calls(name):
+    """These templates write no ids, so nothing else says which result is whose."""
+    exchange = [two_calls(), *reversed(RESULTS)]
+    text = family(name).render(chat(user("U"), *exchange, *exchange, tools=TOOLS)).text
+    assert re.findall(r"said_(oslo|rome|wet|calm)", text) == ["oslo", "rome", "wet", "calm"] * 2
 
 
 def test_a_reshaped_conversation_keeps_control_tokens_as_text():

@@ -5,12 +5,12 @@ import contextlib
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from bulkhead_render.templates.template import LocalTemplate
 from render.material import (
     WEATHER,
     byte_tokenizer,
     called,
     chat,
+    compiled_template,
     family,
     renderer_for,
     result,
@@ -49,11 +49,11 @@ TEMPLATES = [path for path in trl_templates() if "_training" not in path.stem or
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_text_equals_transformers_where_that_loses_nothing(path, reference):
+def test_text_equals_transformers_where_that_loses_nothing(path, reference, shared_templates):
     source = path.read_text()
     renderer = renderer_for(source)
     compared = 0
-    for body, arguments in conversations(LocalTemplate(source).facts):
+    for body, arguments in conversations(compiled_template(source).facts):
         expected = ""
         with contextlib.suppress(Exception):  # a template may raise anything
             expected = reference.apply_chat_template(

@@ -114,7 +114,7 @@ def _deepseek(pattern: str, tail: str, separator: str) -> CallFormat:
 
 
 def _invocations(section: str, prefix: str, arguments: Notation) -> CallFormat:
-    """The line break belongs to the call. As a separator it would begin the section's end, which llguidance mistakes."""
+    """The line break belongs to the call. As a separator, llguidance would confuse it with the section's end."""
     return _section(f"<{section}>", f"\n</{section}>", f'\n<{prefix}invoke name="NAME">', "", "", arguments)
 
 

@@ -5,7 +5,7 @@ Text is only ever joined at the seam between two messages or parts, so a part of
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import chain, groupby, takewhile
 from typing import Any
 
 from bulkhead_render.parsing.call_formats import CallFormat
@@ -84,28 +84,45 @@ def with_text_before_calls(messages: Messages) -> Messages:
     return [turn for message in messages for turn in apart(message)]
 
 
+def with_results_in_order(messages: Messages) -> Messages:
+    """That of their calls. Most templates write no ids, so only its place says which call a result answers."""
+    return [turn for first, *results in _exchanges(messages) for turn in (first, *chain(*_by_call(first, results)))]
+
+
 def with_one_call_a_turn(messages: Messages) -> Messages:
     """Each is followed by its result."""
+    return [turn for first, *results in _exchanges(messages) for turn in _in_turn(first, results)]
+
+
+def _exchanges(messages: Messages) -> list[list[Message]]:
+    """Each message with the results that follow it."""
     exchanges: list[list[Message]] = []
     for message in messages:
         if message.role == "tool" and exchanges:
             exchanges[-1].append(message)
         else:
             exchanges.append([message])
-    return [turn for first, *results in exchanges for turn in _in_turn(first, results)]
+    return exchanges
 
 
-def _in_turn(message: Message, results: list[Message]) -> Iterator[Message]:
+def _by_call(message: Message, results: list[Message]) -> list[list[Message]]:
+    """For each of its calls, the results that answer it."""
     if len(message.tool_calls) < 2:
-        yield from (message, *results)
-        return
+        return [results]
     places = {call.id: place for place, call in enumerate(message.tool_calls) if call.id}
     if len(places) < len(message.tool_calls):  # ids that are missing or repeated say nothing
         places = {}
     answers: list[list[Message]] = [[] for _ in message.tool_calls]
     for position, result in enumerate(results):
         answers[places.get(result.tool_call_id or "", min(position, len(answers) - 1))].append(result)
-    for call, own_results in zip(message.tool_calls, answers, strict=True):
+    return answers
+
+
+def _in_turn(message: Message, results: list[Message]) -> Iterator[Message]:
+    if not message.tool_calls:
+        yield from (message, *results)
+        return
+    for call, own_results in zip(message.tool_calls, _by_call(message, results), strict=True):
         yield from (replace(message, tool_calls=(call,)), *own_results)
         message = Message("assistant", "")
 

@@ -1,7 +1,7 @@
 """The prompts of models that have a chat template."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from bulkhead_render.options import RenderOptions
 from bulkhead_render.parsing.call_formats import CallFormat
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import THINKING_SWITCHES, ChatRequest
-from bulkhead_render.request.messages import Message
 from bulkhead_render.templates.answering import answered_prompt, reasoning_after
 from bulkhead_render.templates.conversation import escaped, template_message
 from bulkhead_render.templates.fitting import Conversation, fitted
@@ -24,6 +23,7 @@ from bulkhead_render.templates.reshaping import (
     with_calls_as_text,
     with_named_ids,
     with_results_as_text,
+    with_results_in_order,
     with_tools_described,
 )
 from bulkhead_render.templates.sandbox import Sandbox, SandboxedTemplate
@@ -119,7 +119,7 @@ class TemplatedChat:
         return self._compiled[source]
 
     def _conversation(self, request: ChatRequest, facts: TemplateFacts, spelling: CallFormat) -> Conversation:
-        messages: Sequence[Message] = request.messages
+        messages = with_results_in_order(request.messages)
         functions = [tool.function for tool in request.tools]
         if self._options.escape_control_tokens:
             messages = [
