@@ -18,7 +18,7 @@ from bulkhead_render import Guide, Reasoning, Renderer, RenderOptions
 from bulkhead_render.layout.places import one_line_filter
 from guides.driving import at_random, build, follows, generate, schema_guide
 from guides.vocabularies import real_checkpoint
-from render.material import CITY, WEATHER, chat, dumps, read, response_format, user
+from render.material import CITY, WEATHER, chat, dumps, read, response_format, smollm3_renderer, user
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def smollm3():
-    return loaded("smollm3", Renderer.from_pretrained("HuggingFaceTB/SmolLM3-3B"))
+    return loaded("smollm3", smollm3_renderer())
 
 
 def loaded(name, renderer):

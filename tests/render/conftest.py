@@ -1,7 +1,7 @@
 import pytest
 
 from bulkhead_render import Renderer, RenderOptions
-from render.material import MODEL, compiled_template, harmony_checkpoint, package_file
+from render.material import MODEL, compiled_template, harmony_checkpoint, package_file, smollm3_renderer
 
 
 @pytest.fixture
@@ -33,4 +33,4 @@ def gpt_oss(harmony_vocabulary):
 
 @pytest.fixture(scope="session")
 def smollm3():
-    return Renderer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
+    return smollm3_renderer()

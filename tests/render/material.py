@@ -83,6 +83,11 @@ def family(name):
     return renderer_for(MISTRAL_LIST if name == "mistral_list" else trl_template(name))
 
 
+@cache
+def smollm3_renderer():
+    return Renderer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
+
+
 def user(content):
     return {"role": "user", "content": content}
 
