@@ -17,10 +17,22 @@ from bulkhead.protocol.answer import AnswerReader, Reporting
 from bulkhead.protocol.request import Logprobs, Output
 from bulkhead_render import GuideError, RequestError
 from bulkhead_render.parsing.call_formats import FORMATS
-from bulkhead_render.templates.template import LocalTemplate
 from guides.driving import at_random, generate
 from render.formats import PLAIN_TEMPLATE, answer, compiled, compiler, renderer, tokenizer
-from render.material import CITY, CLOCK, WEATHER, called, chat, dumps, read, tool, trl_template, trl_templates, user
+from render.material import (
+    CITY,
+    CLOCK,
+    WEATHER,
+    called,
+    chat,
+    compiled_template,
+    dumps,
+    read,
+    tool,
+    trl_template,
+    trl_templates,
+    user,
+)
 
 TEXT = {"type": "string"}
 STOP = {"properties": {"at": TEXT, "late": {"type": "boolean"}, "note": {"type": ["string", "null"]}}}
@@ -64,7 +76,7 @@ _END_OF_TURN = re.compile(
 
 def template_turn(source, message, **kwargs):
     """What a template writes for the assistant's message after its own generation prompt."""
-    template = LocalTemplate(source)
+    template = compiled_template(source)
     variables = {"tools": TOOLS[:1], "bos_token": "", "eos_token": "</s>", **kwargs}
     before = template.render({**variables, "messages": [user("Go.")], "add_generation_prompt": True})
     whole = template.render({**variables, "messages": [user("Go."), message]})
@@ -89,7 +101,7 @@ def writes_calls(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", list(filter(writes_calls, trl_templates())), ids=lambda path: path.stem)
-def test_a_turn_that_the_real_template_writes(path):
+def test_a_turn_that_the_real_template_writes(path, shared_templates):
     source, name = path.read_text(), path.stem
     calls = CALLS[:1] if name.startswith("llama3") else CALLS
     thinks = not name.startswith("deepseekv3")
@@ -224,6 +236,9 @@ BLOCKED = object()
         ("qwen3_coder", {"type": "integer", "multipleOf": 7}, "15", BLOCKED),
         ("qwen3_coder", {"type": "boolean"}, "True", True),
         ("qwen3_coder", {"type": ["string", "null"]}, "None", None),
+        ("qwen3_coder", {}, """{'a': [None, "it's", 'None']}""", {"a": [None, "it's", "None"]}),
+        ("qwen3_coder", {}, r"['\ud83d\ude00']", ["😀"]),
+        *(("qwen3_coder", {}, text, text) for text in ("[1] # one", "[1], [2]", "['a' 'b']", "{1: 2}", "[0x1]", "['a")),
         ("glm4_7", {"type": ["string", "null"]}, "None", "None"),
         ("glm4_7", {"type": ["string", "integer"]}, "1.5", "1.5"),
         ("glm4_7", {"enum": ["1", 2]}, "1", "1"),
@@ -311,6 +326,13 @@ def test_a_marker_spelt_in_ordinary_tokens_opens_no_unchecked_call(name):
 def test_a_name_cannot_end_early(name, tool_name):
     with pytest.raises(RequestError, match="cannot hold"):
         prompt_for(name, tools=[tool(tool_name, CITY)])
+
+
+@pytest.mark.parametrize("tool_name", ["user", "self"])
+def test_a_call_cannot_have_the_header_of_content_or_reasoning(tool_name):
+    with pytest.raises(RequestError, match=f"tool name '{tool_name}' is reserved"):
+        prompt_for("muse", tools=[tool(tool_name, CITY)])
+    assert prompt_for("muse", tools=[tool(tool_name + "s", CITY)]).guide
 
 
 @pytest.mark.parametrize("name", FRAMED.values())

@@ -74,7 +74,7 @@ def assert_nothing_is_lost(renderer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", trl_templates(), ids=lambda path: path.stem)
-def test_no_template_loses_or_refuses_anything(path):
+def test_no_template_loses_or_refuses_anything(path, shared_templates):
     options = {"tool_call_format": "generic"} if path.stem.startswith("gptoss") else {}  # served through Harmony
     assert_nothing_is_lost(renderer_for(path.read_text(), **options))
 
@@ -117,6 +117,14 @@ def test_parallel_calls_take_turns_with_their_own_results():
         f"said_{word}" for word in ["first", "rain", "oslo", "wet", "wind", "rome", "calm", "warm"]
     ]
     assert text.count("<|start_header_id|>ipython") == 2
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "smollm2"])
+def test_results_follow_the_order_of_their_calls(name):
+    """These templates write no ids, so nothing else says which result is whose."""
+    exchange = [two_calls(), *reversed(RESULTS)]
+    text = family(name).render(chat(user("U"), *exchange, *exchange, tools=TOOLS)).text
+    assert re.findall(r"said_(oslo|rome|wet|calm)", text) == ["oslo", "rome", "wet", "calm"] * 2
 
 
 def test_a_reshaped_conversation_keeps_control_tokens_as_text():
@@ -174,6 +182,16 @@ def test_a_call_format_that_is_not_parsed_is_refused(markup, named):
         renderer_for(source).render(chat(tools=[WEATHER]))
     assert renderer_for(source).render(chat(tools=[WEATHER], tool_choice="required")).guide
     assert "<tool_call>{" in renderer_for(source, tool_call_format="generic").render(chat(tools=[WEATHER])).text
+
+
+def test_a_template_that_shows_tools_and_no_call_is_warned_of_once(caplog):
+    source = "{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    renderer_for(source, tool_call_format="generic").render(chat(tools=[WEATHER]))
+    renderer = renderer_for(source)
+    renderer.render(chat())
+    assert not caplog.records
+    assert renderer.render(chat(tools=[WEATHER])).guide == renderer.render(chat(tools=[WEATHER])).guide
+    assert caplog.text.count("a call may come back as content") == 1
 
 
 @pytest.mark.slow

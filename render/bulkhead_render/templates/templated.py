@@ -1,7 +1,7 @@
 """The prompts of models that have a chat template."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from bulkhead_render.options import RenderOptions
 from bulkhead_render.parsing.call_formats import CallFormat
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import THINKING_SWITCHES, ChatRequest
-from bulkhead_render.request.messages import Message
 from bulkhead_render.templates.answering import answered_prompt, reasoning_after
 from bulkhead_render.templates.conversation import escaped, template_message
 from bulkhead_render.templates.fitting import Conversation, fitted
@@ -24,6 +23,7 @@ from bulkhead_render.templates.reshaping import (
     with_calls_as_text,
     with_named_ids,
     with_results_as_text,
+    with_results_in_order,
     with_tools_described,
 )
 from bulkhead_render.templates.sandbox import Sandbox, SandboxedTemplate
@@ -53,6 +53,7 @@ class TemplatedChat:
         self._sources = checkpoint.templates
         self._compiled: dict[str, LocalTemplate] = {}
         self._sandbox = Sandbox()
+        self._warned = False
         if options.chat_template:
             self._sources = {"default": options.chat_template.removeprefix("\ufeff")}
             self._template(self._sources["default"], from_request=False)  # the operator's fault, so found at the start
@@ -92,7 +93,14 @@ class TemplatedChat:
 
     def prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         """Add the guide and the parser. No template runs for this, so it also serves ids that were made elsewhere."""
-        return answered_prompt(request, self._dialect(self.source(request) or ""), self._encoder, text, token_ids)
+        dialect = self._dialect(self.source(request) or "")
+        if dialect.guessed and request.tool_choice.allowed and not self._warned:
+            self._warned = True
+            logger.warning(
+                "the chat template shows tools but no call format that is known, so under tool_choice auto "
+                "a call may come back as content; set the option tool_call_format, for example to generic"
+            )
+        return answered_prompt(request, dialect, self._encoder, text, token_ids)
 
     def reasoning_after(self, text: str) -> Reasoning | None:
         """For a prompt that the client wrote itself."""
@@ -111,7 +119,7 @@ class TemplatedChat:
         return self._compiled[source]
 
     def _conversation(self, request: ChatRequest, facts: TemplateFacts, spelling: CallFormat) -> Conversation:
-        messages: Sequence[Message] = request.messages
+        messages = with_results_in_order(request.messages)
         functions = [tool.function for tool in request.tools]
         if self._options.escape_control_tokens:
             messages = [
