@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from bulkhead_render import RequestError, TemplateError
+from bulkhead_render import Renderer, RequestError, TemplateError
 from bulkhead_render.templates.template import LocalTemplate
 from render.material import (
     CITY,
@@ -19,6 +19,7 @@ from render.material import (
     trl_templates,
     user,
 )
+from support import SMOL
 
 
 def system(content):
@@ -198,3 +199,14 @@ def test_a_template_that_shows_tools_and_no_call_is_warned_of_once(caplog):
 def test_tools_that_a_system_message_switches_off_are_described(smollm3):
     text = smollm3.render(chat(system("Be brief. /system_override"), user("U"), tools=[WEATHER])).text
     assert '"name": "weather"' in text and "Metadata" not in text
+
+
+def test_the_models_own_template_has_a_time_limit(monkeypatch):
+    monkeypatch.setattr("bulkhead_render.templates.template.CPU_SECONDS", 0.05)
+    inner = "{% for other in messages %}{% set role = other.role %}{% endfor %}"
+    quadratic = "{% for message in messages %}{{ message.content }}" + inner + "{% endfor %}"
+    renderer = Renderer.from_pretrained(SMOL, quadratic)
+    messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 600]
+    with pytest.raises(TemplateError, match="time limit"):
+        renderer.render({"messages": messages})
+    assert renderer.render({"messages": messages[:3]}).text == "HiHiHi"

@@ -72,7 +72,7 @@ class BlockPool:
 
     def publish(self, block: int, content: BlockContent) -> None:
         """It replaces an idle block of the same content, which would be evicted sooner."""
-        if (older := self._by_hash.get(key := (content.group, content.digest))) in self._idle:
+        if (older := self._by_hash.get(key := (content.group, content.digest), -1)) in self._idle:
             del self._idle[older]
             self.forget(older)
             self._blank.append(older)

@@ -15,6 +15,7 @@ from bulkhead_render.parsing.call_formats import CallFormat
 from bulkhead_render.request.messages import Message, ToolCall
 from bulkhead_render.templates import reshaping
 from bulkhead_render.templates.reshaping import Messages
+from bulkhead_render.templates.template import TemplateTimeoutError
 
 _Step = Callable[[Messages], Messages]
 
@@ -172,6 +173,8 @@ class _Trial:
             try:
                 written = set(_PROBE.findall(self._write(stand_in)))
                 self._losses[key] = [probe for probe in self._probes if probe not in written]
+            except TemplateTimeoutError:
+                raise
             except TemplateError:
                 self._losses[key] = None
         return self._losses[key]

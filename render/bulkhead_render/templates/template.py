@@ -1,6 +1,8 @@
 """Chat templates in Jinja's sandbox, with the settings and helpers that transformers gives them."""
 
 import json
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,10 +19,16 @@ from jinja2.utils import Namespace
 from bulkhead_render.errors import TemplateError
 from bulkhead_render.inputs import clean_text
 
+CPU_SECONDS = 5.0
+"""For one run. Some real templates take quadratic time: Gemma 4's needs a minute for 4,500 messages."""
 _MAX_REASON_LENGTH = 500
 _PROBE_ROLES = ("system", "user", "assistant", "tool")
 _PROBE_WORD = "xylophone"
 _PROBE_LIMIT = 1 << 20
+
+
+class TemplateTimeoutError(TemplateError):
+    """Another form of the conversation would do no better."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class LocalTemplate:
     """A template that runs in this process. Whatever goes wrong in it is a TemplateError."""
 
     def __init__(self, source: str) -> None:
+        _ENVIRONMENT.start_clock()  # Jinja computes constants as it compiles
         with _blaming_the_template():
             tree = _ENVIRONMENT.parse(source)
             iterates = _iterates_content(tree)
@@ -59,6 +68,7 @@ class LocalTemplate:
 
     def render(self, variables: dict[str, Any], limit: int | None = None) -> str:
         pieces, length = [], 0
+        _ENVIRONMENT.start_clock()
         with _blaming_the_template():
             for piece in self._compiled.generate(variables):
                 pieces.append(piece)
@@ -90,6 +100,8 @@ class LocalTemplate:
 def _blaming_the_template() -> Iterator[None]:
     try:
         yield
+    except TemplateTimeoutError:
+        raise
     except Exception as error:
         if isinstance(error, jinja2.TemplateSyntaxError):
             reason = f"syntax error on line {error.lineno}: {error.message}"
@@ -168,6 +180,33 @@ class _Dict:
         return dict.fromkeys(keys, value)
 
 
+class _Clock(threading.local):
+    lookups = 0
+    deadline = float("inf")
+
+
+class _TimedEnvironment(ImmutableSandboxedEnvironment):
+    """A loop over messages looks up their fields, so that is where the clock is read."""
+
+    _clock = _Clock()
+
+    def start_clock(self) -> None:
+        self._clock.deadline = time.thread_time() + CPU_SECONDS
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self._check_clock()
+        return super().getitem(obj, argument)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        self._check_clock()
+        return super().getattr(obj, attribute)
+
+    def _check_clock(self) -> None:
+        self._clock.lookups += 1
+        if not self._clock.lookups % 1024 and time.thread_time() > self._clock.deadline:
+            raise TemplateTimeoutError(f"the template passed its time limit of {CPU_SECONDS:g} s; send fewer messages")
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -179,9 +218,7 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
-)
+_ENVIRONMENT = _TimedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals.update(
     raise_exception=_raise_exception,
