@@ -41,6 +41,15 @@ def verdict(model_type: str) -> tuple[str, str]:
         expected = [generate(reference, prompt, NEW_TOKENS) for prompt in mixed_prompts()]
     except Exception as error:
         return "no tiny model", f"transformers fails: {first_line(error)}"
+    outcome = compare(reference, expected)
+    if outcome[0] == "WRONG":
+        uncached = [generate(reference, prompt, NEW_TOKENS, use_cache=False) for prompt in mixed_prompts()]
+        if uncached != expected and compare(reference, uncached)[0] == "right":
+            return "right", "as transformers without its cache; with it, transformers gives other tokens"
+    return outcome
+
+
+def compare(reference: transformers.PreTrainedModel, expected: list[list[int]]) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
         try:

@@ -5,6 +5,7 @@ of which a token uses 8. The contenders take turns, and each figure is the media
 """
 
 import argparse
+import copy
 import random
 import statistics
 import sys
@@ -40,7 +41,7 @@ Step = Callable[[list[list[int]]], Any]
 
 def random_model(config: Any, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
 
 
 def our_runner(config: Any) -> Runner:

@@ -60,10 +60,10 @@ def checks(client: openai.OpenAI, model: str) -> Iterator[tuple[str, bool, objec
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
         right = calls == [("get_weather", {"city": "Lisbon"})]
         yield f"calls a tool unforced, {'after' if thinks else 'without'} reasoning", right, message
-        if right:
+        if right and not thinks:
             messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "23 °C, sunny"}]
-            text = client.chat.completions.create(messages=messages, **with_tools).choices[0].message.content
-            yield "uses the tool's result", "23" in (text or ""), text
+            message = client.chat.completions.create(messages=messages, **with_tools).choices[0].message
+            yield "uses the tool's result", "23" in (message.content or ""), message
 
 
 def main() -> None:

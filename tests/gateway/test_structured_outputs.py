@@ -132,8 +132,10 @@ def test_reasoning_ends_at_its_budget(server, guide, budget):
     body = chat(ASK, chat_template=THINKING, max_tokens=30, logprobs=True, **guide)
     unlimited = server.chat(body)[1]["choices"][0]
     assert not unlimited["message"]["content"]
-    choice = server.chat(body | {"thinking_token_budget": budget})[1]["choices"][0]
+    answer = server.chat(body | {"thinking_token_budget": budget})[1]
+    choice, reasoned = answer["choices"][0], answer["usage"]["completion_tokens_details"]["reasoning_tokens"]
     tokens = [entry["token"] for entry in choice["logprobs"]["content"]]
+    assert "".join(tokens[budget:reasoned]) == "</think>"
     assert tokens[:budget] == [entry["token"] for entry in unlimited["logprobs"]["content"][:budget]]
     assert "".join(tokens[budget:]).startswith("</think>") and choice["message"]["content"]
     assert not guide or choice["message"]["content"] in guide["guided_choice"]

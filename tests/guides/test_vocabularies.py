@@ -10,10 +10,10 @@ import pytest
 from jsonschema import validate
 
 from bulkhead.engine.detokenizer import Detokenizer
-from bulkhead.engine.thinking import ThinkingBudget
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.protocol.thinking import ThinkingBudget
 from bulkhead_render import Guide, Reasoning, Renderer, RenderOptions
 from bulkhead_render.layout.places import one_line_filter
 from guides.driving import at_random, build, follows, generate, schema_guide

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from bulkhead.engine.detokenizer import Detokenizer, DetokenizerState
 from bulkhead.engine.penalties import LogitChanges, Penalties
 from bulkhead.engine.sequence import Sequence
-from bulkhead.engine.thinking import Thinking, ThinkingBudget, thinking_tokens
 from bulkhead.errors import RequestError
 from bulkhead.guides.helper.messages import Refusal
 from bulkhead.guides.pool.handles import Masks, MatcherHandle, guide_key
 from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.protocol.thinking import Thinking, ThinkingBudget, thinking_tokens
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation.chain import Draft
 from bulkhead.speculation.ngram import Ngrams

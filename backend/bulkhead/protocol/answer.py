@@ -4,10 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Literal, Protocol, get_args
 
 from bulkhead.protocol.confidence import ConfidenceMeter
 from bulkhead.protocol.request import FinishReason, Logprobs, Output
+from bulkhead.protocol.thinking import Thinking, ThinkingCounter
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import CallArguments, CallStart, Content, Prompt, Thought
 
@@ -39,6 +41,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
+    """Among the completion tokens."""
 
 
 AnswerEvent = Started | Content | Thought | CallStart | CallArguments | TokenLogprobs | Finished
@@ -72,12 +76,20 @@ class AnswerReader:
         self._reporting = reporting
         self._first: list[AnswerEvent] = [Started(len(prompt.token_ids))]
         self._called_tools = False
+        self._counter = ThinkingCounter(prompt.reasoning, token_table) if prompt.reasoning else None
+        self._thinking = self._counter.initial if self._counter else Thinking("after")
         self._whole = Output(0)
         self._texts: dict[int | None, list[str]] = defaultdict(list)
         """Of each call, and of the content."""
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._thinking.tokens
+
     def read(self, output: Output) -> list[AnswerEvent]:
         events, self._first = self._first, []
+        if self._counter:
+            self._thinking = reduce(self._counter.after, output.token_ids, self._thinking)
         events += self._parser.feed(output.text, output.token_ids)
         if output.finish_reason:
             events += self._parser.finish()

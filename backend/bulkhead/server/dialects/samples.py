@@ -18,6 +18,10 @@ class SampleReader:
         self._one_line = one_line
         self._answer = answer
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._answer.reasoning_tokens if self._answer else 0
+
     def read(self, output: Output) -> tuple[Output, Sequence[AnswerEvent]]:
         events = self._answer.read(output) if self._answer else []
         if events and isinstance(events[-1], Finished):

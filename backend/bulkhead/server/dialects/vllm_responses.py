@@ -81,10 +81,14 @@ class VllmResponder:
         }
         tensors = {name: builders[name]() for name in self._names}
         if self._writer:
-            usage = Usage(prompt_tokens, self._generated, self._cached) if final else None
+            usage = self._usage() if final else None
             tensors["chat_response"] = strings(self._writer.take(usage))
         self._begin_response()
         return [tensors]
+
+    def _usage(self) -> Usage:
+        reasoned = sum(reader.reasoning_tokens for reader in self._readers)
+        return Usage(len(self._job.prompt.token_ids), self._generated, self._cached, reasoned)
 
     def _begin_response(self) -> None:
         samples = range(self._job.params.n)

@@ -1,4 +1,4 @@
-"""Counts the tokens of an answer's reasoning, so that it can be ended at its budget."""
+"""Counts the tokens of an answer's reasoning, for its usage and for its budget."""
 
 from typing import Literal, NamedTuple
 
@@ -13,14 +13,12 @@ class Thinking(NamedTuple):
     tokens: int = 0
 
 
-class ThinkingBudget:
+class ThinkingCounter:
     """Delimiters are found in the text, as the output parser finds them."""
 
-    def __init__(self, reasoning: Reasoning, tokens: int, token_table: TokenTable) -> None:
+    def __init__(self, reasoning: Reasoning, token_table: TokenTable) -> None:
         self.initial = Thinking("inside" if reasoning.opened else "before")
-        self.cutoff = token_table.tokenizer.encode(reasoning.cutoff or reasoning.close, add_special_tokens=False).ids
         self._open, self._close = reasoning.open.encode(), reasoning.close.encode()
-        self._tokens = tokens
         self._pieces = token_table.pieces
 
     def after(self, thinking: Thinking, token: int) -> Thinking:
@@ -33,6 +31,13 @@ class ThinkingBudget:
         if (text := text.lstrip()).startswith(self._open):
             return Thinking("inside", text[len(self._open) :])
         return Thinking("before" if self._open.startswith(text) else "after", text)
+
+
+class ThinkingBudget(ThinkingCounter):
+    def __init__(self, reasoning: Reasoning, tokens: int, token_table: TokenTable) -> None:
+        super().__init__(reasoning, token_table)
+        self.cutoff = token_table.tokenizer.encode(reasoning.cutoff or reasoning.close, add_special_tokens=False).ids
+        self._tokens = tokens
 
     def is_spent(self, thinking: Thinking) -> bool:
         return thinking.phase == "inside" and thinking.tokens >= self._tokens
