@@ -10,6 +10,18 @@ from typing import Any
 
 from bulkhead_render.child import PythonChild
 from bulkhead_render.context import context_length
+from bulkhead_render.families.vision import VISION_FAMILIES
+
+
+@dataclass(frozen=True)
+class Vision:
+    """Of a model whose images are served."""
+
+    name: str
+    revision: str | None
+    model_type: str
+    image_token_id: int
+    processor_files: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class Checkpoint:
     multimodal: bool
     context_length: int | None
     generation_config: dict[str, Any] = field(default_factory=dict)
+    vision: Vision | None = None
 
 
 def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
@@ -42,7 +55,7 @@ def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
     reply = json.loads(text)
     if "error" in reply:
         raise OSError(reply["error"])
-    return Checkpoint(**reply)
+    return Checkpoint(**reply | {"vision": reply["vision"] and Vision(**reply["vision"])})
 
 
 def main(parent: socket.socket, name: str, revision: str) -> None:
@@ -56,7 +69,7 @@ def main(parent: socket.socket, name: str, revision: str) -> None:
 
 
 def _read(name: str, revision: str | None) -> Checkpoint:
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
     from transformers.utils import cached_file
 
     def optional_json(filename: str) -> dict[str, Any]:
@@ -69,6 +82,13 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         )
         return json.loads(Path(path).read_bytes()) if path else {}
 
+    def vision(model_type: str) -> Vision | None:
+        files = [optional_json("preprocessor_config.json"), optional_json("processor_config.json")]
+        if not files[0] and "image_processor" not in files[1]:
+            return None
+        image_token_id = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).image_token_id
+        return Vision(name, revision, model_type, image_token_id, files)
+
     try:
         # Where mistral-common is installed, transformers would otherwise wrap that, which has no `backend_tokenizer`.
         tokenizer = AutoTokenizer.from_pretrained(
@@ -80,6 +100,7 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         templates = tokenizer.chat_template
         if not templates and multimodal:
             templates = optional_json("chat_template.json").get("chat_template")
+        images = vision(config["model_type"]) if config.get("model_type") in VISION_FAMILIES else None
     except Exception as error:  # transformers has no error type of its own for a broken checkpoint
         raise OSError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
     backend.no_truncation()
@@ -98,4 +119,5 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         multimodal=multimodal,
         context_length=context_length(text_config),
         generation_config=generation,
+        vision=images,
     )

@@ -20,6 +20,10 @@ class RequestError(RenderError):
     """A malformed body, a value out of range, media, or a prompt that is too long."""
 
 
+class ImageError(RequestError):
+    """An image that cannot be read, or is past a limit. No estimate stands in for its request."""
+
+
 class TemplateError(RenderError):
     """The chat template failed on this request."""
 

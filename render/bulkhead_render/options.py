@@ -1,9 +1,11 @@
 """The operator's choices. All of them are in the fingerprint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from bulkhead_render.errors import TemplateError
 from bulkhead_render.families.profiles import PROFILES
+from bulkhead_render.images.fetching import check_host
 from bulkhead_render.inputs import shown
 from bulkhead_render.parsing.call_formats import FORMAT_NAMES
 from bulkhead_render.request.guide_fields import SHOW_SCHEMA
@@ -26,6 +28,10 @@ class RenderOptions:
     escape_control_tokens: bool = True
     show_schema: str = "auto"
     """For requests that do not say."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """The hosts from which an image's URL is fetched."""
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    """In place of those of the checkpoint's image processor."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -35,6 +41,10 @@ class RenderOptions:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
         if self.show_schema not in SHOW_SCHEMA:
             raise ValueError(f"show_schema must be one of {', '.join(SHOW_SCHEMA)}, not {shown(self.show_schema)}")
+        if isinstance(self.allowed_media_domains, str):
+            raise ValueError("allowed_media_domains must be a list of hosts, not one string")
+        for host in self.allowed_media_domains:
+            check_host(host)
         for name in _FLAGS:
             if not isinstance(value := getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {shown(value)}")

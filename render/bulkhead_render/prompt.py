@@ -9,6 +9,25 @@ from bulkhead_render.parsing.parsers import ContentParser
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    position: str
+    """In the request, for errors."""
+    data: bytes = field(repr=False)
+    """The file."""
+    low_detail: bool
+    digest: bytes
+    """Of those two."""
+    text: str = field(repr=False)
+    """What stands for it in the prompt."""
+    tokens: int
+    """How many of that text's tokens the vision tower's output replaces."""
+    grid: tuple[int, ...] = ()
+    """Its patches in time, height and width, for a model whose positions follow them."""
+    runs: tuple[range, ...] = ()
+    """Where those tokens are in the prompt."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     text: str
     token_ids: list[int]
@@ -23,3 +42,5 @@ class Prompt:
     """The block in which the model may reason before it answers."""
     translator: Callable[[], AnswerParser] | None = field(default=None, repr=False, compare=False)
     """Where the model does not write arguments as JSON: makes a parser that gives each value as soon as it is read."""
+    images: tuple[PromptImage, ...] = ()
+    """In the order of their tokens."""

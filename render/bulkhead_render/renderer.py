@@ -6,18 +6,22 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkhead_render.answers import with_chat_answer, with_filters, with_leading_space
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
-from bulkhead_render.errors import HarmonyConversionError, RequestError, TemplateError
+from bulkhead_render.errors import HarmonyConversionError, ImageError, RequestError, TemplateError
 from bulkhead_render.families.profiles import PROFILES, choose_profile
 from bulkhead_render.guide import Guide
+from bulkhead_render.images.marks import MARK, numbers_in, with_marks
+from bulkhead_render.images.reader import ImageReader
 from bulkhead_render.inputs import clean_text, shown
 from bulkhead_render.options import RenderOptions
-from bulkhead_render.prompt import Prompt
+from bulkhead_render.prompt import Prompt, PromptImage
 from bulkhead_render.request.chat import ChatRequest, parse_request
+from bulkhead_render.request.images import IMAGE_TYPES, ImageSource
 from bulkhead_render.request.schema_listing import full_listing, missing_listing, with_listing
 from bulkhead_render.templates.templated import TemplatedChat
 
@@ -26,11 +30,16 @@ if TYPE_CHECKING:
 
 Body = ChatRequest | Mapping[str, Any] | str | bytes
 
-_Written = tuple[str, list[int]]
 _ANSWER_TOKENS = 512
 """A schema is shown unasked only if it leaves this much of the context."""
 _PIPELINE_VERSION = 3
 """In the fingerprint: raise it with any change to the ids that a request gets in every family."""
+
+
+class _Written(NamedTuple):
+    text: str
+    token_ids: list[int]
+    images: tuple[PromptImage, ...] = ()
 
 
 class Renderer:
@@ -48,6 +57,8 @@ class Renderer:
         )
         self._encoder = Encoder(self.tokenizer, options.chat_template or "".join(checkpoint.templates.values()))
         self._templated = TemplatedChat(checkpoint, self._encoder, self._profile, options)
+        self.images = ImageReader(checkpoint.vision, options) if checkpoint.vision else None
+        """None for a model that takes only text."""
         self._harmony: HarmonyChat | None = None
         added = self._encoder.added_tokens
         eos_ids = checkpoint.eos_ids + [added[token] for token in self._profile.end_tokens if token in added]
@@ -66,6 +77,7 @@ class Renderer:
             asdict(replace(self._profile, name="", model_types=(), end_tokens=())),
             self._harmony is not None,
             asdict(options),
+            checkpoint.vision and (checkpoint.vision.image_token_id, checkpoint.vision.processor_files),
         ]
         self.fingerprint = hashlib.sha256(json.dumps(deciders, sort_keys=True).encode()).hexdigest()
 
@@ -86,23 +98,36 @@ class Renderer:
         """The exact prompt, with the guide and the parser for its answer."""
         request = self._admitted(body)
         self._check_servable(request)
-        return self._prompt(request, *self._with_schema(request, self._exact))
+        if self.images and request.images:
+            images = self.images.read([part.source() for part in request.images])
+            written = self._with_schema(with_marks(request), partial(self._with_images, self.images, images))
+        else:
+            written = self._with_schema(request, self._exact)
+        return replace(self._prompt(request, written.text, written.token_ids), images=written.images)
 
     def estimate(self, body: Body) -> Prompt:
         """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
-        return Prompt(*self._with_schema(self._admitted(body), self._estimated), exact=False)
+        text, token_ids, _ = self._with_schema(self._admitted(body), self._estimated)
+        return Prompt(text, token_ids, exact=False)
 
     def count(self, body: Body) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
         request = self._admitted(body)
         try:
             return self.render(request)
+        except ImageError:
+            raise
         except RequestError:
             return self.estimate(request)
 
     def adopt(self, body: Body, token_ids: Sequence[int]) -> Prompt:
-        """The prompt for ids that a renderer with the same fingerprint made of `body`. No template runs."""
+        """The prompt for ids that a renderer with the same fingerprint made of `body`.
+
+        No template runs, unless the request has images: those must be read anyway, so it is rendered anew.
+        """
         request = self._admitted(body)
+        if request.images:
+            return self.render(request)
         self._check_servable(request)
         ids = list(token_ids)
         if not ids or min(ids) < 0 or max(ids) >= 1 << 31:
@@ -110,8 +135,19 @@ class Renderer:
         text = self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
         return self._prompt(request, text, ids)
 
-    def complete(self, prompt: str | list[int], guide: Guide | None = None, show_schema: str | None = None) -> Prompt:
-        """A raw completion prompt, as text or ids. It is the client's own, so only "always" adds the schema to it."""
+    def complete(
+        self,
+        prompt: str | list[int],
+        guide: Guide | None = None,
+        show_schema: str | None = None,
+        images: Sequence[ImageSource] = (),
+    ) -> Prompt:
+        """A raw completion prompt, as text or ids. It is the client's own, so only "always" adds the schema to it.
+
+        For each of `images`, the text has the model's placeholder.
+        """
+        if images:
+            return self._complete_with_images(prompt, guide, show_schema, images)
         listing = full_listing(guide) + "\n\n" if guide and show_schema == "always" else ""
         if isinstance(prompt, str):
             text, ids = clean_text(prompt), self.encode(listing + prompt)
@@ -136,6 +172,23 @@ class Renderer:
         """End the processes in which requests' own templates run."""
         self._templated.close()
 
+    def _complete_with_images(
+        self, prompt: str | list[int], guide: Guide | None, show_schema: str | None, sources: Sequence[ImageSource]
+    ) -> Prompt:
+        if not self.images:
+            raise RequestError("image was given, but this model takes only text")
+        if not isinstance(prompt, str):
+            raise RequestError("an image needs a prompt of text, not of token ids")
+        first, *pieces = prompt.split(placeholder := self.images.processor.placeholder)
+        if len(pieces) != len(sources):
+            raise ImageError(
+                f"the prompt must have {placeholder} once for each image: it has {len(pieces)}, for {len(sources)}"
+            )
+        images = self.images.read(sources)
+        text = first + "".join(image.text + piece for image, piece in zip(images, pieces, strict=True))
+        completed = self.complete(text, guide, show_schema)
+        return replace(completed, images=self.images.placed(images, completed.token_ids))
+
     def _prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         prompt = (self._harmony or self._templated).prompt(request, text, token_ids)
         if self._encoder.begins_with_space:
@@ -150,16 +203,27 @@ class Renderer:
             said = "\n".join(message.text for message in request.messages)
             listing = missing_listing(request.guide, said)
         if listing:
-            text, ids = write(replace(request, messages=with_listing(request.messages, listing)))
-            if mode == "always" or len(ids) + _ANSWER_TOKENS <= (self._context_length or math.inf):
-                return text, ids
+            written = write(replace(request, messages=with_listing(request.messages, listing)))
+            if mode == "always" or len(written.token_ids) + _ANSWER_TOKENS <= (self._context_length or math.inf):
+                return written
         return write(request)
 
     def _exact(self, request: ChatRequest) -> _Written:
         if not self._harmony:
             return self._through_template(request)
         token_ids = self._harmony.render(request)
-        return self._harmony.decode(token_ids), token_ids
+        return _Written(self._harmony.decode(token_ids), token_ids)
+
+    def _with_images(self, reader: ImageReader, images: Sequence[PromptImage], request: ChatRequest) -> _Written:
+        marked = self._templated.text(request, reader.processor.placeholder)
+        numbers = numbers_in([marked])
+        for number, image in enumerate(images):
+            if number not in numbers:
+                raise TemplateError(f"the template has no place for the image at {image.position}")
+        if max(numbers) >= len(images):
+            raise TemplateError("the template wrote U+FDD1, which is reserved")
+        text, token_ids, _ = self._encoded(MARK.sub(lambda found: images[int(found[1])].text, marked))
+        return _Written(text, token_ids, reader.placed([images[number] for number in numbers], token_ids))
 
     def _estimated(self, request: ChatRequest) -> _Written:
         try:
@@ -181,13 +245,16 @@ class Renderer:
         return request
 
     def _check_servable(self, request: ChatRequest) -> None:
-        self._profile.check(request)
+        self._profile.check(request, has_processor=self.images is not None)
         if self._harmony:
             self._harmony.check(request)
+        served, takes = (IMAGE_TYPES, "text and images") if self.images else ((), "text")
         for index, message in enumerate(request.messages):
-            if message.media:
-                kind = shown(message.media[0])
-                raise RequestError(f"messages[{index}].content has a part of type {kind}; this model takes only text")
+            if others := [kind for kind in message.media if kind not in served]:
+                kind = shown(others[0])
+                raise RequestError(
+                    f"messages[{index}].content has a part of type {kind}; this model takes only {takes}"
+                )
 
     def _check_arguments(self, request: ChatRequest) -> None:
         if self._profile.text_arguments or self.options.allow_text_tool_arguments:
@@ -206,10 +273,12 @@ class Renderer:
         check_length(length)
 
     def _through_template(self, request: ChatRequest) -> _Written:
-        text = self._templated.text(request)
+        return self._encoded(self._templated.text(request))
+
+    def _encoded(self, text: str) -> _Written:
         if not text:
             raise TemplateError("the template wrote an empty prompt")
         self._check_fit(len(text))
         if self.options.escape_control_tokens:
-            return self._encoder.encode_escaped(text)
-        return text, self._encoder.encode(text)
+            return _Written(*self._encoder.encode_escaped(text))
+        return _Written(text, self._encoder.encode(text))

@@ -71,6 +71,10 @@ class Settings(BaseModel):
     guide_cache_mb: int = Field(256, ge=1)
     guide_memory_mb: int = Field(2048, ge=64)
 
+    allowed_media_domains: tuple[str, ...] = ()
+    mm_processor_kwargs: dict[str, Any] = {}
+    image_cache_mb: int = Field(256, ge=0)
+
     chat_template: str | None = None
     trust_request_chat_template: bool = False
     family: str | None = None
@@ -79,12 +83,12 @@ class Settings(BaseModel):
     allow_text_tool_arguments: bool = False
     escape_control_tokens: bool = True
 
-    @field_validator("served_model_name", "proposers", mode="before")
+    @field_validator("served_model_name", "proposers", "allowed_media_domains", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
 
-    @field_validator("structured_outputs", "override_generation_config", mode="before")
+    @field_validator("structured_outputs", "override_generation_config", "mm_processor_kwargs", mode="before")
     @classmethod
     def _object_or_text(cls, value: object) -> object:
         value = json.loads(value) if isinstance(value, str) else value

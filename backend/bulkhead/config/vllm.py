@@ -48,6 +48,7 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "hf_token": (_OFF, "set HF_TOKEN in the environment instead"),
     "kv_cache_memory_bytes": (_OFF, "size the cache with kv_cache_tokens or gpu_memory_utilization"),
     "guided_decoding_disable_any_whitespace": ((True, "true"), "free whitespace is an option of each request"),
+    "allowed_local_media_path": (_OFF, "local files are never read"),
     "kv_transfer_config": (_OFF, "KV transfer between servers is not supported"),
 }
 """The values that ask for what we do anyway, and what to say of any other."""

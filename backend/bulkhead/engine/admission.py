@@ -12,6 +12,9 @@ from bulkhead.protocol.request import Request, Update
 
 log = logging.getLogger(__name__)
 
+MAX_IMAGE_BYTES = 1 << 30
+"""Of the files that open requests hold. Past it, a key that holds more than its share is refused."""
+
 
 class Admission:
     def __init__(self, limit: int) -> None:
@@ -42,6 +45,8 @@ class Admission:
         """Calls `abort` for each request that is refused in this one's place, and then `start`. Neither may block."""
         with self._lock:
             self.check(len(generations))
+            if request.prompt.images:
+                self._check_image_bytes(request)
             for other in self._evictions(generations[0]):
                 reason = f"the queue is full ({self.limit} open sequences), mostly this client's; try again later"
                 self.emit(other, Update(final=True, error=BusyError(reason)))
@@ -70,6 +75,13 @@ class Admission:
             self.stop_reason = self.stop_reason or reason
             for request in list(self._open):
                 self.emit(request, Update(final=True, error=StoppedError(self.stop_reason)))
+
+    def _check_image_bytes(self, claimant: Request) -> None:
+        held: Counter[str] = Counter()
+        for request in (*self._open, claimant):
+            held[request.tenant.key] += sum(len(image.data) for image in request.prompt.images)
+        if held.total() > MAX_IMAGE_BYTES and held[claimant.tenant.key] > MAX_IMAGE_BYTES // len(+held):
+            raise BusyError(f"open requests hold {MAX_IMAGE_BYTES >> 20} MiB of images; try again later")
 
     def _evictions(self, claimant: Generation) -> list[Request]:
         missing = self._held.total() + claimant.samples - self.limit

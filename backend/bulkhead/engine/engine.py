@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -17,6 +18,7 @@ from bulkhead.config.settings import Settings
 from bulkhead.engine.admission import Admission
 from bulkhead.engine.drafts import Drafter
 from bulkhead.engine.generation import Generation, GenerationSetup
+from bulkhead.engine.images import ImageEncoder
 from bulkhead.engine.masks import STALL_SECONDS, MaskTracker
 from bulkhead.engine.requests import RequestTracker
 from bulkhead.engine.scheduler import Scheduler
@@ -30,6 +32,7 @@ from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.model.runner import Runner
 from bulkhead.protocol.request import Request
 from bulkhead.protocol.tokens import TokenTable
+from bulkhead_render import PromptImage
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class Stats:
     blocks_used: int
     blocks: int
     matchers: int
+    image_cache_bytes: int
     # Totals since the start:
     preemptions: int
     prompt_tokens: int
@@ -54,6 +58,7 @@ class Stats:
     drafted_tokens: int
     accepted_tokens: int
     slow_guides: int
+    encoded_images: int
 
 
 def start_guides(
@@ -81,7 +86,9 @@ class Engine:
         eos_ids: tuple[int, ...],
         draft_runner: Runner | None = None,
         guides: GuidePool | None = None,
+        prepare_image: Callable[[PromptImage], Any] | None = None,
     ) -> None:
+        """`prepare_image` makes the inputs of the runner's vision tower."""
         capacity = self.capacity = runner.capacity
         self.token_table = TokenTable(tokenizer, capacity.vocabulary, eos_ids)
         self.max_sequences = capacity.sequences + settings.max_queued_seqs
@@ -89,8 +96,13 @@ class Engine:
         self._admission = Admission(self.max_sequences)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
+        self._images = images = None
+        if prepare_image and runner.tower:
+            self._images = images = ImageEncoder(runner.tower, prepare_image, settings.image_cache_mb << 20, self._wake)
         self._drafter = drafter = Drafter(settings, capacity, draft_runner)
-        self._scheduler: Scheduler[Generation] = Scheduler(capacity, settings.enable_prefix_caching, drafter.lookahead)
+        self._scheduler: Scheduler[Generation] = Scheduler(
+            capacity, settings.enable_prefix_caching, drafter.lookahead, images
+        )
         self._masks = masks = MaskTracker(self.guides, overlap=capacity.asynchronous)
         self._requests = requests = RequestTracker(self._scheduler, drafter, masks, self._admission.emit)
         self._executor = StepExecutor(runner, self._scheduler, drafter, masks, requests, self._await_masks_in_step)
@@ -116,7 +128,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Either raises, or sees to it that `request.emit` gets exactly one final update."""
         self.check_capacity(request.params.n)
-        setup = GenerationSetup(request, self.token_table, self.capacity.context)
+        setup = GenerationSetup(request, self.token_table, self.capacity.context, self._images and self._images.tower)
         generations = [Generation(setup, index) for index in range(request.params.n)]
         add = partial(self._inbox.put, partial(self._requests.add, request, generations))
         self._admission.admit(request, generations, add, self.cancel)
@@ -132,6 +144,7 @@ class Engine:
             blocks_used=scheduler.cache.pool.size - scheduler.cache.pool.free,
             blocks=scheduler.cache.pool.size,
             matchers=self.guides.matchers,
+            image_cache_bytes=self._images.cached_bytes if self._images else 0,
             preemptions=scheduler.preemptions,
             prompt_tokens=requests.prompt_tokens,
             cached_tokens=requests.cached_tokens,
@@ -139,13 +152,14 @@ class Engine:
             drafted_tokens=self._drafter.drafted,
             accepted_tokens=self._drafter.accepted,
             slow_guides=self.guides.compile_cache.slow_guides,
+            encoded_images=self._images.encoded if self._images else 0,
         )
 
     def stop(self, reason: str = "the server is shutting down") -> None:
         """Fail every open request and every later one."""
         self._admission.stop(reason)
         self._watchdog.close()
-        self._inbox.put(lambda: None)
+        self._wake()
 
     def close(self, drain_seconds: float = 0) -> None:
         """Let open requests finish for up to `drain_seconds`, and fail those that remain."""
@@ -155,6 +169,9 @@ class Engine:
         self.stop()
         self._thread.join(_JOIN_SECONDS)  # it may hang
         self.guides.close()
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
 
     def _run(self) -> None:
         try:

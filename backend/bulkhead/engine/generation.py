@@ -14,6 +14,9 @@ from bulkhead.engine.sequence import Sequence
 from bulkhead.errors import RequestError
 from bulkhead.guides.helper.messages import Refusal
 from bulkhead.guides.pool.handles import Masks, MatcherHandle, guide_key
+from bulkhead.model.batch import Ints
+from bulkhead.model.runner import Tower
+from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.thinking import Thinking, ThinkingBudget, thinking_tokens
@@ -25,7 +28,7 @@ from bulkhead.speculation.ngram import Ngrams
 class GenerationSetup:
     """What a request's generations have in common. It is checked and built once, off the engine's thread."""
 
-    def __init__(self, request: Request, token_table: TokenTable, context: int) -> None:
+    def __init__(self, request: Request, token_table: TokenTable, context: int, tower: Tower | None = None) -> None:
         prompt = request.prompt.token_ids
         bad_words = [tokens for word in request.params.bad_words for tokens in token_table.spellings(word)]
         _check(request, [token for word in bad_words for token in word], token_table.size, context)
@@ -35,6 +38,7 @@ class GenerationSetup:
         self.max_tokens = min(params.max_tokens or context, context - len(prompt))
         self.eos_ids = frozenset(() if params.ignore_eos else token_table.eos_ids)
         self.penalties = Penalties(params, prompt, self.eos_ids, bad_words)
+        self.positions = _image_positions(request.prompt, tower) if request.prompt.images else None
         self.hashes = request.prompt.block_hashes()
         self.ngrams = Ngrams(() if request.guide else prompt)  # a guided answer's are in its helper
         self.guide_key = guide_key(request.guide) if request.guide else b""
@@ -66,6 +70,7 @@ class Generation(Sequence):
             samples=params.n,
             sampling_cost=0 if params.logprobs is None else 1,
             hashes=setup.hashes.copy(),
+            prompt_positions=setup.positions,
         )
         self.request = request
         self.params = params
@@ -205,3 +210,14 @@ def _under_guide(request: Request, token_table: TokenTable) -> SamplingParams:
         params = replace(params, stop=(), stop_token_ids=())
     biases = {token: bias for token, bias in params.logit_bias.items() if token not in token_table.eos_ids}
     return replace(params, min_tokens=0, ignore_eos=False, logit_bias=biases)
+
+
+def _image_positions(prompt: TokenPrompt, tower: Tower | None) -> Ints | None:
+    if not tower:
+        raise RequestError("this model takes only text")
+    if prompt.images[-1].runs[-1].stop == len(prompt.token_ids):
+        raise RequestError("the prompt must go on after its last image")
+    try:
+        return tower.positions(prompt)
+    except ValueError as error:
+        raise RequestError(str(error)) from None

@@ -106,7 +106,11 @@ class KVCacheManager:
             later = [position for position in (*sequence.snapshot_positions, known, end) if start < position <= end]
             sequence.states = {start: sequence.states[start]} | {position: {} for position in later}
         first, *others = (table.blocks for table in sequence.tables)
-        return Span(tokens, start, first, sampled, others, sequence.states)
+        span = Span(tokens, start, first, sampled, others, sequence.states)
+        if not sequence.prompt.images:
+            return span
+        images = sequence.image_rows(len(tokens), bidirectional=bool(self.capacity.bidirectional_tokens))
+        return span._replace(images=images, prompt_positions=sequence.prompt_positions)
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Record that a step succeeded. Only now can others find what it computed."""
@@ -211,4 +215,4 @@ def _go_back(sequence: Sequence, position: int) -> int:
 def _block_at(sequence: Sequence, index: int) -> tuple[bytes, list[int]]:
     """The hash of the block before, and this block's tokens."""
     parent = sequence.hashes[index - 1] if index else sequence.salt
-    return parent, sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
+    return parent, sequence.prompt.block(sequence.tokens, index)

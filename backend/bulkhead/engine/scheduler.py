@@ -1,9 +1,11 @@
 """Which sequences run: their places and blocks, and preemption."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Generic, TypeVar
 
 from bulkhead.engine import preemption
+from bulkhead.engine.images import ImageEncoder
 from bulkhead.engine.kv_cache import KVCacheManager, Prefix
 from bulkhead.engine.sequence import EXPECTED_TOKENS, MaskState, Sequence
 from bulkhead.engine.tenants import TenantQueue
@@ -23,12 +25,17 @@ MAX_SETBACKS = 32
 class Scheduler(Generic[S]):
     """Tenants share the places and the blocks. Within a tenant, half of the places may go to short requests."""
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool = True, lookahead: int = 0) -> None:
+    def __init__(
+        self, capacity: Capacity, prefix_caching: bool = True, lookahead: int = 0, images: ImageEncoder | None = None
+    ) -> None:
         """`lookahead`: how many more positions to reserve, where there is room, for a draft model to write to."""
         self.cache = KVCacheManager(capacity, prefix_caching)
         self.running: list[S] = []
         self.num_waiting = 0
         self.preemptions = 0
+        self.images = images
+        self.tower_tokens: Mapping[S, int] = {}
+        """As in `TokenBudget`, for the step that was scheduled last."""
         self._capacity = capacity
         self._lookahead = lookahead
         self._tenants: dict[Tenant, TenantQueue[S]] = {}
@@ -70,8 +77,10 @@ class Scheduler(Generic[S]):
         self._step += 1
         self.cache.copies = []
         self._grow_running()
-        budget: TokenBudget[S] = TokenBudget(max_tokens, self._capacity.attention_tokens, self._step, self._admit)
-        granted = budget.spend(self._tenants)
+        if self.images:
+            self.images.keep_for(self.running)
+        budget: TokenBudget[S] = TokenBudget(max_tokens, self._capacity, self._step, self._admit, self.images)
+        granted, self.tower_tokens = budget.spend(self._tenants), budget.tower_tokens
         self._admitted.clear()
         return {sequence: self._span(sequence, count) for sequence, count in granted.items()}
 
@@ -168,6 +177,7 @@ class Scheduler(Generic[S]):
         self.running.remove(sequence)
         self._tenants[sequence.tenant].running.remove(sequence)
         self.cache.release(sequence)
+        sequence.features, sequence.encoding = {}, None
         if sequence is self._protected:
             self._protected, sequence.setbacks = None, 0
 

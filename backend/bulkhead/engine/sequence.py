@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from bulkhead.engine.encoding import Encoding
 from bulkhead.fairness.tenant import Tenant
-from bulkhead.model.batch import RecurrentState
+from bulkhead.model.batch import ImageFeatures, ImageRows, Ints, RecurrentState
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
 
 EXPECTED_TOKENS = 256
 """An answer is taken to be no longer than this when requests are compared, since most end well before `max_tokens`."""
+_TOWER_TOKENS = 8
+"""In the same comparison, about what the vision tower adds for each token of an image."""
 
 
 class MaskState(Enum):
@@ -50,11 +53,14 @@ class Sequence:
     sampling_cost: int = 0
     """What each sampled row costs beyond the forward pass, in tokens of the step's budget."""
     hashes: list[bytes] = field(default_factory=list)
+    prompt_positions: Ints | None = None
+    """As in `Span`."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
         """The prompt and the output so far. Drafts are not in it, so they never reach the prefix cache."""
         self.request_size = len(self.tokens) + self.samples * min(self.max_tokens, EXPECTED_TOKENS)
+        self.request_size += _TOWER_TOKENS * sum(image.tokens for image in self.prompt.images)
         self.rope_length = 0
         """As in `RopeScaling.length_of`."""
         self.computed = 0
@@ -67,6 +73,10 @@ class Sequence:
         """By position: those from before and after its last step."""
         self.snapshot_positions: tuple[int, ...] = ()
         """Where the prefix cache is to keep its state."""
+        self.features: dict[bytes, ImageFeatures] = {}
+        """By digest: those of its next images, while it runs."""
+        self.encoding: Encoding | None = None
+        """Of the image that it waits for."""
         self.cached: int | None = None
         """How many tokens the prefix cache spared it on its first admission."""
         self.reused_blocks = 0
@@ -106,6 +116,32 @@ class Sequence:
     @property
     def runnable(self) -> bool:
         return self.mask_state is MaskState.READY or self.mask_state is MaskState.DUE_IN_STEP
+
+    @property
+    def tokens_before_tower(self) -> int | None:
+        """How many it can run before an image whose features it lacks. None if it lacks none."""
+        for image in self.prompt.images:
+            if image.runs[-1].stop > self.computed and image.digest not in self.features:
+                return max(0, image.runs[0].start - self.computed)
+        return None
+
+    def to_end_of_run(self, count: int) -> int:
+        """`count` of its next tokens, or more, so that they do not end inside a run of an image's tokens."""
+        end = self.computed + count
+        runs = (run for image in self.prompt.images for run in image.runs if run.start < end < run.stop)
+        return next((run.stop - self.computed for run in runs), count)
+
+    def image_rows(self, count: int, bidirectional: bool) -> list[ImageRows]:
+        """Among its next `count` tokens."""
+        rows, start = [], self.computed
+        for image in self.prompt.images:
+            before = 0
+            for run in image.runs:
+                if (first := max(run.start, start)) < (stop := min(run.stop, start + count)):
+                    features = self.features[image.digest][before + first - run.start : before + stop - run.start]
+                    rows.append(ImageRows(first - start, features, bidirectional))
+                before += len(run)
+        return rows
 
     def next_hash(self, computed: int) -> bytes | None:
         """Of the first block after `computed` tokens, if that block could come from the cache."""

@@ -2,12 +2,17 @@
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine, start_guides
+from bulkhead.errors import ConfigError, first_line
 from bulkhead.model import loading
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead_render import Renderer
+from bulkhead_render.images.reader import ImageReader
 
 
 def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> Engine:
+    prepare_image = renderer.images.tower_inputs if renderer.images else None
+    if renderer.images:
+        _check_processor(settings, renderer.images)
     architecture = load_architecture(settings.model, settings.revision)
     guides = start_guides(settings, renderer.tokenizer, architecture.vocabulary, renderer.eos_token_ids)
     try:
@@ -17,4 +22,11 @@ def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> 
     except BaseException:
         guides.close()
         raise
-    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides)
+    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides, prepare_image)
+
+
+def _check_processor(settings: Settings, images: ImageReader) -> None:
+    try:
+        images.processor.layout((640, 480), False)
+    except Exception as error:  # transformers has no error type of its own for a broken processor
+        raise ConfigError(f"cannot load the image processor of {settings.model!r}: {first_line(error)}") from error

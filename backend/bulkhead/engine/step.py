@@ -42,19 +42,29 @@ class StepExecutor:
         self._masks = masks
         self._requests = requests
         self._await_masks = await_masks
-        self._budget = runner.capacity.batch_tokens
+        self._budget = self._full_budget = runner.capacity.batch_tokens - runner.capacity.bidirectional_tokens
 
     def step(self) -> bool:
         """False if nothing could run."""
         plan = self._scheduler.schedule(self._budget)
-        if not plan:
-            return False
         for source, target in self._scheduler.cache.copies:  # once: a retry could find the source overwritten
             self._runner.copy_block(source, target)
             self._drafter.copy_block(source, target)
-        for generation in self._run(plan):
+        for generation in self._run(plan) if plan else ():
             self._run_alone(generation, plan)
-        return True
+        self._run_tower()
+        return bool(plan or self._scheduler.tower_tokens)
+
+    def _run_tower(self) -> None:
+        images = self._scheduler.images
+        for generation, tokens in self._scheduler.tower_tokens.items():
+            if not images or not (error := images.advance(generation, tokens)):
+                continue
+            if isinstance(error, DeviceLostError):
+                raise error
+            log.error("The vision tower failed", exc_info=error)
+            reason = f"the vision tower failed on an image of this request ({type(error).__name__})"
+            self._requests.fail(generation.request, InternalError(reason))
 
     def _run_alone(self, generation: Generation, plan: StepPlan[Generation]) -> None:
         """Only a request that fails again by itself, and without its draft, is to blame."""
@@ -76,7 +86,7 @@ class StepExecutor:
             log.error("A step of %d sequences failed", len(plan), exc_info=error)
             reason = f"the model failed on this request ({type(error).__name__})"
             return {generation: InternalError(reason) for generation in plan}
-        self._budget = min(self._budget + 1, self._runner.capacity.batch_tokens)
+        self._budget = min(self._budget + 1, self._full_budget)
         return self._commit(plan, sampled)
 
     def _compute(self, plan: StepPlan[Generation]) -> Sampled:
@@ -90,9 +100,9 @@ class StepExecutor:
         """Out of memory: the newest sequence is preempted, and steps are smaller for a while."""
         tokens = sum(len(span.tokens) for span in plan.values())
         log.warning("A step of %d tokens ran out of memory", tokens)
-        if tokens == 1:
+        if tokens == 1 or (self._budget == 1 and len(plan) == 1):
             return dict.fromkeys(plan, InternalError("out of memory, even for one token of this request alone"))
-        self._budget = tokens // 2
+        self._budget = max(1, min(tokens, self._budget) // 2)
         if len(plan) > 1 and not (newest := max(plan, key=lambda generation: generation.arrival)).done:
             self._scheduler.preempt(newest)
         return {}

@@ -1,4 +1,4 @@
-"""Spends one step's tokens: equally among tenants, and within each on decodes, drafts and prefill chunks."""
+"""Spends one step's tokens: equally among tenants, and within each on decodes, drafts, prefill chunks and images."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Generic, Protocol, TypeVar
 
+from bulkhead.engine.images import ImageEncoder
 from bulkhead.engine.sequence import Sequence, by_age, by_size
 from bulkhead.engine.tenants import TenantQueue, choose_admitting, in_turn, share_out
 from bulkhead.fairness.tenant import Tenant
+from bulkhead.model.runner import Capacity
 
 S = TypeVar("S", bound=Sequence)
 
@@ -24,9 +26,13 @@ class Admit(Protocol[S]):
 class TokenBudget(Generic[S]):
     """The budget bounds a step's duration, so a token deep in a long context counts for several."""
 
-    def __init__(self, total: int, attention_tokens: int, step: int, admit: Admit[S]) -> None:
+    def __init__(self, total: int, capacity: Capacity, step: int, admit: Admit[S], images: ImageEncoder | None) -> None:
+        self.tower_tokens: Counter[S] = Counter()
+        """What each sequence spends on the image that it waits for."""
         self._total = total
-        self._attention_tokens = attention_tokens
+        self._attention_tokens = capacity.attention_tokens
+        self._whole_runs = bool(capacity.bidirectional_tokens)
+        self._images = images
         self._step = step
         self._admit = admit
         self._granted: dict[S, int] = {}
@@ -126,19 +132,34 @@ class TokenBudget(Generic[S]):
                 has_room = preempted is not None
                 for victim in preempted or ():
                     self._granted.pop(victim, None)
+                    self.tower_tokens.pop(victim, None)
             if sequence.is_running:
-                spent += self._grant(sequence, sequence.pending + len(sequence.draft), allowance - spent)
+                spent += self._grant_prompt(sequence, allowance - spent)
                 if digest := sequence.next_hash(sequence.computed):
                     self._underway.add(digest)
         return spent
 
+    def _grant_prompt(self, sequence: S, allowance: int) -> int:
+        """Its tokens up to an image that is not encoded yet. The vision tower gets what they leave."""
+        if self._images and sequence.prompt.images:
+            self._images.supply(sequence)
+        if (ready := sequence.tokens_before_tower) is None:
+            return self._grant(sequence, sequence.pending + len(sequence.draft), allowance)
+        spent = self._grant(sequence, ready, allowance)
+        if spent < allowance and sequence.encoding and sequence.encoding.is_prepared:
+            self.tower_tokens[sequence] += allowance - spent
+            return allowance
+        return spent
+
     def _grant(self, sequence: S, wanted: int, allowance: int) -> int:
-        """Raise its tokens towards `wanted`, and return the cost. The last token may cost more than is left."""
+        """Raise its tokens towards `wanted`, and return the cost. The last token, or image, may cost more than is left."""
         granted = self._granted.get(sequence, 0)
         if allowance <= 0 or granted >= wanted:
             return 0
         cost = self._cost(sequence)
         count = min(wanted - granted, -(-allowance // cost))
+        if self._whole_runs:
+            count = sequence.to_end_of_run(granted + count) - granted
         self._granted[sequence] = granted + count
         sequence.last_step = self._step
         return count * cost

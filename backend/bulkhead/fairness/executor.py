@@ -3,13 +3,15 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from bulkhead.errors import BusyError
 from bulkhead.fairness.queue import FairQueue
 from bulkhead.fairness.tenant import Tenant, find_excess
+from bulkhead_render import ChatRequest
+from bulkhead_render.request.images import ImageSource
 
 T = TypeVar("T")
 
@@ -80,19 +82,38 @@ class FairExecutor:
         return job
 
 
+Lane = Literal["images", "fetches", "templates"]
+
+
+def lane_for(images: Sequence[ImageSource], own_template: bool = False) -> Lane | None:
+    """For work that may take long, whatever the request's size."""
+    if any(image.is_remote for image in images):
+        return "fetches"
+    return "templates" if own_template else "images" if images else None
+
+
+def lane_of(chat: ChatRequest, takes_images: bool) -> Lane | None:
+    images = [part.source() for part in chat.images] if takes_images else []
+    return lane_for(images, chat.chat_template is not None)
+
+
 class RenderExecutors:
-    """Large requests and requests' own templates each queue apart, so ordinary requests never wait behind them."""
+    """Large requests and each lane queue apart, so ordinary requests never wait behind them."""
 
     def __init__(self) -> None:
         self._ordinary = FairExecutor(2, 4096)
         self._large = FairExecutor(2, 128, rests=True)
-        self._templates = FairExecutor(4, 128)
+        self._lanes: dict[Lane, FairExecutor] = {
+            "images": FairExecutor(3, 1024),
+            "fetches": FairExecutor(16, 1024),
+            "templates": FairExecutor(4, 128),
+        }
 
-    def submit(self, tenant: Tenant, function: Callable[[], T], size: int, own_template: bool = False) -> Future[T]:
+    def submit(self, tenant: Tenant, function: Callable[[], T], size: int, lane: Lane | None = None) -> Future[T]:
         """`size` is the request's, in bytes."""
-        executor = self._templates if own_template else self._large if size > LARGE_BYTES else self._ordinary
+        executor = self._lanes[lane] if lane else self._large if size > LARGE_BYTES else self._ordinary
         return executor.submit(tenant, function)
 
     def close(self) -> None:
-        for executor in (self._ordinary, self._large, self._templates):  # the first two hand work on to the last
+        for executor in (self._ordinary, self._large, *self._lanes.values()):  # the first two hand work on to the lanes
             executor.close()

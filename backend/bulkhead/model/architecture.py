@@ -25,6 +25,15 @@ class AttentionLayer:
     latent: Latent | None = None
 
 
+class Vision(NamedTuple):
+    decoder: str
+    """The module's name. All that lies outside it and the head is the tower."""
+    bidirectional_tokens: int
+
+    def in_tower(self, module: str) -> bool:
+        return not f"{module}.".startswith((f"{self.decoder}.", "lm_head."))
+
+
 @dataclass(frozen=True)
 class Architecture:
     config: Any
@@ -46,6 +55,15 @@ class Architecture:
     packable_weights: int
     active_weights: int
     """About how many weights a token passes through, without the embedding and the head."""
+    vision: Vision | None = None
+
+    def in_tower(self, module: str) -> bool:
+        return self.vision is not None and self.vision.in_tower(module)
+
+    @property
+    def bidirectional_tokens(self) -> int:
+        """As in `Capacity`."""
+        return self.vision.bidirectional_tokens if self.vision else 0
 
     @property
     def attention_tokens(self) -> int:

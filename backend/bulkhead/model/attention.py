@@ -40,7 +40,7 @@ class PagedCache(Protocol):
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
     ) -> torch.Tensor:
-        """Store the keys and values, then attend causally. Every tensor is [tokens, its heads, head_size]."""
+        """Store the keys and values, then attend up to `Batch.last_seen`. Every tensor is [tokens, its heads, head_size]."""
 
 
 class TorchCache:
@@ -70,7 +70,8 @@ class TorchCache:
             positions = torch.from_numpy(batch.positions[start:end])
             firsts = variant.first_seen(positions)
             seen = torch.arange(int(firsts[0]), int(positions[-1]) + 1)
-            hidden = ((seen > positions[:, None]) | (seen < firsts[:, None])).to(store.device)  # [queries, keys]
+            lasts = torch.from_numpy(batch.last_seen[start:end])
+            hidden = ((seen > lasts[:, None]) | (seen < firsts[:, None])).to(store.device)  # [queries, keys]
             context_keys, context_values = store[:, context[seen[0] : seen[-1] + 1]]
             outputs.append(_attend(queries[start:end], context_keys, context_values, hidden, variant))
         return torch.cat(outputs)

@@ -1,6 +1,6 @@
 """The values that pass between the engine and a model. Plain arrays, so that the engine needs no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,19 @@ RecurrentState = dict[str, Any]
 """What the recurrent layers know of a sequence at one position. The runner fills it, and it never changes after."""
 
 
+ImageFeatures = Any
+"""The vision tower's output: a tensor on the device, with a row for each of an image's tokens."""
+
+
+class ImageRows(NamedTuple):
+    """Tokens in a row of one span, which stand for a part of an image."""
+
+    offset: int
+    features: ImageFeatures
+    bidirectional: bool
+    """Whether each also sees the later ones."""
+
+
 class Span(NamedTuple):
     """One sequence's share of a batch."""
 
@@ -37,6 +50,9 @@ class Span(NamedTuple):
     """By position. The one at `start` is read, and the later ones are filled."""
     rope_length: int = 0
     """RoPE that follows a sequence's length takes it to be at least this."""
+    images: Sequence[ImageRows] = ()
+    prompt_positions: Ints | None = None
+    """[axes, prompt tokens], where RoPE follows the layout of images. Later tokens go on from the largest."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,7 @@ class Batch:
 
     tokens: Ints  # [tokens]
     positions: Ints  # [tokens]
+    last_seen: Ints  # [tokens]: the last position that each attends to
     slots: Ints  # [tokens]: block * BLOCK_SIZE + offset, where the token's key and value go
     sequences: Ints  # [tokens]: which sequence each belongs to
     starts: Ints  # [sequences + 1]: where each sequence's tokens begin
@@ -64,6 +81,7 @@ class Batch:
         return cls(
             tokens=np.array([token for span in spans for token in span.tokens], dtype=np.int32),
             positions=positions,
+            last_seen=_last_seen(spans, starts, positions),
             slots=_slots(tables, sequences, positions),
             sequences=sequences,
             starts=starts,
@@ -72,6 +90,13 @@ class Batch:
             spans=spans,
         )
 
+    def image_rows(self) -> Iterator[tuple[slice, ImageFeatures]]:
+        """By their place in the batch."""
+        for index, span in enumerate(self.spans):
+            for rows in span.images:
+                first = int(self.starts[index]) + rows.offset
+                yield slice(first, first + len(rows.features)), rows.features
+
     def by_group(self) -> list["Batch"]:
         """This batch with the block tables of each layer group."""
         others = map(_stacked, zip(*(span.other_blocks for span in self.spans), strict=True))
@@ -79,6 +104,16 @@ class Batch:
             replace(self, block_tables=tables, slots=_slots(tables, self.sequences, self.positions))
             for tables in others
         ]
+
+
+def _last_seen(spans: Sequence[Span], starts: Ints, positions: Ints) -> Ints:
+    last_seen = positions.copy()
+    for index, span in enumerate(spans):
+        for offset, features, bidirectional in span.images:
+            if bidirectional:
+                first = starts[index] + offset
+                last_seen[first : first + len(features)] = span.start + offset + len(features) - 1
+    return last_seen
 
 
 def _stacked(tables: Sequence[Sequence[int]]) -> Ints:

@@ -28,7 +28,7 @@ class Layer:
 
 
 def is_llama_shaped(architecture: Architecture, layout: CacheLayout) -> bool:
-    config = architecture.config
+    config = architecture.config.get_text_config()
     if config.model_type not in _FAMILIES or config.hidden_act != "silu" or architecture.rope_scaling:
         return False
     return len(layout.windows) == 1 and architecture.attention[0].head_size == layout.layers[0].shape.head_size
@@ -57,7 +57,7 @@ def take_layer(layer: Any, shape: AttentionLayer) -> Layer:
 
 def rotations(model: Any, context: int) -> torch.Tensor:
     """[context, head_size] in float32: each position's cosines, then its sines, from the model's own RoPE."""
-    rotary = model.model.rotary_emb
+    rotary = model.get_decoder().rotary_emb
     positions = torch.arange(context, device=rotary.inv_freq.device)
     cosines, sines = rotary(positions.float(), positions[None])
     half = cosines.shape[-1] // 2

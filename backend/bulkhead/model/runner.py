@@ -1,11 +1,13 @@
 """The seam between the engine and a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.protocol.prompt import BLOCK_SIZE
+import numpy as np
+
+from bulkhead.model.batch import Batch, ImageFeatures, Ints, Sampled, SampleRows
+from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
 
 
 class DeviceLostError(Exception):
@@ -58,6 +60,8 @@ class Capacity:
     snapshots: int = 0
     """How many such states the prefix cache may keep."""
     rope_scaling: RopeScaling | None = None
+    bidirectional_tokens: int = 0
+    """How many of an image's tokens see each other. They run in one step, and `batch_tokens` has that many to spare."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,21 @@ class StepFuture:
     """
 
 
+class Tower(Protocol):
+    """A model's vision tower. Any thread may call it, but `encode` only while no step runs."""
+
+    def encode(self, inputs: Mapping[str, np.ndarray], pace: Callable[[float], None]) -> ImageFeatures:
+        """Calls `pace` before each piece of its work, with the piece's cost in tokens of a step."""
+
+    def positions(self, prompt: TokenPrompt) -> Ints | None:
+        """As in `Span`. Raises ValueError for a prompt that the model cannot take."""
+
+
 class Runner(Protocol):
     """A model and its KV cache. A step may raise MemoryError or DeviceLostError, and may be tried again."""
 
     capacity: Capacity
+    tower: Tower | None
 
     def copy_block(self, source: int, target: int) -> None:
         """In every layer. It allocates nothing, so it fails only with the device."""

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from bulkhead.fairness.executor import RenderExecutors
+from bulkhead.fairness.executor import Lane, RenderExecutors, lane_for, lane_of
 from bulkhead.fairness.tenant import openai_user
 from bulkhead.server.open_request import OpenRequest
 from bulkhead.server.tensors import RequestInputs
@@ -13,12 +13,15 @@ from bulkhead_render import ChatRequest, parse_request
 
 
 class Intake:
-    def __init__(self, handle: Callable[[RequestInputs, ChatRequest | None, OpenRequest], None]) -> None:
+    def __init__(
+        self, handle: Callable[[RequestInputs, ChatRequest | None, OpenRequest], None], takes_images: bool
+    ) -> None:
         self._handle = handle
+        self._takes_images = takes_images
         self._executors = RenderExecutors()
 
     def submit(self, inputs: RequestInputs, request: OpenRequest) -> None:
-        self._queue(inputs, request, partial(self._parse, inputs, request), own_template=False)
+        self._queue(inputs, request, partial(self._parse, inputs, request), lane=None)
 
     def close(self) -> None:
         self._executors.close()
@@ -28,12 +31,12 @@ class Intake:
         chat = None if body is None else parse_request(body)
         if chat and not inputs.tenant.user:
             inputs = replace(inputs, tenant=inputs.tenant._replace(user=openai_user(chat.body)))
-        if chat and chat.chat_template is not None:
-            self._queue(inputs, request, partial(self._handle, inputs, chat, request), own_template=True)
+        if lane := lane_of(chat, self._takes_images) if chat else lane_for(inputs.images()):
+            self._queue(inputs, request, partial(self._handle, inputs, chat, request), lane)
         else:
             self._handle(inputs, chat, request)
 
-    def _queue(self, inputs: RequestInputs, request: OpenRequest, work: Callable[[], None], own_template: bool) -> None:
+    def _queue(self, inputs: RequestInputs, request: OpenRequest, work: Callable[[], None], lane: Lane | None) -> None:
         def unless_cancelled() -> None:
             if not request.cancelled:
                 work()
@@ -42,4 +45,4 @@ class Intake:
             if error := future.exception():
                 request.fail(error)
 
-        self._executors.submit(inputs.tenant, unless_cancelled, inputs.size, own_template).add_done_callback(report)
+        self._executors.submit(inputs.tenant, unless_cancelled, inputs.size, lane).add_done_callback(report)

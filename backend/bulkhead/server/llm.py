@@ -47,7 +47,7 @@ class TritonPythonModel:
         self._outbox = Outbox()
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = EngineMetrics(labels, self._engine, self._outbox)
-        self._intake = Intake(self._submit)
+        self._intake = Intake(self._submit, self._renderer.images is not None)
         self._relay = RelayServer(self._instance, self._outbox, self._accept)
         if stop_file := os.environ.get(STOP_FILE_VARIABLE):
             threading.Thread(target=self._stop_when_told, args=[stop_file], name="stop-watch", daemon=True).start()

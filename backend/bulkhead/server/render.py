@@ -18,7 +18,7 @@ class TritonPythonModel:
         with loading():
             self._renderer = model_settings(args).renderer()
         self._outbox = Outbox()
-        self._intake = Intake(self._render)
+        self._intake = Intake(self._render, self._renderer.images is not None)
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once, though the model is not decoupled, so that a slow template holds nobody up."""

@@ -33,7 +33,8 @@ class Submission:
             for job in self._jobs:
                 first_index = sum(request.params.n for request in requests)
                 emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)
-                prompt = TokenPrompt(job.prompt.token_ids, prefix_salt(tenant.key, job.params.cache_salt))
+                salt = prefix_salt(tenant.key, job.params.cache_salt)
+                prompt = TokenPrompt(job.prompt.token_ids, salt, job.prompt.images)
                 request = Request(
                     prompt, job.params, emit, job.prompt.guide, job.prompt.markers, tenant, job.prompt.reasoning
                 )

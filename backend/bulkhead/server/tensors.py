@@ -13,6 +13,7 @@ import triton_python_backend_utils as pb_utils
 from bulkhead.errors import TIERS, Failure, RequestError
 from bulkhead.fairness.tenant import Tenant, user_name
 from bulkhead_render.inputs import shown
+from bulkhead_render.request.images import ImageSource
 
 Tensors = dict[str, np.ndarray]
 
@@ -60,6 +61,11 @@ class RequestInputs:
             return [item.decode() for item in self.tensors.get(name, ())]
         except UnicodeDecodeError as error:
             raise RequestError(f"{name} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+
+    def images(self) -> list[ImageSource]:
+        """An empty string is none."""
+        texts = (item.decode(errors="replace").strip() for item in self.tensors.get("image", ()))
+        return [ImageSource(f"image[{index}]", text) for index, text in enumerate(texts) if text]
 
     @property
     def is_stop_order(self) -> bool:

@@ -36,9 +36,9 @@ class Profile:
         switches = dict.fromkeys(THINKING_SWITCHES, effort != "none")
         return {"reasoning_effort": dict(self.efforts).get(effort, effort), **switches}
 
-    def check(self, request: ChatRequest) -> None:
+    def check(self, request: ChatRequest, has_processor: bool) -> None:
         """Refuse what this family cannot be served. An estimate skips this."""
-        if self.built_by_processor:
+        if self.built_by_processor and not has_processor:
             raise RequestError(
                 "this model's own processor builds its prompts, so they can be estimated but not rendered; "
                 "to use it for text alone, set the option family"
@@ -53,10 +53,13 @@ PROFILES = {
         Profile("default"),
         Profile("llama", ("llama",), end_tokens=("<|eot_id|>", "<|eom_id|>")),
         Profile("llama4", ("llama4", "llama4_text"), end_tokens=("<|eot|>", "<|eom|>")),
-        Profile("qwen2", ("qwen2", "qwen2_moe"), end_tokens=("<|im_end|>",)),
+        Profile("qwen2", ("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl"), end_tokens=("<|im_end|>",)),
         Profile(
             "qwen3",
-            ("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+            (
+                *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"),
+                *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+            ),
             end_tokens=("<|im_end|>",),
             reasoning=THINK,
         ),
@@ -70,6 +73,7 @@ PROFILES = {
         Profile("phi", ("phi3",), end_tokens=("<|end|>", "<|im_end|>")),
         Profile("gpt_oss", ("gpt_oss",)),
         Profile("kimi_k3", ("kimi_k3",), reasoning=THINK, can_force_calls=False, text_arguments=True),
+        Profile("idefics", ("idefics3", "smolvlm"), end_tokens=("<end_of_utterance>",), built_by_processor=True),
         Profile("multimodal", built_by_processor=True),
     )
 }

@@ -9,6 +9,7 @@ from bulkhead_render.errors import RequestError, TemplateError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import as_bool, as_object, as_text, load_object, shown
 from bulkhead_render.request.guide_fields import GuideOptions, request_guide
+from bulkhead_render.request.images import ImagePart
 from bulkhead_render.request.messages import Message, parse_messages
 from bulkhead_render.request.tools import Tool, ToolChoice, parse_tools
 
@@ -34,6 +35,10 @@ class ChatRequest:
     add_generation_prompt: bool
     continue_final_message: bool
     reasoning_effort: str | None
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
 
 def parse_request(body: Mapping[str, Any] | str | bytes) -> ChatRequest:

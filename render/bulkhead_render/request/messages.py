@@ -6,6 +6,7 @@ from typing import Any
 
 from bulkhead_render.errors import RequestError
 from bulkhead_render.inputs import as_list, as_object, as_text, load_json, shown
+from bulkhead_render.request.images import IMAGE_TYPES, ImagePart
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1_000
@@ -37,6 +38,7 @@ class Message:
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    images: tuple[ImagePart, ...] = ()
 
     @property
     def text(self) -> str:
@@ -57,7 +59,7 @@ def _message(fields: Any, path: str) -> Message:
         raise RequestError(f"{path}.role must be one of {', '.join(ROLES)}, not {shown(role)}")
     if fields.get("function_call") is not None:
         raise RequestError(f"{path}.function_call is not supported; use tool_calls")
-    content, media = _content(fields.get("content"), f"{path}.content")
+    content, media, images = _content(fields.get("content"), f"{path}.content")
     calls = as_list(fields.get("tool_calls"), f"{path}.tool_calls", MAX_PARTS)
     if calls and role != "assistant":
         raise RequestError(f"{path}.tool_calls belongs in an assistant message, not in a {role} message")
@@ -69,6 +71,7 @@ def _message(fields: Any, path: str) -> Message:
         reasoning=_label(fields, "reasoning", path) or _label(fields, "reasoning_content", path),
         tool_calls=tuple(_tool_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tool_call_id=_label(fields, "tool_call_id", path),
+        images=images,
     )
 
 
@@ -79,12 +82,13 @@ def _label(fields: dict[str, Any], key: str, path: str) -> str | None:
     return str(value) if type(value) is int else as_text(value, f"{path}.{key}")
 
 
-def _content(value: Any, path: str) -> tuple[str | tuple[str, ...], tuple[str, ...]]:
+def _content(value: Any, path: str) -> tuple[str | tuple[str, ...], tuple[str, ...], tuple[ImagePart, ...]]:
     if value is None or isinstance(value, str):
-        return value or "", ()
+        return value or "", (), ()
     if not isinstance(value, list):
         raise RequestError(f"{path} must be a string or a list of parts, not {shown(value)}")
-    texts, media = [], []
+    texts: list[str] = []
+    media, images = [], []
     for index, part in enumerate(as_list(value, path, MAX_PARTS)):
         if isinstance(part, str):
             texts.append(part)
@@ -96,7 +100,9 @@ def _content(value: Any, path: str) -> tuple[str | tuple[str, ...], tuple[str, .
             texts.append(as_text(part.get(key), f"{path}[{index}].{key}"))
         else:
             media.append(kind)
-    return tuple(texts) or "", tuple(media)
+        if kind in IMAGE_TYPES:
+            images.append(ImagePart(f"{path}[{index}]", part, len(texts)))
+    return tuple(texts) or "", tuple(media), tuple(images)
 
 
 def _tool_call(value: Any, path: str) -> ToolCall:

@@ -19,6 +19,7 @@ from bulkhead_render.request.chat import THINKING_SWITCHES, ChatRequest
 from bulkhead_render.templates.answering import answered_prompt, reasoning_after
 from bulkhead_render.templates.conversation import escaped, template_message
 from bulkhead_render.templates.fitting import Conversation, fitted
+from bulkhead_render.templates.images import written_with_images
 from bulkhead_render.templates.reshaping import (
     with_calls_as_text,
     with_named_ids,
@@ -73,8 +74,11 @@ class TemplatedChat:
         variant = "tool_use" if request.tools and "tool_use" in self._sources else "default"
         return request.chat_template or self._sources.get(variant)
 
-    def text(self, request: ChatRequest) -> str:
-        """The template's output, to be given to `Encoder.encode_escaped` where control tokens are escaped."""
+    def text(self, request: ChatRequest, image_placeholder: str | None = None) -> str:
+        """The template's output, to be given to `Encoder.encode_escaped` where control tokens are escaped.
+
+        With `image_placeholder`, the request has marks of images, and so has the output.
+        """
         source = self.source(request)
         if source is None:
             raise TemplateError(
@@ -87,9 +91,10 @@ class TemplatedChat:
         conversation = self._conversation(request, template.facts, spelling)
         if "messages" in template.facts.variables:
             conversation = fitted(conversation, spelling, lambda form: template.render(variables(form)))
-        if request.continue_final_message:
-            return _continued(template, variables(conversation))
-        return template.render(variables(conversation))
+        write = partial(_continued, template) if request.continue_final_message else template.render
+        if image_placeholder:
+            return written_with_images(variables(conversation), write, template.render, image_placeholder)
+        return write(variables(conversation))
 
     def prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         """Add the guide and the parser. No template runs for this, so it also serves ids that were made elsewhere."""

@@ -23,8 +23,8 @@ _ROLES = ("user", "assistant", "system")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def chat_body(fields: Json, counting: bool = False) -> Json:
-    """When `counting`, media is left for the renderer to skip."""
+def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) -> Json:
+    """When `counting`, other media is left for the renderer to skip."""
     if fields.get("thread"):  # given these details, Anthropic's SDK sends the whole conversation each turn
         details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
         raise HttpError(
@@ -33,7 +33,7 @@ def chat_body(fields: Json, counting: bool = False) -> Json:
     if not counting and fields.get("max_tokens") is None:
         raise RequestError("max_tokens is required")
     body = {key: fields[key] for key in _AS_THEY_ARE if fields.get(key) is not None}
-    body["messages"] = messages = _Conversation(counting).read(fields)
+    body["messages"] = messages = _Conversation(takes_images, counting).read(fields)
     body["stop"] = fields.get("stop_sequences")
     if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:  # a prefill
         if messages[-1]["content"]:
@@ -51,7 +51,8 @@ def chat_body(fields: Json, counting: bool = False) -> Json:
 
 
 class _Conversation:
-    def __init__(self, counting: bool) -> None:
+    def __init__(self, takes_images: bool, counting: bool) -> None:
+        self._takes_images = takes_images
         self._counting = counting
         self._messages: list[Json] = []
 
@@ -114,8 +115,11 @@ class _Conversation:
     def _part(self, block: Json, path: str) -> Json:
         if block["type"] == "text":
             return {"type": "text", "text": as_text(block.get("text"), f"{path}.text")}
+        if block["type"] == "image" and self._takes_images:
+            return {"type": "image", "source": block.get("source"), "position": path}
         if not self._counting:  # said here, where the path is still the client's own
-            raise RequestError(f"{path} is a block of type {shown(block['type'])}; this model takes only text")
+            takes = "text and images" if self._takes_images else "text"
+            raise RequestError(f"{path} is a block of type {shown(block['type'])}; this model takes only {takes}")
         return {"type": "media"}
 
 

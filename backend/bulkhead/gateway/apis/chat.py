@@ -10,6 +10,7 @@ from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
 from bulkhead.gateway.routing.dispatch import only
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.json_text import encoded
+from bulkhead_render import ChatRequest
 
 DONE = event(b"[DONE]")
 
@@ -30,8 +31,8 @@ async def render(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request)
     context.model(fields)
 
-    def rendered() -> bytes:
-        prompt = context.renderer.render(request.body)
+    def rendered(chat: ChatRequest) -> bytes:
+        prompt = context.renderer.render(chat)
         return encoded(
             {
                 "text": prompt.text,
@@ -42,7 +43,7 @@ async def render(context: Context, request: HttpRequest) -> Answer:
             }
         )
 
-    return await context.render(request, rendered, bool(fields.get("chat_template")))
+    return await context.render_chat(request, lambda: request.body, rendered)
 
 
 async def _events(responses: AsyncGenerator[OutputTensors, None], with_usage: bool) -> AsyncGenerator[bytes, None]:

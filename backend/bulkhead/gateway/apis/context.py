@@ -1,12 +1,14 @@
 """What the routes share."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from bulkhead.errors import RenderError
-from bulkhead.fairness.executor import LARGE_BYTES, RenderExecutors
+from bulkhead.fairness.executor import LARGE_BYTES, Lane, RenderExecutors, lane_of
 from bulkhead.fairness.tenant import openai_user
 from bulkhead.gateway.http.endpoint import HttpRequest
 from bulkhead.gateway.http.failures import HttpError, Json
@@ -15,7 +17,7 @@ from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.protocol.prompt import prefix_salt
-from bulkhead_render import Renderer
+from bulkhead_render import ChatRequest, Renderer, parse_request
 from bulkhead_render.inputs import as_bool, as_object, as_text, shown
 
 T = TypeVar("T")
@@ -39,8 +41,21 @@ class Context:
         """For work that is linear in the body, and for a small one quicker than the trip to a thread."""
         return await self.render(request, work) if len(request.body) > LARGE_BYTES else work()
 
-    async def render(self, request: HttpRequest, work: Callable[[], T], own_template: bool = False) -> T:
-        return await asyncio.wrap_future(self.executors.submit(request.tenant, work, len(request.body), own_template))
+    async def render(self, request: HttpRequest, work: Callable[[], T], lane: Lane | None = None) -> T:
+        return await asyncio.wrap_future(self.executors.submit(request.tenant, work, len(request.body), lane))
+
+    async def render_chat(
+        self, request: HttpRequest, body: Callable[[], Json | bytes], work: Callable[[ChatRequest], T]
+    ) -> T:
+        """`work` runs on the threads that suit the parsed request."""
+
+        def begin() -> tuple[T] | tuple[Callable[[], T], Lane]:
+            chat = parse_request(body())
+            lane = lane_of(chat, self.renderer.images is not None)
+            return (partial(work, chat), lane) if lane else (work(chat),)
+
+        begun = await self.render(request, begin)
+        return begun[0] if len(begun) == 1 else await self.render(request, *begun)
 
     def model(self, fields: Mapping[str, Any]) -> str:
         """There is one model, so a request need not name it."""
@@ -54,21 +69,21 @@ class Context:
         self, request: HttpRequest, body: bytes, fields: Json, as_events: bool = False
     ) -> AsyncGenerator[OutputTensors, None]:
         """A worker's responses to an OpenAI chat body, which goes to it as it is."""
-        if own_template := bool(fields.get("chat_template")):
+        if fields.get("chat_template"):
             self.renderer.options.check_request_template()  # whatever the workers trust
         prompt = None
         if self.dispatcher.has_choice:
-            salt = routing_salt(request, fields)
-            prompt = await self.render(request, lambda: self._routed_prompt(body, salt), own_template)
+            routed = partial(self._routed_prompt, salt=routing_salt(request, fields))
+            with contextlib.suppress(RenderError):  # the worker has the last word, and its template may be another
+                prompt = await self.render_chat(request, lambda: body, routed)
         inputs: InputTensors = {"chat_request": body, **({FORMAT_PARAMETER: "events"} if as_events else {})}
         return self.dispatcher.send(request, inputs, ["chat_response"], prompt)
 
-    def _routed_prompt(self, body: bytes, salt: bytes) -> RoutedPrompt | None:
-        try:
-            prompt = self.renderer.count(body)
-        except RenderError:
-            return None  # the worker has the last word, and its template may be another
-        return RoutedPrompt.of(prompt.token_ids, prompt.exact, salt)
+    def _routed_prompt(self, chat: ChatRequest, salt: bytes) -> RoutedPrompt:
+        """The worker fetches an image's URL, so that is not done here as well."""
+        fetches = lane_of(chat, self.renderer.images is not None) == "fetches"
+        prompt = self.renderer.estimate(chat) if fetches else self.renderer.count(chat)
+        return RoutedPrompt.of(prompt.token_ids, prompt.exact, salt, prompt.images)
 
 
 def routing_salt(request: HttpRequest, fields: Mapping[str, Any]) -> bytes:

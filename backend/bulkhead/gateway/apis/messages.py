@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from bulkhead.errors import StoppedError
 from bulkhead.fairness.tenant import user_name
@@ -20,7 +21,7 @@ async def create(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request, _user)
     writer = MessageWriter(context.model(fields), reports_cache=b'"cache_control"' in request.body)
     stream = flag(fields, "stream")
-    body = await context.read(request, lambda: encoded(chat_body(fields)))
+    body = await context.read(request, lambda: encoded(chat_body(fields, context.renderer.images is not None)))
     responses = await context.chat(request, body, fields, as_events=True)
     if stream:
         return _events(responses, writer)
@@ -30,11 +31,8 @@ async def create(context: Context, request: HttpRequest) -> Answer:
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request, _user)
     context.model(fields)
-    prompt = await context.render(
-        request,
-        lambda: context.renderer.count(chat_body(fields, counting=True)),
-        bool(fields.get("chat_template")),
-    )
+    body = partial(chat_body, fields, context.renderer.images is not None, counting=True)
+    prompt = await context.render_chat(request, body, context.renderer.count)
     return encoded({"input_tokens": len(prompt.token_ids)})
 
 

@@ -13,13 +13,13 @@ from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, WeightFormat, placeholder
-from bulkhead.model.runner import Capacity, StepFuture
+from bulkhead.model.runner import Capacity, StepFuture, Tower
 
 
 def can_fuse(architecture: Architecture, layout: CacheLayout) -> bool:
     if not llama.is_llama_shaped(architecture, layout):
         return False
-    config = architecture.config
+    config = architecture.config.get_text_config()
     return all(
         size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, layout.layers[0].shape.head_size)
     )
@@ -35,6 +35,7 @@ class FusedRunner:
     ) -> None:
         """It runs once it has had `add_layer` for each layer, and `finish`."""
         self.capacity = capacity
+        self.tower: Tower | None = None
         self._library = library
         self._pack_linear = pack
         self._cache = cache
@@ -46,6 +47,7 @@ class FusedRunner:
         self._layers[index] = self._describe(llama.take_layer(module, self._cache.layout.layers[index].shape), index)
 
     def finish(self, model: Any) -> None:
+        decoder = model.get_decoder()
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
         self._format = WeightFormat.of(embedding.dtype)
         packed_embedding = self._pack(Linear(embedding))
@@ -54,12 +56,13 @@ class FusedRunner:
             packed_embedding,
             packed_embedding if head is embedding else self._pack(Linear(head)),
             ctypes.addressof(self._layers),
-            self._hold(model.model.norm.weight),
+            self._hold(decoder.norm.weight),
             self._hold(llama.rotations(model, self.capacity.context)),
             len(self._layers),
-            model.config.rms_norm_eps,
+            decoder.config.rms_norm_eps,
         )
-        self._stream = torch.empty(self.capacity.batch_tokens, model.config.hidden_size, dtype=torch.float32)
+        head.data = placeholder(head)
+        self._stream = torch.empty(self.capacity.batch_tokens, decoder.config.hidden_size, dtype=torch.float32)
         self._logits = torch.empty(self.capacity.batch_tokens, self._model.head.columns, dtype=torch.float32)
 
     def copy_block(self, source: int, target: int) -> None:
@@ -68,6 +71,8 @@ class FusedRunner:
     def submit(self, batch: Batch) -> StepFuture:
         if len(batch.tokens) > len(self._stream):
             raise ValueError(f"a batch of {len(batch.tokens)} tokens is over the limit of {len(self._stream)}")
+        for place, features in batch.image_rows():
+            batch.tokens[place], self._stream[place] = -1, features[:, 0]
         sampled = (batch.sampled, len(batch.sampled))
         self._library.call("forward", self._format, self._model, native.Batch.of(batch), *sampled, self._stream)
         return StepFuture(self._sample)

@@ -22,12 +22,15 @@ class Matrix(Structure):
     _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int32, "columns depth")
 
 
+_BATCH_ARRAYS = "tokens positions last_seen slots sequences block_tables"
+
+
 class Batch(Structure):
-    _fields_ = _fields(c_void_p, "tokens positions slots sequences block_tables") + _fields(c_int32, "size table_width")
+    _fields_ = _fields(c_void_p, _BATCH_ARRAYS) + _fields(c_int32, "size table_width")
 
     @classmethod
     def of(cls, batch: values.Batch) -> "Batch":
-        arrays = (batch.tokens, batch.positions, batch.slots, batch.sequences, batch.block_tables)
+        arrays = (getattr(batch, name) for name in _BATCH_ARRAYS.split())
         return cls(*map(address, arrays), len(batch.tokens), batch.block_tables.shape[1])
 
 
@@ -87,7 +90,7 @@ class Library:
         self.panel_width: int = self._functions.panel_width()
         self.call("set_threads", torch.get_num_threads())
 
-    def call(self, function: str, *arguments: int | Structure | np.ndarray | torch.Tensor) -> None:
+    def call(self, function: str, *arguments: int | Structure | np.ndarray | torch.Tensor | None) -> None:
         converted = [
             each
             if isinstance(each, int)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from bulkhead.model import sampling
 from bulkhead.model.attention import Variant
-from bulkhead.model.batch import Batch, Sampled, SampleRows
+from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
 from bulkhead.model.cpu import library as native
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, WeightFormat
@@ -112,6 +112,32 @@ class NativeCache:
         stored, description = WeightFormat.of(self._store.dtype), self.describe(layer, variant, sinks)
         self._library.call("attention", stored, description, batch, *inputs, out)
         return out.to(queries.dtype)
+
+
+class FullAttention:
+    """A vision tower's `AttendTo`: the keys and values go into a cache of their own, of which every query sees all."""
+
+    def __init__(self, library: native.Library, keys: torch.Tensor, values: torch.Tensor, scale: float) -> None:
+        self._library = library
+        self._count, heads, self._size = keys.shape
+        size, self._blocks = self._size + -self._size % CHUNK, -(-self._count // BLOCK_SIZE)
+        self._store = torch.empty(2, self._blocks, BLOCK_SIZE * heads * size, dtype=torch.float32)
+        pointers = map(native.address, (*self._store, None))
+        self._layer = native.Attention(*pointers, heads, heads, size, heads * size, 0, 0, scale, 0)
+        self._call(self._count, None, self._padded(keys), self._padded(values), None)
+
+    def __call__(self, queries: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(queries := self._padded(queries))
+        self._call(len(queries), queries, None, None, out)
+        return out[..., : self._size]
+
+    def _padded(self, heads: torch.Tensor) -> torch.Tensor:
+        return (functional.pad(heads, (0, extra)) if (extra := -self._size % CHUNK) else heads).contiguous()
+
+    def _call(self, count: int, *tensors: torch.Tensor | None) -> None:
+        batch = Batch.of([Span([0] * count, 0, range(self._blocks), 0)])
+        batch.last_seen[:] = self._count - 1
+        self._library.call("attention", WeightFormat.FLOAT32, self._layer, native.Batch.of(batch), *tensors)
 
 
 def sample(library: native.Library, logits: torch.Tensor, rows: SampleRows, vocabulary: int | None = None) -> Sampled:

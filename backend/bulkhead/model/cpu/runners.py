@@ -18,6 +18,7 @@ from bulkhead.model.generic.forward import FlatForward
 from bulkhead.model.generic.runner import GenericRunner
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.runner import Capacity, Runner, blocks_needed
+from bulkhead.model.vision.tower import VisionTower, torch_attention
 from bulkhead.system import usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
@@ -64,12 +65,19 @@ class Builder:
                 self._fused = FusedRunner(library, pack, self._cache, self._capacity)
 
     def prepare(self, name: str, layer: Any) -> None:
-        if self._fused:
+        if self._fused and not self._architecture.in_tower(name):
             self._fused.add_layer(layer)
         elif self._library:
             self._packer.prepare(name, layer)
 
     def finish(self, model: Any) -> Runner:
+        runner = self._runner(model)
+        if self._architecture.vision:
+            attend_to = partial(operations.FullAttention, self._library) if self._library else torch_attention
+            runner.tower = VisionTower(model, self._architecture, self._capacity.batch_tokens, attend_to)
+        return runner
+
+    def _runner(self, model: Any) -> Runner:
         architecture, capacity, library = self._architecture, self._capacity, self._library
         if not library:
             plain = TorchCache(self._layout, capacity.blocks, self.dtype, _CPU)
@@ -80,9 +88,11 @@ class Builder:
         runner: Runner
         if self._fused:
             self._fused.finish(model)
+        if architecture.vision or not self._fused:
+            self._packer.finish(model)
+        if self._fused:
             runner = self._fused
         else:
-            self._packer.finish(model)
             forward = FlatForward(model, architecture, self._cache, _CPU)
             runner = GenericRunner(forward, capacity, partial(operations.sample, library))
         if 2 * architecture.packable_weights > architecture.weights:
@@ -105,7 +115,7 @@ def _capacity(
     spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
     states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
     # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
-    batch_tokens = settings.max_num_batched_tokens or 160
+    batch_tokens = (settings.max_num_batched_tokens or 160) + architecture.bidirectional_tokens
     if settings.kv_cache_tokens:
         blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
     else:
@@ -127,4 +137,5 @@ def _capacity(
         recurrent=bool(architecture.recurrent_modules),
         snapshots=states.snapshots,
         rope_scaling=architecture.rope_scaling,
+        bidirectional_tokens=architecture.bidirectional_tokens,
     )

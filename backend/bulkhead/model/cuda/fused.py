@@ -17,7 +17,7 @@ from bulkhead.model.cuda.kernels.attention import attend
 from bulkhead.model.cuda.kernels.layers import add_and_norm, gate, rotate_and_store
 from bulkhead.model.cuda.step import Step, buckets
 from bulkhead.model.linear import Linear
-from bulkhead.model.runner import Capacity, StepFuture
+from bulkhead.model.runner import Capacity, StepFuture, Tower
 
 
 class FusedRunner:
@@ -25,6 +25,7 @@ class FusedRunner:
         self, device: Device, model: Any, layers: list[llama.Layer], cache: KernelCache, capacity: Capacity
     ) -> None:
         self.capacity = capacity
+        self.tower: Tower | None = None
         self._device = device
         self._cache = cache
         (self._steps,) = cache.steps.values()

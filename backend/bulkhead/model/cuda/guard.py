@@ -7,7 +7,7 @@ import numpy as np
 from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.step import BUCKETS
-from bulkhead.model.runner import Runner, StepFuture
+from bulkhead.model.runner import Runner, StepFuture, Tower
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
@@ -16,6 +16,7 @@ class GuardedRunner:
 
     def __init__(self, device: Device, runner: Runner) -> None:
         self.capacity = runner.capacity
+        self.tower: Tower | None = None
         self._device = device
         self._runner = runner
 

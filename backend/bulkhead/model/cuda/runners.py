@@ -26,9 +26,13 @@ from bulkhead.model.generic.runner import GenericRunner
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.runner import Capacity, Runner
+from bulkhead.model.vision.tower import VisionTower
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
+
+_TOWER_BYTES = 1 << 30
+"""Kept free for the activations of a vision tower."""
 
 
 def choose_dtype(settings: Settings, config: Any, where: torch.device) -> torch.dtype:
@@ -50,7 +54,9 @@ class Builder:
         # The attention kernel's tiles have no room for a latent's 576 elements, so keys and values are expanded.
         self._layout = sizing.cache_layout(settings, architecture, keeps_latents=False)
         self._has_kernels = settings.kernels != "torch" and not _predates_ampere(where)
-        self._fuses = self._has_kernels and llama.is_llama_shaped(architecture, self._layout)
+        self._fuses = (
+            self._has_kernels and not architecture.vision and llama.is_llama_shaped(architecture, self._layout)
+        )
         self._fused_layers: dict[int, llama.Layer] = {}
         if self._device.is_gpu:
             spare, advice = self._device.spare_bytes(1), "use a smaller model or a larger GPU"
@@ -70,6 +76,9 @@ class Builder:
                 del model.model.layers
             model.to(self._device.where)
             runner = GuardedRunner(self._device, self._runner(model, self.capacity()))
+            if self._architecture.vision:
+                steps = runner.capacity.batch_tokens
+                runner.tower = VisionTower(model, self._architecture, steps, on_device=self._device.in_use)
             if self._device.is_gpu:
                 runner.warm_up()
         return runner
@@ -77,7 +86,7 @@ class Builder:
     def capacity(self) -> Capacity:
         """Once the weights are on the device."""
         settings, architecture, layout = self._settings, self._architecture, self._layout
-        batch_tokens = settings.max_num_batched_tokens or 2048
+        batch_tokens = (settings.max_num_batched_tokens or 2048) + architecture.bidirectional_tokens
         measures = not settings.kv_cache_tokens or (self._device.is_gpu and architecture.recurrent_modules)
         spare = self._device.spare_bytes(settings.gpu_memory_utilization) if measures else 1 << 30
         states = sizing.plan_states(settings, architecture, spare, usual_sequences=256)
@@ -87,6 +96,8 @@ class Builder:
             models = [
                 memory.footprint(architecture, layout, self.dtype, batch_tokens, states.sequences).plus(states.bytes)
             ]
+            if architecture.vision:
+                models[0] = models[0].plus(_TOWER_BYTES + (settings.image_cache_mb << 20))
             if settings.draft_model:
                 models.append(self._draft_footprint(settings.draft_model, batch_tokens, states.sequences))
             blocks = memory.affordable_blocks(spare, models)
@@ -105,6 +116,7 @@ class Builder:
             recurrent=bool(architecture.recurrent_modules),
             snapshots=states.snapshots,
             rope_scaling=architecture.rope_scaling,
+            bidirectional_tokens=architecture.bidirectional_tokens,
         )
 
     def _draft_footprint(self, name: str, batch_tokens: int, sequences: int) -> memory.Footprint:

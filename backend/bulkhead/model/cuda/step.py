@@ -22,6 +22,7 @@ _MAX_SPLITS = 32
 class Step:
     tokens: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
+    last_seen: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens], -1 for padding
     tiles: torch.Tensor  # [tiles, 4]: first token, number of tokens (0 for padding), first position, start in `tables`
     tables: torch.Tensor  # [sequences, blocks]
@@ -43,7 +44,7 @@ class StepBuffer:
         self._group, self._kv_heads = shape.heads // shape.kv_heads, shape.kv_heads
         tokens = max(capacity.batch_tokens, *buckets(capacity.batch_tokens))
         tables = capacity.sequences * -(-capacity.context // BLOCK_SIZE)
-        self._buffer = torch.zeros(8 * tokens + tables + 6 * ALIGNMENT, dtype=torch.int32, device=device.where)
+        self._buffer = torch.zeros(9 * tokens + tables + 7 * ALIGNMENT, dtype=torch.int32, device=device.where)
 
     def write(self, batch: Batch, bucket: int | None = None) -> Step:
         """With `bucket`, all that a graph reads has the same address, and the same launch sizes, for every batch."""
@@ -54,6 +55,7 @@ class StepBuffer:
         arrays = (
             _padded(batch.tokens, size, 0),
             _padded(batch.positions, size, 0),
+            _padded(batch.last_seen, size, 0),
             _padded(batch.slots, size, -1),
             _padded(tiles, bucket or len(tiles), 0),
             tables,
@@ -61,8 +63,8 @@ class StepBuffer:
         )
         wanted = self._device.processors * _PROGRAMS_PER_PROCESSOR // (size * self._kv_heads)
         splits = min(_MAX_SPLITS, 1 << max(0, wanted.bit_length() - 1))
-        tokens, positions, slots, tiled, table, sampled = self._device.upload_into(self._buffer, arrays)
-        return Step(tokens, positions, slots, tiled, table, sampled, tile_rows, splits)
+        tokens, positions, last_seen, slots, tiled, table, sampled = self._device.upload_into(self._buffer, arrays)
+        return Step(tokens, positions, last_seen, slots, tiled, table, sampled, tile_rows, splits)
 
 
 def _tiles(batch: Batch, tile_tokens: int, table_width: int) -> Ints:

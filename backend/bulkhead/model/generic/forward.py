@@ -14,6 +14,7 @@ from bulkhead.model.batch import Batch
 from bulkhead.model.generic import latent
 from bulkhead.model.generic.recurrent import RecurrentLayers
 from bulkhead.model.generic.rope import PerSequenceRope
+from bulkhead.model.vision.decoder import ImageInputs
 
 _IMPLEMENTATION = "bulkhead"
 # Not a keyword argument, since some models do not pass those on to their attention.
@@ -29,6 +30,7 @@ class FlatForward:
         self._recurrent = RecurrentLayers(model, architecture, device)
         self._rope = PerSequenceRope(model, architecture.rope_scaling)
         self._positions = _PositionsCache(config=model.config)
+        self._images = ImageInputs(model.get_decoder()) if architecture.vision else None
         self._layer = 0
         model.config._attn_implementation = _IMPLEMENTATION
 
@@ -36,6 +38,8 @@ class FlatForward:
         """Give the model's modules their own `forward` back."""
         for module in (*self._recurrent.modules, *self._rope.modules):
             del module.forward
+        if self._images:
+            self._images.hook.remove()
 
     @torch.inference_mode()
     def __call__(self, batch: Batch) -> torch.Tensor:
@@ -55,7 +59,7 @@ class FlatForward:
             logits: torch.Tensor = self._model(
                 input_ids=tokens[None],
                 attention_mask=torch.ones_like(tokens)[None],
-                position_ids=positions[None],
+                position_ids=self._images.begin(batch, positions) if self._images else positions[None],
                 cache=self._positions,
                 use_cache=True,
                 logits_to_keep=sampled,

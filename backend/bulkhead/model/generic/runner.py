@@ -8,7 +8,7 @@ import torch
 from bulkhead.model import sampling
 from bulkhead.model.batch import Batch, Sampled, SampleRows
 from bulkhead.model.generic.forward import FlatForward
-from bulkhead.model.runner import Capacity, StepFuture
+from bulkhead.model.runner import Capacity, StepFuture, Tower
 
 
 class GenericRunner:
@@ -19,6 +19,7 @@ class GenericRunner:
         sample: Callable[[torch.Tensor, SampleRows], Sampled] = sampling.sample,
     ) -> None:
         self.capacity = capacity
+        self.tower: Tower | None = None
         self._forward = forward
         self._sample = torch.inference_mode()(sample)
 

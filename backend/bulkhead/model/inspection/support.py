@@ -10,13 +10,14 @@ import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from bulkhead.errors import ConfigError, first_line
-from bulkhead.model.architecture import Architecture
+from bulkhead.model.architecture import Architecture, Vision
 from bulkhead.model.generic.experts import is_experts
 from bulkhead.model.inspection import dry_run
 from bulkhead.model.inspection.skeleton import MATRIX_MODULES, Skeleton
 from bulkhead.model.inspection.trace import TOKENS, Trace, UnsupportedError
 from bulkhead.model.runner import RopeScaling
 from bulkhead_render.context import context_length, rope_sets
+from bulkhead_render.families.vision import VISION_FAMILIES
 
 _LAYER_TYPES = {
     *("full_attention", "sliding_attention", "chunked_attention"),
@@ -66,7 +67,8 @@ def _inspect(config: Any) -> Architecture:
         trace = Trace(skeleton, context)
         if not trace.attention and not trace.recurrent_modules:
             raise UnsupportedError(_OWN_ATTENTION)
-        packable = dict(_packable(skeleton))
+        vision = _vision(skeleton.model)
+        packable = dict(_packable(skeleton, vision))
         architecture = Architecture(
             config=config,
             model_class=model_class,
@@ -83,6 +85,7 @@ def _inspect(config: Any) -> Architecture:
                 map(torch.numel, {each for module in packable.values() for each in module.parameters()})
             ),
             active_weights=skeleton.products // TOKENS - trace.vocabulary * text.hidden_size,
+            vision=vision,
         )
         if dry_run.agrees(skeleton, architecture):
             return architecture
@@ -92,7 +95,8 @@ def _inspect(config: Any) -> Architecture:
 
 
 def _model_class(config: Any) -> Any:
-    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+    kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    for classes in kinds[config.model_type in VISION_FAMILIES :]:
         if type(config) in classes and not config.is_encoder_decoder:
             return classes[type(config)]
     raise UnsupportedError("it is not a causal decoder")
@@ -120,7 +124,17 @@ def _rope_scaling(config: Mapping[str, Any]) -> RopeScaling | None:
     return next(iter(found), None)
 
 
-def _packable(skeleton: Skeleton) -> Iterator[tuple[str, Any]]:
+def _vision(model: Any) -> Vision | None:
+    if not (family := VISION_FAMILIES.get(model.config.model_type)):
+        return None
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    return Vision(decoder, model.config.mm_tokens_per_image if family.bidirectional else 0)
+
+
+def _packable(skeleton: Skeleton, vision: Vision | None) -> Iterator[tuple[str, Any]]:
     for name, module in skeleton.model.named_modules():
-        if is_experts(module) or (isinstance(module, MATRIX_MODULES) and name not in skeleton.used_directly):
+        if vision and vision.in_tower(name):  # which the trace has not run
+            if type(module) is torch.nn.Linear:
+                yield name, module
+        elif is_experts(module) or (isinstance(module, MATRIX_MODULES) and name not in skeleton.used_directly):
             yield name, module

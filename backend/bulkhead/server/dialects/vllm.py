@@ -37,9 +37,10 @@ _HARMLESS = (
 
 
 def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
-    for name, what in (("image", "images"), ("embedding_request", "embeddings")):
-        if any(inputs.tensors.get(name, ())):
-            raise RequestError(f"{name} was given, but {what} are not supported")
+    if any(inputs.tensors.get("embedding_request", ())):
+        raise RequestError("embedding_request was given, but embeddings are not supported")
+    if inputs.images() and not renderer.images:
+        raise RequestError("image was given, but images are not supported by this model")
     if not chat:
         return _decode_text(inputs, renderer, defaults)
     job = _decode_chat(chat, inputs, renderer, defaults)
@@ -53,6 +54,8 @@ def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer, 
 def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
     if "text_input" in inputs.tensors:
         raise RequestError("give either chat_request or text_input, not both")
+    if inputs.images():
+        raise RequestError("image cannot stand beside chat_request: put the images in its messages")
     inside = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, "sampling_parameters"} - {*SCHEDULING_KEYS}
     if stray := [name for name in (*inputs.tensors, *inputs.parameters) if name in inside]:
         raise RequestError(f"{stray[0]} cannot stand beside chat_request: put the settings inside it")
@@ -60,6 +63,7 @@ def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer
     stream = inputs.flag("stream", as_bool(request.body.get("stream") or False, "stream"))
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
+    adopt &= not request.images
     prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist()) if adopt else renderer.render(request)
     return Job(prompt, params, request.guide_options, stream, chat=request, adopted=adopt)
 
@@ -114,7 +118,7 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[st
     if stream and echoes:
         raise RequestError("exclude_input_in_output cannot be false when stream is true")
     prompt = renderer.complete(
-        inputs.tensors["input_ids"].tolist() if text is None else text, guide, options.show_schema
+        inputs.tensors["input_ids"].tolist() if text is None else text, guide, options.show_schema, inputs.images()
     )
     echo = text if text and echoes else ""
     return Job(prompt, params, options, stream, echo, sums_logprobs=inputs.flag("return_cumulative_logprob"))

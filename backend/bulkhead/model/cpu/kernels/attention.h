@@ -7,8 +7,8 @@
 constexpr int BLOCK = 16;  // tokens
 
 struct Batch {
-  const int32_t *tokens, *positions, *slots, *sequences;  // one for each token
-  const int32_t* block_tables;                            // [sequence][table_width]
+  const int32_t *tokens, *positions, *last_seen, *slots, *sequences;  // one for each token
+  const int32_t* block_tables;                                        // [sequence][table_width]
   int32_t size, table_width;
 };
 
@@ -160,7 +160,7 @@ class QueryTile {
   QueryTile(const Attention& layer, const Batch& batch, int kv_head, int begin, int end)
       : layer(layer), batch(batch), kv_head(kv_head), begin(begin), end(end), group(layer.heads / layer.kv_heads),
         height((end - begin) * group) {
-    for (int token = begin; token < end; token++) blocks = std::max(blocks, batch.positions[token] / BLOCK + 1);
+    for (int token = begin; token < end; token++) blocks = std::max(blocks, batch.last_seen[token] / BLOCK + 1);
   }
 
   template <class Emit>
@@ -193,7 +193,7 @@ class QueryTile {
     });
     for (int row = 0; row < height; row++) {
       const int token = token_of(row);
-      totals[row] = soften(scores + row * BLOCK, height * BLOCK, first_seen(token), batch.positions[token],
+      totals[row] = soften(scores + row * BLOCK, height * BLOCK, first_seen(token), batch.last_seen[token],
                            layer.soft_cap, layer.sinks ? layer.sinks[head_of(row)] : -INFINITY);
     }
     each_run([&](int first_row, int end_row, const int32_t* table, int first, int end, int last_position) {
@@ -221,7 +221,7 @@ class QueryTile {
 
   // The block at `index` of the token's table, or -1 if the token does not attend to it.
   int block_of(int token, int index) const {
-    if (index > batch.positions[token] / BLOCK || index < first_seen(token) / BLOCK) return -1;
+    if (index > batch.last_seen[token] / BLOCK || index < first_seen(token) / BLOCK) return -1;
     return batch.block_tables[size_t(batch.sequences[token]) * batch.table_width + index];
   }
 
@@ -252,9 +252,9 @@ class QueryTile {
       for (stop = index + 1; stop < std::min(blocks, index + MOST_BLOCKS) && shared_alike(stop);) stop++;
       for (int token = begin, next; token < end; token = next) {
         const int block = block_of(token, index);
-        int last = batch.positions[token];
+        int last = batch.last_seen[token];
         for (next = token + 1; next < end && block_of(next, index) == block; next++) {
-          last = std::max(last, batch.positions[next]);
+          last = std::max(last, batch.last_seen[next]);
         }
         const int32_t* table = batch.block_tables + size_t(batch.sequences[token]) * batch.table_width;
         if (block >= 0) visit((token - begin) * group, (next - begin) * group, table, index, stop, last);

@@ -59,13 +59,15 @@ EXPORT int embedding(int format, const Matrix* matrix, const int32_t* tokens, in
 }
 
 // queries and out: [token][heads][head_size]; keys and values: [token][kv_heads][head_size]
+// Without keys it only attends, and without queries it only writes to the cache.
 EXPORT int attention(int format, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
                      const float* values, float* out) {
   return guarded(format, [&](auto cached) {
     const size_t width = layer->heads * layer->head_size, kv_width = layer->kv_heads * layer->head_size;
-    each_token(*pool, batch->size, [&](int token) {
+    each_token(*pool, keys ? batch->size : 0, [&](int token) {
       write_cache<decltype(cached)>(*layer, batch->slots[token], keys + token * kv_width, values + token * kv_width);
     });
+    if (!queries) return;
     attend<decltype(cached)>(*pool, *layer, *batch, queries, width,
                              [&](int token, int column, Floats value) { store(out + token * width + column, value); });
   });

@@ -62,6 +62,7 @@ void each_token(Pool& pool, int tokens, Body body) {
 }
 
 // `stream` has room for [batch.size][hidden]. The final residuals of the `sampled` tokens end up in its first rows.
+// The row of a negative token holds its embedding already.
 template <class Weight>
 void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int32_t* sampled, int count,
                    float* stream) {
@@ -82,8 +83,9 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
     return tiles;
   };
 
-  each_token(pool, rows,
-             [&](int token) { embed<Weight>(model.embedding, batch.tokens[token], stream + token * hidden); });
+  each_token(pool, rows, [&](int token) {
+    if (batch.tokens[token] >= 0) embed<Weight>(model.embedding, batch.tokens[token], stream + token * hidden);
+  });
   for (const LlamaLayer *layer = model.layers, *last = layer + model.layer_count - 1; layer <= last; layer++) {
     const Attention& attention = layer->attention;
     multiply(pool, normalised(layer->attention_norm), layer->qkv, write_to(qkv, qkv_width));

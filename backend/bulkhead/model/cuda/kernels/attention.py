@@ -40,7 +40,7 @@ def store(keys: torch.Tensor, values: torch.Tensor, cache: torch.Tensor, step: S
 
 @triton.jit
 def _attend(
-    queries, key_cache, value_cache, sinks, tiles, tables, out, log_totals, scale,
+    queries, key_cache, value_cache, sinks, tiles, tables, last_seen, out, log_totals, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFT_CAP: tl.constexpr,
     PAGE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -59,7 +59,8 @@ def _attend(
     real = real_rows[:, None] & (columns < SIZE)
     query = tl.load(queries + places[:, None] * SIZE + columns, real, other=0.0)
 
-    begin, end = 0, first_position + count
+    lasts = tl.load(last_seen + first_token + rows // GROUP, real_rows, other=0)
+    begin, end = 0, tl.load(last_seen + first_token + count - 1) + 1
     if WINDOW > 0:
         begin = tl.maximum(first_position - WINDOW + 1, 0)
     if CHUNK > 0:
@@ -88,10 +89,9 @@ def _attend(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if SOFT_CAP > 0:
             scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)  # cap * tanh(scores / cap)
-        distances = positions[:, None] - seen[None, :]
-        visible = (distances >= 0) & (seen < end)[None, :]
+        visible = (seen[None, :] <= lasts[:, None]) & (seen < end)[None, :]
         if WINDOW > 0:
-            visible &= distances < WINDOW
+            visible &= positions[:, None] - seen[None, :] < WINDOW
         if CHUNK > 0:
             visible &= positions[:, None] // CHUNK == seen[None, :] // CHUNK
         scores = tl.where(visible, scores, float("-inf"))
@@ -131,7 +131,8 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, step: Step, variant: Vari
         parts = queries.new_empty((tokens, heads, step.splits, size), dtype=torch.float32)
         log_totals = queries.new_empty((tokens, heads, step.splits), dtype=torch.float32)
     _attend[(len(step.tiles), kv_heads, step.splits)](
-        queries, cache[0], cache[1], variant.sinks, step.tiles, step.tables, parts, log_totals, float(variant.scale),
+        queries, cache[0], cache[1], variant.sinks, step.tiles, step.tables, step.last_seen, parts, log_totals,
+        float(variant.scale),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, SIZE=size, PADDED_SIZE=padded_size,
         WINDOW=variant.window or 0, CHUNK=variant.chunk or 0, SOFT_CAP=float(variant.soft_cap or 0),
         PAGE=BLOCK_SIZE, STRIDE=cache.stride(1), ROWS=step.tile_rows,

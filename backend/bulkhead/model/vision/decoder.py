@@ -1,0 +1,43 @@
+"""Gives transformers' decoder the images of a flat batch: their features, and the positions that follow their layout."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from bulkhead.model.batch import Batch, ImageFeatures, Ints, Span
+
+
+class ImageInputs:
+    def __init__(self, decoder: Any) -> None:
+        self._rows: list[tuple[slice, ImageFeatures]] = []
+        self.hook = decoder.register_forward_pre_hook(self._insert, with_kwargs=True)
+
+    def begin(self, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
+        """The model's `position_ids`, from the batch's positions on the device."""
+        self._rows = list(batch.image_rows())
+        axes = next((len(span.prompt_positions) for span in batch.spans if span.prompt_positions is not None), 0)
+        if not axes:
+            return positions[None]
+        laid_out = np.concatenate([_positions(span, axes) for span in batch.spans], axis=1)
+        return torch.from_numpy(laid_out).to(positions, non_blocking=True)[:, None]
+
+    def _insert(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if not self._rows:
+            return args, kwargs
+        embeddings = kwargs["inputs_embeds"]
+        is_image = torch.zeros_like(embeddings[..., 0], dtype=torch.bool)
+        for place, features in self._rows:
+            embeddings[0, place], is_image[0, place] = features[:, 0], True
+        if deeper := torch.cat([features[:, 1:] for _, features in self._rows]).unbind(1):
+            kwargs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(deeper)}
+        return args, kwargs
+
+
+def _positions(span: Span, axes: int) -> Ints:
+    plain = np.arange(span.start, span.start + len(span.tokens), dtype=np.int32)
+    if (prompt := span.prompt_positions) is None:
+        return np.tile(plain, (axes, 1))
+    known = prompt[:, span.start : span.start + len(plain)]
+    later = plain[known.shape[1] :] + (prompt[0, -1] + 1 - prompt.shape[1])  # a prompt ends in text
+    return np.concatenate([known, np.tile(later, (axes, 1))], axis=1)
