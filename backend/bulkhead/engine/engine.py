@@ -128,7 +128,8 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Either raises, or sees to it that `request.emit` gets exactly one final update."""
         self.check_capacity(request.params.n)
-        setup = GenerationSetup(request, self.token_table, self.capacity.context, self._images and self._images.tower)
+        tower = self._images.tower if self._images else None
+        setup = GenerationSetup(request, self.token_table, self.capacity.context, tower)
         generations = [Generation(setup, index) for index in range(request.params.n)]
         add = partial(self._inbox.put, partial(self._requests.add, request, generations))
         self._admission.admit(request, generations, add, self.cancel)

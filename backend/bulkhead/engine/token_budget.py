@@ -152,7 +152,7 @@ class TokenBudget(Generic[S]):
         return spent
 
     def _grant(self, sequence: S, wanted: int, allowance: int) -> int:
-        """Raise its tokens towards `wanted`, and return the cost. The last token, or image, may cost more than is left."""
+        """Raise its tokens towards `wanted`, and return the cost. The last token or image may exceed the allowance."""
         granted = self._granted.get(sequence, 0)
         if allowance <= 0 or granted >= wanted:
             return 0

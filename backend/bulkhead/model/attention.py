@@ -40,7 +40,7 @@ class PagedCache(Protocol):
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
     ) -> torch.Tensor:
-        """Store the keys and values, then attend up to `Batch.last_seen`. Every tensor is [tokens, its heads, head_size]."""
+        """Store the keys and values, then attend up to `Batch.last_seen`. Each is [tokens, its heads, head_size]."""
 
 
 class TorchCache:

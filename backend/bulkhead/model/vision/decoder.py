@@ -1,4 +1,4 @@
-"""Gives transformers' decoder the images of a flat batch: their features, and the positions that follow their layout."""
+"""Gives transformers' decoder the images of a flat batch: their features, and positions that follow their layout."""
 
 from typing import Any
 
