@@ -38,8 +38,8 @@ def data_url(image):
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def main(url="http://localhost:8080"):
-    client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("BULKHEAD_API_KEY") or "unused")
+def main(url="http://127.0.0.1:9000"):
+    client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("BULKHEAD_API_KEY") or "none")
     image = draw_receipt("Corner Bakery", "2025-03-14", {"Bread": 3.50, "Coffee": 2.75, "Apple pie": 6.20})
     content = [
         # "low" reads the picture as one tile of 512 pixels. Leave it out for small print.

@@ -20,7 +20,9 @@ def launch_all():
         return torch.zeros(shape, dtype=torch.bfloat16)
 
     def step(tile_rows, splits):
-        return SimpleNamespace(tiles=ints, tables=ints, slots=ints, positions=ints, last_seen=ints, tile_rows=tile_rows, splits=splits)
+        return SimpleNamespace(
+            tiles=ints, tables=ints, slots=ints, positions=ints, last_seen=ints, tile_rows=tile_rows, splits=splits
+        )
 
     cache, norm = halves(2, 16, 8, 128), halves(128)
     plain = SimpleNamespace(scale=0.1, window=None, chunk=None, soft_cap=None, sinks=None)

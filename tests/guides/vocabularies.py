@@ -11,7 +11,8 @@ from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from bulkhead_render.checkpoint import load_checkpoint
-from render.material import MISTRAL_LIST, checkpoint, package_file, trl_template
+from render.material import MISTRAL_LIST, checkpoint, trl_template
+from support import package_file
 
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

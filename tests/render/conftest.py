@@ -1,7 +1,8 @@
 import pytest
 
 from bulkhead_render import Renderer, RenderOptions
-from render.material import MODEL, compiled_template, harmony_checkpoint, package_file, smollm3_renderer
+from render.material import MODEL, compiled_template, harmony_checkpoint, smollm3_renderer
+from support import package_file
 
 
 @pytest.fixture

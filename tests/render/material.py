@@ -3,16 +3,14 @@
 import json
 from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
 from itertools import pairwise
-from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from bulkhead_render import CallArguments, CallStart, Content, Renderer, RenderOptions, Thought
 from bulkhead_render.checkpoint import Checkpoint
 from bulkhead_render.templates.template import LocalTemplate
-from support import SMOL
+from support import SMOL, package_file
 
 MODEL = SMOL
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
@@ -26,11 +24,6 @@ MISTRAL_LIST = (
     "{% if c.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
     "{{ c.function | tojson }}{{ c.id }}{% endfor %}]{% endif %}{{ m.tool_call_id }}{% endfor %}"
 )
-
-
-def package_file(package, path):
-    """A file of a wheel from tests/data-packages.txt, found without importing it."""
-    return Path(find_spec(package).origin).parent / path
 
 
 def trl_templates():

@@ -1,6 +1,9 @@
 import time
+from importlib.util import find_spec
+from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def eventually(condition, seconds=20):
@@ -9,3 +12,8 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(0.03)
     return result
+
+
+def package_file(package, path):
+    """A file of a wheel from tests/data-packages.txt, found without importing it."""
+    return Path(find_spec(package).origin).parent / path

@@ -13,7 +13,6 @@ from bulkhead.protocol.request import Request
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead_render import Renderer
 from support import SMOL, eventually
-from support.models import VOCABULARY
 
 
 @cache
@@ -21,12 +20,20 @@ def smol_renderer():
     return Renderer.from_pretrained(SMOL)
 
 
-def make_engine(model=SMOL, runner=None, draft_runner=None, compiler=Setup.compiler, **options):
-    """With SmolLM2's tokenizer, whatever the model."""
-    settings, renderer = Settings(model=str(model), **{"device": "cpu", **options}), smol_renderer()
-    guides = start_guides(settings, renderer.tokenizer, VOCABULARY, renderer.eos_token_ids, compiler)
+def make_engine(model=SMOL, runner=None, draft_runner=None, compiler=Setup.compiler, renderer=None, **options):
+    """By default with SmolLM2's tokenizer, whatever the model."""
+    settings, renderer = Settings(model=str(model), **{"device": "cpu", **options}), renderer or smol_renderer()
+    tokenizer, prepare_image = renderer.tokenizer, renderer.images and renderer.images.tower_inputs
+    guides = start_guides(settings, tokenizer, tokenizer.get_vocab_size(), renderer.eos_token_ids, compiler)
     runner = runner or load_runner(settings)
-    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides)
+    return Engine(settings, runner, tokenizer, renderer.eos_token_ids, draft_runner, guides, prepare_image)
+
+
+def token_prompt(prompt):
+    """From a user's words, from token ids, or as it is."""
+    if isinstance(prompt, TokenPrompt):
+        return prompt
+    return TokenPrompt(chat_ids(prompt) if isinstance(prompt, str) else prompt)
 
 
 def chat_ids(text):
@@ -39,9 +46,8 @@ class Call:
     def __init__(self, engine, prompt, guide=None, tenant=(), **params):
         self.updates = []
         self._final = threading.Event()
-        ids = chat_ids(prompt) if isinstance(prompt, str) else prompt
         params = SamplingParams.parse({"temperature": 0, **params})
-        self.request = Request(TokenPrompt(ids), params, self._emit, guide, tenant=Tenant(*tenant))
+        self.request = Request(token_prompt(prompt), params, self._emit, guide, tenant=Tenant(*tenant))
         engine.submit(self.request)
 
     def _emit(self, update):

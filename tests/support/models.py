@@ -61,9 +61,13 @@ def tiny_config(family, **changes):
 
 
 def tiny_model(family, seed=0, **changes):
+    return random_model(transformers.AutoModelForCausalLM, tiny_config(family, **changes), seed)
+
+
+def random_model(auto_class, config, seed=0):
     """In float32, on transformers' own attention. Weights are large enough for every token to depend on its context."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
+    model = auto_class.from_config(config, attn_implementation="eager")
     for name, weight in model.named_parameters():
         is_scale = name.endswith("weight") and weight.ndim == 1 and bool((weight == 1).all())  # Gemma's start at 0
         weight.data.normal_(float(is_scale), 0.15)

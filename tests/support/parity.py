@@ -8,7 +8,7 @@ from bulkhead.engine import drafts
 from bulkhead.engine.scheduler import Scheduler
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation.chain import Draft
-from support.engines import Call, assert_nothing_left, make_engine
+from support.engines import Call, assert_nothing_left, make_engine, token_prompt
 from support.models import generate
 
 NEW_TOKENS = 20
@@ -24,12 +24,13 @@ def mixed_prompts(shared=35):
 def check_against(reference, model, prompts, kernels="auto", expected=None, **options):
     """Chunking, prefix reuse, preemption, and right and wrong drafts are forced on, and each is seen to happen."""
     expected = expected or [generate(reference, prompt, NEW_TOKENS) for prompt in prompts]
-    answers = {tuple(prompt): tokens for prompt, tokens in zip(prompts, expected, strict=True)}
+    prompts = list(map(token_prompt, prompts))
+    answers = {id(prompt): tokens for prompt, tokens in zip(prompts, expected, strict=True)}
     options = SQUEEZED | {"dtype": "float32", "kernels": kernels, "compiler": "support.compilers:NoGuides"} | options
 
     def draft_the_answer(drafter, generation, *_):
         """By turns no draft, a right one, and one that goes wrong midway or at once."""
-        right = answers[tuple(generation.prompt.token_ids)][generation.generated :][: min(3, generation.room - 1)]
+        right = answers[id(generation.prompt)][generation.generated :][: min(3, generation.room - 1)]
         tokens = [[], right, [*right[:1], 7, 8], [7]][len(generation.tokens) % 7 % 4][: len(right)]
         drafter.adopt(generation, Draft(tokens, ["ngram-1"] * len(tokens), len(tokens)))
 
@@ -38,7 +39,7 @@ def check_against(reference, model, prompts, kernels="auto", expected=None, **op
     def preempt_each_once(scheduler, max_tokens):
         """A model may need so little of the cache that it never runs short."""
         for sequence in scheduler.running.copy():
-            if sequence.generated >= NEW_TOKENS // 2 and (prompt := tuple(sequence.prompt.token_ids)) not in preempted:
+            if sequence.generated >= NEW_TOKENS // 2 and (prompt := id(sequence.prompt)) not in preempted:
                 preempted.add(prompt)
                 scheduler.preempt(sequence)
         return schedule(scheduler, max_tokens)
@@ -53,7 +54,8 @@ def check_against(reference, model, prompts, kernels="auto", expected=None, **op
         for _ in range(2):  # the second finds what the first left, a recurrent state too
             again = Call(engine, prompts[1], max_tokens=NEW_TOKENS, ignore_eos=True)
             assert again.tokens() == expected[1], "an answer from the prefix cache differs"
-        assert again.wait().cached_tokens >= (len(prompts[1]) - 1) // BLOCK_SIZE * BLOCK_SIZE, "no prefix was reused"
+        reusable = (len(prompts[1].token_ids) - 1) // BLOCK_SIZE * BLOCK_SIZE
+        assert again.wait().cached_tokens >= reusable, "no prefix was reused"
         stats = engine.stats()
         assert stats.preemptions and 0 < stats.accepted_tokens < stats.drafted_tokens, stats
         assert_nothing_left(engine)

@@ -36,6 +36,8 @@ _STATS = {
         "Sequences that gave up their place and their cache blocks to others.",
     ),
     "slow_guides": ("bulkhead:slow_guides_total", "Times that a guide was moved to low priority."),
+    "encoded_images": ("bulkhead:encoded_images_total", "Images that went through the vision tower."),
+    "image_cache_bytes": ("bulkhead:image_cache_bytes", "Bytes of the vision tower's output in its cache."),
     "waiting": ("bulkhead:waiting_sequences", "Sequences in the queue."),
     "running": ("bulkhead:running_sequences", "Sequences that hold cache blocks."),
     "blocks_used": ("bulkhead:kv_cache_used_blocks", "KV cache blocks that running sequences hold."),

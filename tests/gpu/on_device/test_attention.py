@@ -3,7 +3,7 @@ import torch
 
 from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.attention import TorchCache, Variant
-from bulkhead.model.batch import Batch, Span
+from bulkhead.model.batch import Batch, ImageRows, Span
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.layout import CacheLayout
@@ -14,7 +14,7 @@ RAGGED = [(150, 1), (0, 19), (63, 3), (0, 1)]
 """Tokens in the cache and new tokens: a decode, a whole prompt, a draft across a block's edge, a one-token prompt."""
 
 
-def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1, sinks=False, **options):
+def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1, sinks=False, images=(), **options):
     """Compare with the reference, in a cache whose unwritten slots are NaN. Returns the step that ran."""
     torch.manual_seed(0)
     blocks = sum((old + new) // 16 + 2 for old, new in spans)
@@ -31,7 +31,8 @@ def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1
     cache.layers[0][:, slots] = torch.randn(2, len(slots), kv_heads, size).to(WHERE, dtype)
     reference._layers[0].copy_(cache.layers[0])
 
-    batch = Batch.of([Span([0] * new, old, table, 0) for (old, new), table in zip(spans, tables, strict=True)])
+    new_spans = [Span([0] * new, old, table, 0) for (old, new), table in zip(spans, tables, strict=True)]
+    batch = Batch.of([*new_spans[:-1], new_spans[-1]._replace(images=images)])
     # Heads first in memory, as transformers hands them over.
     inputs = [
         torch.randn(n, len(batch.tokens), size).to(WHERE, dtype).transpose(0, 1) for n in (heads, *[kv_heads] * 2)
@@ -66,6 +67,13 @@ def test_head_layouts(heads, kv_heads, size):
 def test_narrow_types(dtype):
     check(RAGGED, dtype=dtype, **EVERYTHING)
     assert check([(200, 2)], dtype=dtype, processors=2).splits == 2
+
+
+@pytest.mark.parametrize("variant", [{}, {"window": 20}], ids=str)
+@pytest.mark.parametrize("processors", [1, 40])
+def test_the_tokens_of_an_image_see_each_other(variant, processors):
+    images = [ImageRows(2, torch.empty(70), True), ImageRows(73, torch.empty(5), True)]
+    check([(9, 1), (190, 80)], heads=2, kv_heads=1, processors=processors, images=images, **variant)
 
 
 def test_a_large_step_has_tall_tiles():
