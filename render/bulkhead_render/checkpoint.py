@@ -12,6 +12,11 @@ from bulkhead_render.child import PythonChild
 from bulkhead_render.context import context_length
 from bulkhead_render.families.vision import VISION_FAMILIES
 
+OWN_CODE = (
+    "it needs Python code from its checkpoint, which Bulkhead never runs; look for a release in transformers' format"
+)
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
+
 
 @dataclass(frozen=True)
 class Vision:
@@ -102,7 +107,7 @@ def _read(name: str, revision: str | None) -> Checkpoint:
             templates = optional_json("chat_template.json").get("chat_template")
         images = vision(config["model_type"]) if config.get("model_type") in VISION_FAMILIES else None
     except Exception as error:  # transformers has no error type of its own for a broken checkpoint
-        raise OSError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
+        raise OSError(f"cannot load the tokenizer of {name}: {_reason(name, error)}") from error
     backend.no_truncation()
     backend.no_padding()
     text_config = config.get("text_config") or config
@@ -121,3 +126,12 @@ def _read(name: str, revision: str | None) -> Checkpoint:
         generation_config=generation,
         vision=images,
     )
+
+
+def _reason(name: str, error: Exception) -> str:
+    """transformers' own words would send the user after a package or a flag that cannot help."""
+    if os.path.isdir(name) and not any(any(Path(name).glob(files)) for files in _VOCABULARY_FILES):
+        return "the folder has no tokenizer.json; copy the tokenizer's files into it"
+    if "trust_remote_code" in str(error):
+        return OWN_CODE
+    return " ".join(str(error).split())

@@ -38,6 +38,11 @@ def _any_of(words: Iterable[str]) -> str:
     return f"{re.escape(shared)}(?:{branches}){'?' if shared in ordered else ''}"
 
 
+def broken(marker: str) -> str:
+    """As an `Escaper` would write it, so that a template does not find it either."""
+    return marker[0] + _BREAK + marker[1:]
+
+
 class Escaper:
     """Breaks up the given tokens wherever a text spells them."""
 

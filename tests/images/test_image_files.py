@@ -67,7 +67,7 @@ def test_a_photo_is_turned_upright(orientation):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_with_its_position(words, data):
-    with pytest.raises(ImageError, match=rf"^image\[3\] {words}"):
+    with pytest.raises(ImageError, match=rf"^Invalid request: image\[3\] {words}"):
         decode(data, "image[3]")
 
 
@@ -78,7 +78,7 @@ def test_a_damaged_file_is_read_or_refused(kind, place, bytes_, cut):
     try:
         assert decode(data[:place] + bytes_ + (b"" if cut else data[place + len(bytes_) :]), "image").mode == "RGB"
     except ImageError as error:
-        assert str(error).startswith("image ")
+        assert str(error).startswith("Invalid request: image ")
 
 
 def test_base64_as_people_write_it():

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_every_turns_images_keep_their_places(renderer):
     prompt = renderer.render({"messages": messages})
     assert [image.data for image in prompt.images] == list(map(file_of, pictures))
     edges = [0, *(image.runs[0].start for image in prompt.images), None]
-    between = [renderer.tokenizer.decode(prompt.token_ids[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    between = [renderer.tokenizer.decode(prompt.token_ids[a:b]) for a, b in pairwise(edges)]
     for word, text in zip(("Alpha", "Beta", "Gamma", "Delta", "Epsilon", "Zeta"), between, strict=True):
         assert word in text
     assert len({prompt.token_ids[image.runs[0].start - 1] for image in prompt.images}) <= 2, "not spelt alike"
@@ -114,7 +115,7 @@ def test_other_media_is_refused(smolvlm):
 
 def test_a_text_model_refuses_an_image_and_counts_without_it():
     body = asking("Hi", b"no image")
-    with pytest.raises(RequestError, match="this model takes only text$"):
+    with pytest.raises(RequestError, match=r"this model takes only text$"):
         smol_renderer().render(body)
     assert smol_renderer().count(body).token_ids == smol_renderer().render(asking("Hi")).token_ids
 

@@ -60,7 +60,8 @@ def test_a_checkpoint_in_pytorchs_own_format_or_in_shards_loads(tmp_path):
         (tiny_config("gemma3_text", use_bidirectional_attention=True), "bidirectional attention"),
         (tiny_config("deepseek_v32"), "layers of the type '.*'"),
         (tiny_config("bloom"), "does not go through transformers' attention interface"),
-        (transformers.DeepseekV3Config(), r"671.. billion weights take [\d,.]+ GiB"),
+        (transformers.DeepseekV3Config(), r"671.. billion weights take [\d,.]+ GiB in .*; use a smaller model"),
+        (transformers.PreTrainedConfig(auto_map={"AutoConfig": "own.Config"}), "which Bulkhead never runs"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(config, cause, tmp_path):

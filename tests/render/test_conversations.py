@@ -210,3 +210,11 @@ def test_the_models_own_template_has_a_time_limit(monkeypatch):
     with pytest.raises(TemplateError, match="time limit"):
         renderer.render({"messages": messages})
     assert renderer.render({"messages": messages[:3]}).text == "HiHiHi"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseekv3", "glm4moe"])
+@pytest.mark.parametrize("reasoning", ["", "<think>Hm.</think>", "Hm.\n</think>\n\n"])
+def test_an_earlier_answer_may_speak_of_the_marker_that_ends_reasoning(name, reasoning):
+    words = "Close the block with </think> and go on."
+    text = family(name).render(chat(user("How?"), assistant(reasoning + words), user("Thanks."))).text
+    assert words in text and "Hm." not in text

@@ -237,7 +237,7 @@ def test_bad_options_and_models(tmp_path):
         RenderOptions(tool_call_format="xml")
     with pytest.raises(ValueError, match="escape_control_tokens"):
         RenderOptions(escape_control_tokens="no")
-    with pytest.raises(OSError, match="cannot load the tokenizer"):
+    with pytest.raises(OSError, match=r"cannot load the tokenizer .* has no tokenizer\.json"):
         Renderer.from_pretrained(tmp_path)
 
 

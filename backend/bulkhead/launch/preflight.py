@@ -41,6 +41,7 @@ def fetch_models(settings: Settings) -> None:
     models = [(settings.model, settings.revision), *([(settings.draft_model, None)] if settings.draft_model else [])]
     sizes = {model: _bytes_missing(*model) for model in models}
     if any(size is None or size for size in sizes.values()):
+        print(f"Checking that {settings.model} can be served", file=sys.stderr)
         _check_in_child(settings)  # otherwise the engine's own check comes soon enough
     for (name, revision), size in sizes.items():
         if size:

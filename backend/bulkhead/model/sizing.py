@@ -5,6 +5,8 @@ import logging
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
@@ -25,13 +27,20 @@ class StatePlan(NamedTuple):
 
 
 def check_weights_fit(
-    settings: Settings, architecture: Architecture, weight_bytes: int, other_bytes: int, memory_bytes: int, advice: str
+    settings: Settings,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    weight_bytes: int,
+    other_bytes: int,
+    memory_bytes: int,
 ) -> None:
     if weight_bytes + other_bytes > memory_bytes:
+        half_fits = dtype == torch.float32 and weight_bytes // 2 + other_bytes <= memory_bytes
+        advice = "set dtype to bfloat16" if half_fits else "use a smaller model, or a device with more memory"
         raise ConfigError(
             f"{settings.model!r} does not fit: its {architecture.weights / 1e9:,.1f} billion weights take "
-            f"{_gib(weight_bytes)} and serving takes at least {_gib(other_bytes)} more, but there are only "
-            f"{_gib(memory_bytes)}; {advice}"
+            f"{_gib(weight_bytes)} in {str(dtype).removeprefix('torch.')} and serving takes at least {_gib(other_bytes)} more, "
+            f"but there are only {_gib(memory_bytes)}; {advice}"
         )
 
 
@@ -62,7 +71,7 @@ def plan_states(settings: Settings, architecture: Architecture, spare_bytes: int
     sequences = settings.max_num_seqs or max(1, min(usual_sequences, affordable // (_STATES_PER_SEQUENCE + 1)))
     snapshots = max(2, min(4 * usual_sequences, affordable - _STATES_PER_SEQUENCE * sequences))
     log.info(
-        "Recurrent states take %.1f MiB each: for %d sequences, and %d cached prefixes",
+        "Recurrent states take %.3g MiB each: for %d sequences, and %d cached prefixes",
         each / 2**20,
         sequences,
         snapshots,

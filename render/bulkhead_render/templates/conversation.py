@@ -1,8 +1,9 @@
 """Messages in the shape that a chat template expects."""
 
+from dataclasses import replace
 from typing import Any
 
-from bulkhead_render.encoder import Escaper
+from bulkhead_render.encoder import Escaper, broken
 from bulkhead_render.inputs import map_strings
 from bulkhead_render.parsing.call_formats import CallFormat
 from bulkhead_render.request.messages import Message, ToolCall
@@ -21,6 +22,20 @@ def escaped(message: Message, escape: Escaper, escape_data: Escaper) -> Message:
         ),
         tool_call_id=message.tool_call_id and escape(message.tool_call_id),
     )
+
+
+def with_closings_as_text(message: Message, opening: str, closing: str) -> Message:
+    """Templates drop all that an earlier answer says before `</think>`, even where the answer only speaks of it."""
+
+    def kept(text: str) -> str:
+        before, found, rest = text.partition(closing)
+        opened_by_prompt = opening not in before and (rest.startswith("\n") or not rest)
+        if before.lstrip().startswith(opening) or opened_by_prompt:
+            return before + found + rest.replace(closing, broken(closing))
+        return text.replace(closing, broken(closing))
+
+    content = message.content
+    return replace(message, content=kept(content) if isinstance(content, str) else tuple(map(kept, content)))
 
 
 def template_message(

@@ -17,7 +17,7 @@ from bulkhead_render.parsing.call_formats import CallFormat
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import THINKING_SWITCHES, ChatRequest
 from bulkhead_render.templates.answering import answered_prompt, reasoning_after
-from bulkhead_render.templates.conversation import escaped, template_message
+from bulkhead_render.templates.conversation import escaped, template_message, with_closings_as_text
 from bulkhead_render.templates.fitting import Conversation, fitted
 from bulkhead_render.templates.images import written_with_images
 from bulkhead_render.templates.reshaping import (
@@ -86,9 +86,10 @@ class TemplatedChat:
             )
         template = self._template(source, from_request=request.chat_template is not None)
         check_kwargs(request, template.facts.variables, self._options.strict_template_kwargs)
-        spelling = self._dialect(source).spellings[0]
+        dialect = self._dialect(source)
+        spelling = dialect.spellings[0]
         variables = partial(self._variables, request, template.facts, spelling, self._kwargs(request))
-        conversation = self._conversation(request, template.facts, spelling)
+        conversation = self._conversation(request, template.facts, dialect)
         if "messages" in template.facts.variables:
             conversation = fitted(conversation, spelling, lambda form: template.render(variables(form)))
         write = partial(_continued, template) if request.continue_final_message else template.render
@@ -123,8 +124,8 @@ class TemplatedChat:
             self._compiled[source] = LocalTemplate(source)
         return self._compiled[source]
 
-    def _conversation(self, request: ChatRequest, facts: TemplateFacts, spelling: CallFormat) -> Conversation:
-        messages = with_results_in_order(request.messages)
+    def _conversation(self, request: ChatRequest, facts: TemplateFacts, dialect: Dialect) -> Conversation:
+        messages, spelling = with_results_in_order(request.messages), dialect.spellings[0]
         functions = [tool.function for tool in request.tools]
         if self._options.escape_control_tokens:
             messages = [
@@ -133,6 +134,12 @@ class TemplatedChat:
                 )
                 for each in messages
             ]
+            if think := dialect.frame.think:
+                finished = len(messages) - 1 if request.continue_final_message else len(messages)
+                messages[:finished] = [
+                    with_closings_as_text(each, *think) if each.role == "assistant" else each
+                    for each in messages[:finished]
+                ]
             functions = map_strings(functions, self._escape)
         if not functions or ("tools" in facts.variables and self._options.tool_call_format != "generic"):
             return Conversation(messages, functions)

@@ -110,8 +110,7 @@ def _capacity(
     settings: Settings, architecture: Architecture, layout: CacheLayout, dtype: torch.dtype, weight_bytes: int
 ) -> Capacity:
     memory = usable_memory()
-    advice = "use a smaller model" + (", or set dtype to bfloat16" if dtype == torch.float32 else "")
-    sizing.check_weights_fit(settings, architecture, weight_bytes, _PROCESS_BYTES, memory, advice)
+    sizing.check_weights_fit(settings, architecture, dtype, weight_bytes, _PROCESS_BYTES, memory)
     spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
     states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
     # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.

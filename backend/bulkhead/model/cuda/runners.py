@@ -59,9 +59,8 @@ class Builder:
         )
         self._fused_layers: dict[int, llama.Layer] = {}
         if self._device.is_gpu:
-            spare, advice = self._device.spare_bytes(1), "use a smaller model or a larger GPU"
-            weight_bytes = architecture.weights * self.dtype.itemsize
-            sizing.check_weights_fit(settings, architecture, weight_bytes, memory.FIXED_BYTES, spare, advice)
+            spare, weight_bytes = self._device.spare_bytes(1), architecture.weights * self.dtype.itemsize
+            sizing.check_weights_fit(settings, architecture, self.dtype, weight_bytes, memory.FIXED_BYTES, spare)
 
     def prepare(self, name: str, layer: Any) -> None:
         with self._loading():

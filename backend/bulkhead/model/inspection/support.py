@@ -16,6 +16,7 @@ from bulkhead.model.inspection import dry_run
 from bulkhead.model.inspection.skeleton import MATRIX_MODULES, Skeleton
 from bulkhead.model.inspection.trace import TOKENS, Trace, UnsupportedError
 from bulkhead.model.runner import RopeScaling
+from bulkhead_render.checkpoint import OWN_CODE
 from bulkhead_render.context import context_length, rope_sets
 from bulkhead_render.families.vision import VISION_FAMILIES
 
@@ -34,19 +35,19 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
     try:
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # each config class has its own checks, and their errors have no common type
-        raise ConfigError(f"cannot load the model {name!r}: {first_line(error)}") from error
+        reason = OWN_CODE if "trust_remote_code" in str(error) else first_line(error)
+        raise ConfigError(f"cannot load the model {name!r}: {reason}") from error
     return inspect(name, config)
 
 
 def inspect(name: str, config: Any) -> Architecture:
     try:
         return _inspect(config)
-    except UnsupportedError as error:
-        raise ConfigError(f"cannot serve {name!r} ({config.model_type}): {error}") from None
     except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
+        known = isinstance(error, UnsupportedError)
+        reason = error if known else f"its code fails on our cache ({type(error).__name__}: {first_line(error)})"
         raise ConfigError(
-            f"cannot serve {name!r} ({config.model_type}): its code fails on our cache ({cause})"
+            f"cannot serve {name!r} ({config.model_type}): {reason}; docs/models.md lists the models that are served"
         ) from error
 
 
