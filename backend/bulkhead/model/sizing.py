@@ -39,8 +39,8 @@ def check_weights_fit(
         advice = "set dtype to bfloat16" if half_fits else "use a smaller model, or a device with more memory"
         raise ConfigError(
             f"{settings.model!r} does not fit: its {architecture.weights / 1e9:,.1f} billion weights take "
-            f"{_gib(weight_bytes)} in {str(dtype).removeprefix('torch.')} and serving takes at least {_gib(other_bytes)} more, "
-            f"but there are only {_gib(memory_bytes)}; {advice}"
+            f"{_gib(weight_bytes)} in {str(dtype).removeprefix('torch.')} "
+            f"and serving takes at least {_gib(other_bytes)} more, but there are only {_gib(memory_bytes)}; {advice}"
         )
 
 
