@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import psutil
+
+from bulkhead.launch.preflight import free_ports
 
 HOST = "127.0.0.1"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,11 +30,6 @@ class Bulkhead:
     def status(self) -> dict:
         with urllib.request.urlopen(f"{self.triton_url}/v2/models/llm/generate", b'{"probe": true}') as response:
             return json.loads(json.load(response)["status"])
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager

@@ -3,11 +3,12 @@
 import re
 from typing import ClassVar, NamedTuple
 
-from bulkhead_render.errors import GuideError, RenderError, RequestError, TemplateError
+from bulkhead_render.errors import ContextLengthError, GuideError, RenderError, RequestError, TemplateError
 
 __all__ = [
     "BusyError",
     "ConfigError",
+    "ContextLengthError",
     "Failure",
     "GuideError",
     "InternalError",
@@ -92,8 +93,11 @@ def parse_failure(message: str) -> Failure | None:
 
     Only the first prefix counts: an ensemble may put words in front, and the rest may quote the request.
     """
-    found = _PREFIX.search(message)
-    return TIERS[found[0]].error(message[found.end() :]) if found else None
+    if not (found := _PREFIX.search(message)):
+        return None
+    kind, reason = TIERS[found[0]].error, message[found.end() :]
+    too_long = kind is RequestError and reason.startswith(ContextLengthError.topic)
+    return ContextLengthError(reason) if too_long else kind(reason)
 
 
 def too_many_sequences(sequences: int, limit: int) -> RequestError:

@@ -17,7 +17,14 @@ class RenderError(Exception):
 
 
 class RequestError(RenderError):
-    """A malformed body, a value out of range, media, or a prompt that is too long."""
+    """A malformed body, a value out of range, or media."""
+
+
+class ContextLengthError(RequestError):
+    """The prompt does not fit the context."""
+
+    topic = "the prompt is too long: "
+    """Its `reason` starts with this."""
 
 
 class ImageError(RequestError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from bulkhead_render.answers import with_chat_answer, with_filters, with_leading_space
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
-from bulkhead_render.errors import HarmonyConversionError, ImageError, RequestError, TemplateError
+from bulkhead_render.errors import ContextLengthError, HarmonyConversionError, ImageError, RequestError, TemplateError
 from bulkhead_render.families.profiles import PROFILES, choose_profile
 from bulkhead_render.guide import Guide
 from bulkhead_render.images.marks import MARK, numbers_in, with_marks
@@ -269,7 +269,10 @@ class Renderer:
         """Refuse, without the cost of tokenising it, a text that even the longest tokens could not fit."""
         context = self._context_length
         if context and length > context * self._encoder.longest_token:
-            raise RequestError(f"the prompt is too long: {length} characters cannot fit a context of {context} tokens")
+            raise ContextLengthError(
+                f"{ContextLengthError.topic}{length} characters. "
+                f"This model's maximum context length is {context} tokens"
+            )
         check_length(length)
 
     def _through_template(self, request: ChatRequest) -> _Written:

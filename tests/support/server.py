@@ -2,23 +2,18 @@
 
 import json
 import queue
-import socket
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
+from bulkhead.launch.preflight import free_ports
 from bulkhead.launch.triton import REPOSITORY, Endpoints, Triton
 from support import SMOL
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def inputs_of(tensors):

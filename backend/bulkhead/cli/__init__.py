@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bulkhead.cli import check, gateway, init, serve
+from bulkhead.cli import batch, check, gateway, init, serve
 from bulkhead.errors import ConfigError
 
 _COMMANDS = {
     "serve": (serve, "start Triton with a model, and the gateway in front of it"),
     "gateway": (gateway, "start the gateway alone, in front of Triton workers"),
+    "batch": (batch, "answer a file of requests in OpenAI's batch format"),
     "check": (check, "show how a JSON Schema will be enforced"),
     "init": (init, "write a model repository for any Triton"),
 }

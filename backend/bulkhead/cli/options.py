@@ -1,6 +1,7 @@
-"""The flags that `serve` and `gateway` share."""
+"""The flags that several commands share."""
 
 import argparse
+import importlib
 import json
 import os
 import shlex
@@ -42,6 +43,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    """The model's flags, with those that only a command which runs it has."""
+    model = add_model_arguments(parser)
+    model.add_argument("--device", help="auto, cpu or cuda")
+    model.add_argument("--dtype", help="auto, bfloat16, float16 or float32")
+    model.add_argument("--max-model-len", metavar="TOKENS", help="the context's length")
+    model.add_argument("--draft-model", metavar="NAME", help="a small model with the same vocabulary")
+
+
 def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("gateway")
     group.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -62,6 +72,21 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
     )
     group.add_argument("--max-body-mb", type=int, default=16, metavar="N", help="1 to 32 (default: %(default)s)")
     group.add_argument(
+        "--keep-alive-seconds",
+        type=float,
+        default=20,
+        metavar="N",
+        help="the longest silence of a stream; until the first ends, errors have their status (default: %(default)s)",
+    )
+    group.add_argument(
+        "--response-store-mb",
+        type=int,
+        default=256,
+        metavar="N",
+        help="memory for previous_response_id, split among the keys; 0 stores nothing (default: %(default)s)",
+    )
+    group.add_argument("--trace", action="store_true", help="export OpenTelemetry spans, as the OTEL_* variables say")
+    group.add_argument(
         "--log-level", choices=("info", "warning", "error"), default="info", help="info logs each request"
     )
     return group
@@ -81,9 +106,32 @@ def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model
 
     if not 1 <= args.max_body_mb <= 32:
         raise ConfigError(f"--max-body-mb must be between 1 and 32, not {args.max_body_mb}")
-    names = [*settings.served_model_name, settings.model, args.model or settings.model, worker_model, "llm"]
+    if not 0.01 <= args.keep_alive_seconds <= 86400:
+        raise ConfigError(f"--keep-alive-seconds must be between 0.01 and 86400, not {args.keep_alive_seconds:g}")
+    if args.response_store_mb < 0:
+        raise ConfigError(f"--response-store-mb must be 0 or more, not {args.response_store_mb}")
+    if args.trace:
+        try:
+            importlib.import_module("bulkhead.gateway.http.tracing")
+        except ImportError:
+            raise ConfigError("--trace needs the OpenTelemetry SDK: pip install 'triton-bulkhead[otel]'") from None
     keys, origins = ApiKeys(_named_keys(args)), [normal_origin(origin) for origin in args.allow_origin]
-    return Options(args.host, args.port, list(dict.fromkeys(names)), keys, origins, args.max_body_mb << 20)
+    return Options(
+        args.host,
+        args.port,
+        model_names(args, settings, worker_model),
+        keys,
+        origins,
+        args.max_body_mb << 20,
+        args.keep_alive_seconds,
+        args.response_store_mb << 20,
+        args.trace,
+    )
+
+
+def model_names(args: argparse.Namespace, settings: "Settings", worker_model: str) -> list[str]:
+    names = [*settings.served_model_name, settings.model, args.model or settings.model, worker_model, "llm"]
+    return list(dict.fromkeys(names))
 
 
 def _named_keys(args: argparse.Namespace) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class Settings(BaseModel):
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     enable_prefix_caching: bool = True
     step_timeout_seconds: float | None = Field(None, ge=1, le=86400)
+    log_requests: bool = False
 
     generation_config: Literal["none", "auto"] = "none"
     override_generation_config: dict[str, Any] = {}

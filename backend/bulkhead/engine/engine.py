@@ -132,6 +132,7 @@ class Engine:
         setup = GenerationSetup(request, self.token_table, self.capacity.context, tower)
         generations = [Generation(setup, index) for index in range(request.params.n)]
         add = partial(self._inbox.put, partial(self._requests.add, request, generations))
+        request.timeline.end("render")
         self._admission.admit(request, generations, add, self.cancel)
 
     def cancel(self, request: Request) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bulkhead.engine.detokenizer import Detokenizer, DetokenizerState
 from bulkhead.engine.penalties import LogitChanges, Penalties
 from bulkhead.engine.sequence import Sequence
-from bulkhead.errors import RequestError
+from bulkhead.errors import ContextLengthError, RequestError
 from bulkhead.guides.helper.messages import Refusal
 from bulkhead.guides.pool.handles import Masks, MatcherHandle, guide_key
 from bulkhead.model.batch import Ints
@@ -71,6 +71,7 @@ class Generation(Sequence):
             sampling_cost=0 if params.logprobs is None else 1,
             hashes=setup.hashes.copy(),
             prompt_positions=setup.positions,
+            timeline=request.timeline,
         )
         self.request = request
         self.params = params
@@ -188,7 +189,10 @@ def _check(request: Request, banned: list[int], vocabulary: int, context: int) -
     if not prompt:
         raise RequestError("the prompt is empty")
     if len(prompt) >= context:
-        raise RequestError(f"the prompt has {len(prompt)} tokens, which leaves no room in the context of {context}")
+        raise ContextLengthError(  # in the words that Anthropic's and OpenAI's clients look for
+            f"{ContextLengthError.topic}{len(prompt)} tokens > {context - 1} maximum. This model's maximum context "
+            f"length is {context} tokens, and the answer needs room too"
+        )
     named: dict[str, Iterable[int]] = {
         "the prompt": (min(prompt), max(prompt)),
         "logit_bias": params.logit_bias,

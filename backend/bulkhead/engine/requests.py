@@ -29,6 +29,8 @@ class RequestTracker:
 
     def add(self, request: Request, generations: list[Generation]) -> None:
         self._requests[request] = generations
+        if not request.guide:
+            request.timeline.end("guide")
         for generation in generations:
             self._scheduler.add(generation)
             self.after_tokens(generation, [], None, ())
@@ -42,6 +44,7 @@ class RequestTracker:
         generation.has_last_token = reason is not None
         if chosen:
             self._dirty[generation.request] = None
+            generation.timeline.end("prefill")
         running = max(1, len(self._scheduler.running))
         if generation.matcher:
             # Even after its last token: only the helper's validation can make a guided answer finish with "stop".
@@ -60,6 +63,7 @@ class RequestTracker:
             if not isinstance(reply, Masks):
                 self.fail(generation.request, reply)
                 continue
+            generation.timeline.end("guide")
             if generation.unconfirmed:
                 self._dirty[generation.request] = None
             generation.confirm(reply)

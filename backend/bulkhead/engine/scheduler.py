@@ -166,6 +166,7 @@ class Scheduler(Generic[S]):
         self.cache.start(sequence, prefix)
         if sequence.cached is None:
             sequence.cached = sequence.computed
+            sequence.timeline.end("queue")
         for other in self._short_of_blocks:
             if other.tenant != sequence.tenant or (other.priority, other.arrival) < (
                 sequence.priority,

@@ -7,6 +7,7 @@ from bulkhead.engine.encoding import Encoding
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.model.batch import ImageFeatures, ImageRows, Ints, RecurrentState
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
+from bulkhead.protocol.timing import Timeline
 
 EXPECTED_TOKENS = 256
 """An answer is taken to be no longer than this when requests are compared, since most end well before `max_tokens`."""
@@ -55,6 +56,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     prompt_positions: Ints | None = None
     """As in `Span`."""
+    timeline: Timeline = field(default_factory=Timeline)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)

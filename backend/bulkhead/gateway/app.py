@@ -15,11 +15,12 @@ from starlette.routing import Route
 from bulkhead.fairness.executor import RenderExecutors
 from bulkhead.gateway.apis import chat, completions, messages
 from bulkhead.gateway.apis.context import Context
-from bulkhead.gateway.http.bodies import BodyReader
-from bulkhead.gateway.http.endpoint import Answer, Endpoint, Handler, HttpRequest
+from bulkhead.gateway.apis.responses import routes as responses
+from bulkhead.gateway.apis.responses.store import ResponseStore
+from bulkhead.gateway.http.endpoint import Answer, Endpoint, Front, Handler
 from bulkhead.gateway.http.failures import HttpError, Json
-from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.gateway.http.metrics import GatewayMetrics
+from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.collector import WorkerCollector
 from bulkhead.gateway.routing.dispatch import Dispatcher
 from bulkhead.gateway.routing.pool import WorkerPool
@@ -28,20 +29,26 @@ from bulkhead.protocol.json_text import encoded
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
 
-_POSTS = {
-    "/v1/chat/completions": chat.complete,
-    "/v1/chat/completions/render": chat.render,
-    "/v1/completions": completions.complete,
-    "/v1/messages": messages.create,
-    "/v1/messages/count_tokens": messages.count_tokens,
-}
+_ROUTES = (
+    ("POST", "/v1/chat/completions", chat.complete),
+    ("POST", "/v1/chat/completions/render", chat.render),
+    ("POST", "/v1/completions", completions.complete),
+    ("POST", "/v1/messages", messages.create),
+    ("POST", "/v1/messages/count_tokens", messages.count_tokens),
+    ("POST", "/v1/responses", responses.create),
+    ("POST", "/v1/responses/input_tokens", responses.count_tokens),
+    ("GET", "/v1/responses/{id}", responses.retrieve),
+    ("DELETE", "/v1/responses/{id}", responses.delete),
+)
 
 
 def create_app(
-    names: Sequence[str], renderer: Renderer, pool: WorkerPool, keys: ApiKeys, bodies: BodyReader
+    names: Sequence[str], renderer: Renderer, pool: WorkerPool, front: Front, store: ResponseStore
 ) -> Starlette:
     metrics = GatewayMetrics(WorkerCollector(pool))
-    context = Context(names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), RenderExecutors())
+    context = Context(
+        names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), RenderExecutors(), store
+    )
     started = int(time.time())
 
     def card(name: str) -> Json:
@@ -77,9 +84,9 @@ def create_app(
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     def api(method: str, path: str, handler: Handler) -> Route:
-        return Route(path, Endpoint(path, handler, keys, bodies, metrics), methods=[method])
+        return Route(path, Endpoint(path, handler, front, metrics), methods=[method])
 
-    routes = [api("POST", path, partial(handler, context)) for path, handler in _POSTS.items()]
+    routes = [api(method, path, partial(handler, context)) for method, path, handler in _ROUTES]
     routes += [api("GET", "/v1/models", models), api("GET", "/v1/models/{model:path}", model)]
     return Starlette(
         routes=[*routes, Route("/health", health), Route("/metrics", scrape)],

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 import uvicorn
 
+from bulkhead.gateway.apis.responses.store import ResponseStore
 from bulkhead.gateway.app import create_app
 from bulkhead.gateway.http.bodies import BodyReader
+from bulkhead.gateway.http.endpoint import Front
 from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.gateway.http.listener import LimitedProtocol, listen
 from bulkhead.gateway.http.origins import OriginGuard, is_loopback
@@ -31,6 +33,9 @@ class Options:
     api_keys: ApiKeys
     origins: Sequence[str]
     max_body_bytes: int
+    keep_alive_seconds: float = 20
+    response_store_bytes: int = 256 << 20
+    trace: bool = False
 
 
 class _Server(uvicorn.Server):
@@ -43,8 +48,14 @@ class _Server(uvicorn.Server):
 async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> AsyncIterator[None]:
     """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
     listener = listen(options.host, options.port, "--port")
-    bodies = BodyReader(options.max_body_bytes, max(1, len(options.api_keys)))
-    app = create_app(options.names, renderer, pool, options.api_keys, bodies)
+    keys, tracer = max(1, len(options.api_keys)), None
+    if options.trace:
+        from bulkhead.gateway.http.tracing import Tracer  # it needs the extra `otel`
+
+        tracer = Tracer(options.names[0])
+    bodies = BodyReader(options.max_body_bytes, keys)
+    front = Front(options.api_keys, bodies, options.keep_alive_seconds, tracer.record if tracer else None)
+    app = create_app(options.names, renderer, pool, front, ResponseStore(options.response_store_bytes // keys))
     config = uvicorn.Config(
         OriginGuard(app, options.origins, local_only=is_loopback(options.host) and not options.api_keys),
         http=LimitedProtocol,
@@ -71,3 +82,5 @@ async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> Asy
             await pool.close()
             await asyncio.wait([running], timeout=_LAST_WORDS_SECONDS)
             renderer.close()
+            if tracer:
+                await asyncio.to_thread(tracer.close)

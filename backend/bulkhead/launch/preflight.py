@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,12 @@ def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
         if flags.setdefault(port, flag) != flag:
             raise ConfigError(f"{flags[port]} and {flag} are both {port}")
         listen(host, port, flag).close()
+
+
+def free_ports(count: int) -> list[int]:
+    """On loopback."""
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def fetch_models(settings: Settings) -> None:

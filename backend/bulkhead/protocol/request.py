@@ -8,6 +8,7 @@ from bulkhead.errors import Failure
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.protocol.timing import Timeline
 from bulkhead_render.guide import Guide, Reasoning
 
 FinishReason = Literal["stop", "length"]
@@ -77,3 +78,4 @@ class Request:
     """Special tokens that stay in the text."""
     tenant: Tenant = field(default_factory=Tenant)
     reasoning: Reasoning | None = None
+    timeline: Timeline = field(default_factory=Timeline)

@@ -23,6 +23,7 @@ from bulkhead.server.metrics import EngineMetrics
 from bulkhead.server.open_request import Built, OpenRequest, Responder
 from bulkhead.server.outbox import Outbox
 from bulkhead.server.relay import RelayServer
+from bulkhead.server.request_log import RequestLog
 from bulkhead.server.startup import loading, model_settings
 from bulkhead.server.submission import Submission
 from bulkhead.server.tensors import RequestInputs, Sender, strings
@@ -99,12 +100,13 @@ class TritonPythonModel:
             job = vllm.decode(inputs, chat, self._renderer, self._defaults)
             in_response = "chat_response" in wanted and (chat is not None or FORMAT_PARAMETER in inputs.parameters)
             jobs = [settled(job, self._settings, in_response or "confidence" in wanted)]
-            responder = VllmResponder(jobs[0], inputs, self._model_name, token_table)
+            responder = VllmResponder(jobs[0], inputs, self._model_name, token_table, request.timeline)
         if jobs[0].stream and not inputs.decoupled:
             raise RequestError("stream is true, but this model is not decoupled: it gives one response")
         self._adopted += jobs[0].adopted
         request.respond_with(responder, jobs[0].stream)
-        Submission(jobs, request, self._engine, self._metrics).submit(inputs.tenant)
+        log = RequestLog(request, inputs.tenant, jobs) if self._settings.log_requests else None
+        Submission(jobs, request, self._engine, self._metrics, log).submit(inputs.tenant)
 
     def _report_status(self, request: OpenRequest) -> None:
         """Triton's own health stays good after a stub dies or a step hangs. An answer to this proves that both work."""

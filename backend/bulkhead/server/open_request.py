@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Protocol
 
 from bulkhead.errors import Failure, InternalError, RenderError, ServerError
 from bulkhead.protocol.request import Update
+from bulkhead.protocol.timing import Timeline
 from bulkhead.server.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class OpenRequest:
 
     def __init__(self, request_id: str, wake: Callable[["OpenRequest"], None]) -> None:
         self.id = request_id
-        self.arrived = time.monotonic()
+        self.timeline = Timeline()
         self.cancelled = False
         self._wake = wake
         self._updates: deque[Update] = deque()

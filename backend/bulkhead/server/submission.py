@@ -12,12 +12,16 @@ from bulkhead.protocol.request import Request, Update
 from bulkhead.server.job import Job
 from bulkhead.server.metrics import EngineMetrics, Record
 from bulkhead.server.open_request import OpenRequest
+from bulkhead.server.request_log import RequestLog
 
 
 class Submission:
     """Samples are numbered through all the jobs. The request ends with the last job, or with the first that fails."""
 
-    def __init__(self, jobs: Sequence[Job], origin: OpenRequest, engine: Engine, metrics: EngineMetrics) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], origin: OpenRequest, engine: Engine, metrics: EngineMetrics, log: RequestLog | None
+    ) -> None:
+        self._log = log
         self._jobs = jobs
         self._origin = origin
         self._engine = engine
@@ -35,9 +39,8 @@ class Submission:
                 emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)
                 salt = prefix_salt(tenant.key, job.params.cache_salt)
                 prompt = TokenPrompt(job.prompt.token_ids, salt, job.prompt.images)
-                request = Request(
-                    prompt, job.params, emit, job.prompt.guide, job.prompt.markers, tenant, job.prompt.reasoning
-                )
+                guide, markers, reasoning = job.prompt.guide, job.prompt.markers, job.prompt.reasoning
+                request = Request(prompt, job.params, emit, guide, markers, tenant, reasoning, self._origin.timeline)
                 self._engine.submit(request)
                 requests.append(request)
         if self._failed or len(requests) < len(self._jobs):
@@ -54,13 +57,15 @@ class Submission:
             self._failed = True
             self._cancel(self._requests)
         else:
-            record.note(update, time.monotonic() - self._origin.arrived)
+            record.note(update, time.monotonic() - self._origin.timeline.arrived)
             if update.final:
                 self._unfinished -= 1
                 self._metrics.finished.append(record)
             if len(self._jobs) > 1:
                 outputs = tuple(replace(output, index=first_index + output.index) for output in update.outputs)
                 update = replace(update, outputs=outputs, final=not self._unfinished)
+        if self._log:
+            self._log.note(update)
         if update.final:
             self._requests = []  # each refers back to us, and would keep its prompt until a garbage collection
         self._origin.emit(update)

@@ -13,6 +13,7 @@ MAX_PARTS = 1_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ def _message(fields: Any, path: str) -> Message:
         raise RequestError(f"{path}.role must be one of {', '.join(ROLES)}, not {shown(role)}")
     if fields.get("function_call") is not None:
         raise RequestError(f"{path}.function_call is not supported; use tool_calls")
-    content, media, images = _content(fields.get("content"), f"{path}.content")
+    content, media, images = _content(fields.get("content"), f"{path}.content", role)
+    reasoning = _label(fields, "reasoning", path) or _label(fields, "reasoning_content", path)
+    if role == "assistant" and not reasoning and isinstance(fields.get("content"), list):
+        reasoning = _reasoning(fields["content"], f"{path}.content") or reasoning
     calls = as_list(fields.get("tool_calls"), f"{path}.tool_calls", MAX_PARTS)
     if calls and role != "assistant":
         raise RequestError(f"{path}.tool_calls belongs in an assistant message, not in a {role} message")
@@ -68,7 +72,7 @@ def _message(fields: Any, path: str) -> Message:
         content,
         media,
         name=_label(fields, "name", path),
-        reasoning=_label(fields, "reasoning", path) or _label(fields, "reasoning_content", path),
+        reasoning=reasoning,
         tool_calls=tuple(_tool_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tool_call_id=_label(fields, "tool_call_id", path),
         images=images,
@@ -82,7 +86,7 @@ def _label(fields: dict[str, Any], key: str, path: str) -> str | None:
     return str(value) if type(value) is int else as_text(value, f"{path}.{key}")
 
 
-def _content(value: Any, path: str) -> tuple[str | tuple[str, ...], tuple[str, ...], tuple[ImagePart, ...]]:
+def _content(value: Any, path: str, role: str) -> tuple[str | tuple[str, ...], tuple[str, ...], tuple[ImagePart, ...]]:
     if value is None or isinstance(value, str):
         return value or "", (), ()
     if not isinstance(value, list):
@@ -98,11 +102,24 @@ def _content(value: Any, path: str) -> tuple[str | tuple[str, ...], tuple[str, .
             raise RequestError(f"{path}[{index}] must be an object with a type, not {shown(part)}")
         if key := _TEXT_KEYS.get(kind):
             texts.append(as_text(part.get(key), f"{path}[{index}].{key}"))
-        else:
+        elif role != "assistant" or kind not in _THINKING_TYPES:
             media.append(kind)
         if kind in IMAGE_TYPES:
             images.append(ImagePart(f"{path}[{index}]", part, len(texts)))
     return tuple(texts) or "", tuple(media), tuple(images)
+
+
+def _reasoning(parts: list[Any], path: str) -> str:
+    """As Anthropic, Mistral, LangChain and Vercel's AI SDK write it among an assistant's parts."""
+    texts = []
+    for index, part in enumerate(parts):
+        if isinstance(part, dict) and (kind := part.get("type", next(iter(part), None))) in _THINKING_TYPES:
+            value = part.get(kind) or part.get("text") or part.get("content") or part.get("summary") or []
+            for piece in value if isinstance(value, list) else [value]:
+                texts.append(
+                    as_text(piece.get("text") if isinstance(piece, dict) else piece, f"{path}[{index}].{kind}")
+                )
+    return "".join(texts)
 
 
 def _tool_call(value: Any, path: str) -> ToolCall:

@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bulkhead.gateway.http.failures import Json
 from bulkhead.protocol.answer import AnswerEvent, Finished, Started, Usage
@@ -12,8 +13,12 @@ _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json
 
 
 class MessageWriter:
-    def __init__(self, model: str, reports_cache: bool) -> None:
-        """Anthropic takes cached tokens out of `input_tokens`, but only for a request that has `cache_control`."""
+    def __init__(self, model: str, reports_cache: bool, is_empty: bool = False) -> None:
+        """Anthropic takes cached tokens out of `input_tokens`, but only for a request that has `cache_control`.
+
+        With `is_empty`, the one token that the engine had to generate is left out.
+        """
+        self._is_empty = is_empty
         self._model = model
         self._reports_cache = reports_cache
         self._index = -1
@@ -35,6 +40,9 @@ class MessageWriter:
         return message | {"content": [_filled(block, "".join(parts)) for block, parts in blocks]}
 
     def events(self, events: Sequence[AnswerEvent], usage: Usage | None) -> Iterator[Json]:
+        if self._is_empty:
+            events = [event for event in events if isinstance(event, Started)] + [Finished("length", None, False)]
+            usage = usage and replace(usage, completion_tokens=0)
         for event in events:
             match event:
                 case Started(prompt_tokens):

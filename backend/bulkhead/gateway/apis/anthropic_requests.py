@@ -1,26 +1,20 @@
 """An Anthropic Messages request, said again as the OpenAI chat body that the renderer and the worker read."""
 
-from typing import Any
-
 from bulkhead.errors import RequestError
-from bulkhead.gateway.apis.context import flag
+from bulkhead.gateway.apis.anthropic_conversation import Conversation
+from bulkhead.gateway.apis.anthropic_tools import Tools
+from bulkhead.gateway.apis.turns import CHAT_EXTRAS, Turns
 from bulkhead.gateway.http.failures import HttpError, Json
 from bulkhead.protocol.sampling_params import within
-from bulkhead_render.inputs import as_int, as_list, as_object, as_text, shown
-from bulkhead_render.request.guide_fields import GUIDE_FIELDS
-from bulkhead_render.request.messages import MAX_MESSAGES, MAX_PARTS
-from bulkhead_render.request.tools import MAX_TOOLS
+from bulkhead.protocol.unsupported import MESSAGES_FIELDS, Unsupported, refuse_unsupported
+from bulkhead_render.inputs import as_int, as_list, as_object, shown
+from bulkhead_render.request.messages import MAX_PARTS
 
-_AS_THEY_ARE = (
-    *("max_tokens", "temperature", "top_p", "top_k", "stream"),
-    # Not Anthropic's, but as useful here as on the chat route.
-    *("seed", "min_p", "min_tokens", "ignore_eos", "repetition_penalty", "logit_bias"),
-    *GUIDE_FIELDS,
-    *("chat_template", "chat_template_kwargs", "priority", "cache_salt"),
-    "thinking_token_budget",
-)
-_ROLES = ("user", "assistant", "system")
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_AS_THEY_ARE = ("max_tokens", "temperature", "top_p", "stream", *CHAT_EXTRAS)
+
+
+def only_warms_cache(fields: Json) -> bool:
+    return fields.get("max_tokens") is not None and as_int(fields["max_tokens"], "max_tokens") == 0
 
 
 def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) -> Json:
@@ -32,8 +26,14 @@ def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) 
         )
     if not counting and fields.get("max_tokens") is None:
         raise RequestError("max_tokens is required")
+    refuse_unsupported(fields, MESSAGES_FIELDS)
+    _refuse_context_edits(fields)
     body = {key: fields[key] for key in _AS_THEY_ARE if fields.get(key) is not None}
-    body["messages"] = messages = _Conversation(takes_images, counting).read(fields)
+    if only_warms_cache(fields):
+        body["max_tokens"] = 1
+    tools = Tools(fields)
+    conversation = Conversation(tools, Turns(takes_images, counting))
+    body["messages"] = messages = conversation.read(fields)
     body["stop"] = fields.get("stop_sequences")
     if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:  # a prefill
         if messages[-1]["content"]:
@@ -47,124 +47,24 @@ def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) 
             body["thinking_token_budget"] = within(budget, "thinking.budget_tokens", 0, 2**31 - 1)
         switch = {"enable_thinking": thinking.get("type") != "disabled"}
         body["chat_template_kwargs"] = switch | as_object(body.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    return body | _tools(fields) | _output(fields)
+    return body | tools.chat_fields() | _output(fields, conversation.effort)
 
 
-class _Conversation:
-    def __init__(self, takes_images: bool, counting: bool) -> None:
-        self._takes_images = takes_images
-        self._counting = counting
-        self._messages: list[Json] = []
-
-    def read(self, fields: Json) -> list[Json]:
-        turns = as_list(fields.get("messages"), "messages", MAX_MESSAGES)
-        if not turns:
-            raise RequestError("messages must hold at least one message")
-        if fields.get("system"):
-            self._add("system", fields["system"], "system")
-        for index, turn in enumerate(turns):
-            role = as_object(turn, path := f"messages[{index}]").get("role")
-            if role not in _ROLES:
-                raise RequestError(f"{path}.role must be one of {', '.join(_ROLES)}, not {shown(role)}")
-            self._add(role, as_object(turn, path).get("content"), f"{path}.content")
-        for message in self._messages:
-            if [part["type"] for part in message["content"]] == ["text"]:
-                message["content"] = message["content"][0]["text"]
-        return self._messages
-
-    def _add(self, role: str, content: Any, path: str) -> None:
-        blocks = _blocks(content, path)
-        if not blocks:
-            self._turn(role)
-        for where, block in blocks:
-            kind = block["type"]
-            if kind in ("tool_use", "thinking", "tool_result") and role != (owner := _owner(kind)):
-                raise RequestError(f"{where} is a {kind} block, which belongs in a message of the {owner}")
-            if kind == "tool_result":
-                self._messages.append(self._result(block, where))
-            elif kind == "tool_use":
-                function = {
-                    "name": as_text(block.get("name"), f"{where}.name"),
-                    "arguments": as_object(block.get("input") or {}, f"{where}.input"),
-                }
-                self._turn(role)["tool_calls"].append({"id": block.get("id"), "type": "function", "function": function})
-            elif kind == "thinking":
-                self._turn(role)["reasoning"] += as_text(block.get("thinking"), f"{where}.thinking")
-            elif kind == "redacted_thinking":
-                self._turn(role)
-            else:
-                self._turn(role)["content"].append(self._part(block, where))
-
-    def _turn(self, role: str) -> Json:
-        """Messages of one role in a row are one turn."""
-        if not self._messages or self._messages[-1]["role"] != role:
-            extras = {"tool_calls": [], "reasoning": ""} if role == "assistant" else {}
-            self._messages.append({"role": role, "content": [], **extras})
-        return self._messages[-1]
-
-    def _result(self, block: Json, path: str) -> Json:
-        parts = [self._part(inner, where) for where, inner in _blocks(block.get("content"), f"{path}.content")]
-        if flag(block, "is_error"):  # chat templates have no field for it
-            parts.insert(0, {"type": "text", "text": "Error:"})
-        return {
-            "role": "tool",
-            "tool_call_id": as_text(block.get("tool_use_id"), f"{path}.tool_use_id"),
-            "content": parts,
-        }
-
-    def _part(self, block: Json, path: str) -> Json:
-        if block["type"] == "text":
-            return {"type": "text", "text": as_text(block.get("text"), f"{path}.text")}
-        if block["type"] == "image" and self._takes_images:
-            return {"type": "image", "source": block.get("source"), "position": path}
-        if not self._counting:  # said here, where the path is still the client's own
-            takes = "text and images" if self._takes_images else "text"
-            raise RequestError(f"{path} is a block of type {shown(block['type'])}; this model takes only {takes}")
-        return {"type": "media"}
+def _refuse_context_edits(fields: Json) -> None:
+    """Clearing earlier thinking passes: the chat template decides how much of that is shown."""
+    management = as_object(fields.get("context_management") or {}, "context_management")
+    for index, edit in enumerate(as_list(management.get("edits"), "context_management.edits", MAX_PARTS)):
+        path = f"context_management.edits[{index}]"
+        if not str(kind := as_object(edit, path).get("type")).startswith("clear_thinking"):
+            raise RequestError(
+                f"{path} is {shown(kind)}, which is not supported; shorten the conversation in the client"
+            )
 
 
-def _owner(kind: str) -> str:
-    return "user" if kind == "tool_result" else "assistant"
-
-
-def _blocks(content: Any, path: str) -> list[tuple[str, Json]]:
-    if isinstance(content, str):
-        return [(path, {"type": "text", "text": content})] if content else []
-    blocks = [(f"{path}[{index}]", block) for index, block in enumerate(as_list(content, path, MAX_PARTS))]
-    for where, block in blocks:
-        if not isinstance(block, dict) or not isinstance(block.get("type"), str):
-            raise RequestError(f"{where} must be an object with a type, not {shown(block)}")
-    return blocks
-
-
-def _tools(fields: Json) -> Json:
-    tools = []
-    for index, value in enumerate(as_list(fields.get("tools"), "tools", MAX_TOOLS)):
-        tool = as_object(value, path := f"tools[{index}]")
-        if tool.get("type") not in (None, "custom"):
-            raise RequestError(f"{path}.type is {shown(tool['type'])}; only tools with an input_schema are supported")
-        function = {
-            "name": as_text(tool.get("name"), f"{path}.name"),
-            "description": tool.get("description"),
-            "parameters": as_object(tool.get("input_schema"), f"{path}.input_schema"),
-        }
-        tools.append({"type": "function", "function": function})
-    given = fields.get("tool_choice") or "auto"
-    choice = {"type": given} if isinstance(given, str) else as_object(given, "tool_choice")
-    kind = as_text(choice.get("type"), "tool_choice.type")
-    if kind not in (*_CHOICES, "tool"):
-        raise RequestError(f"tool_choice.type must be auto, any, tool or none, not {shown(kind)}")
-    return {
-        "tools": tools,
-        "tool_choice": _CHOICES.get(kind)
-        or {"type": "function", "function": {"name": as_text(choice.get("name"), "tool_choice.name")}},
-        "parallel_tool_calls": not flag(choice, "disable_parallel_tool_use"),
-    }
-
-
-def _output(fields: Json) -> Json:
+def _output(fields: Json, effort: object) -> Json:
     config = as_object(fields.get("output_config") or {}, "output_config")
-    body = {"reasoning_effort": config.get("effort")}
+    refuse_unsupported(config, {"task_budget": Unsupported("use max_tokens")}, "output_config.")
+    body = {"reasoning_effort": effort or config.get("effort")}
     path = "output_config.format" if config.get("format") else "output_format"  # its name in the beta
     if given := config.get("format") or fields.get("output_format"):
         wanted = as_object(given, path)

@@ -6,7 +6,9 @@ from contextlib import aclosing
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import Context, flag, wants_usage
-from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
+from bulkhead.gateway.http.endpoint import Answer
+from bulkhead.gateway.http.replies import event
+from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.dispatch import only
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.json_text import encoded

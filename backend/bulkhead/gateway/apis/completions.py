@@ -11,14 +11,17 @@ from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.chat import DONE
 from bulkhead.gateway.apis.completion_answers import COUNTS, ChoiceWriter, WholeAnswer
 from bulkhead.gateway.apis.context import Context, flag, routing_salt, wants_usage
-from bulkhead.gateway.http.endpoint import Answer, HttpRequest, event
+from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
+from bulkhead.gateway.http.replies import event
+from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead.protocol.openai import completion_head
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.protocol.unsupported import COMPLETION_FIELDS, refuse_unsupported
 from bulkhead_render import Guide
 from bulkhead_render.inputs import as_list, shown
 from bulkhead_render.request.guide_fields import request_guide
@@ -70,6 +73,7 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
 def _read(fields: Json) -> _Completion:
     if fields.get("suffix"):
         raise RequestError("suffix is not supported")
+    refuse_unsupported(fields, COMPLETION_FIELDS)
     params, echo, prompts = SamplingParams.parse(fields), flag(fields, "echo"), _prompts(fields.get("prompt"))
     if echo and params.logprobs is not None:
         raise RequestError("echo cannot be combined with logprobs: the prompt's logprobs are not computed")

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from bulkhead.errors import RenderError
+from bulkhead.errors import RenderError, StoppedError
 from bulkhead.fairness.executor import LARGE_BYTES, Lane, RenderExecutors, lane_of
 from bulkhead.fairness.tenant import openai_user
-from bulkhead.gateway.http.endpoint import HttpRequest
+from bulkhead.gateway.apis.responses.store import ResponseStore
 from bulkhead.gateway.http.failures import HttpError, Json
+from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.dispatch import Dispatcher
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
-from bulkhead.protocol.answer import FORMAT_PARAMETER
+from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerEvent, Usage, read_events
 from bulkhead.protocol.prompt import prefix_salt
 from bulkhead_render import ChatRequest, Renderer, parse_request
 from bulkhead_render.inputs import as_bool, as_object, as_text, shown
@@ -30,6 +31,7 @@ class Context:
     renderer: Renderer
     dispatcher: Dispatcher
     executors: RenderExecutors
+    responses: ResponseStore
 
     async def fields(self, request: HttpRequest, user: Callable[[Json], str] = openai_user) -> Json:
         """The parsed body. From here on, the request's tenant has its user."""
@@ -90,6 +92,14 @@ def routing_salt(request: HttpRequest, fields: Mapping[str, Any]) -> bytes:
     """As the worker will salt the prompt. Whether `cache_salt` is valid is for the worker to say."""
     salt = fields.get("cache_salt")
     return prefix_salt(request.tenant.key, str(salt) if isinstance(salt, str | int) else None)
+
+
+def answer_events(response: OutputTensors) -> tuple[list[AnswerEvent], Usage | None]:
+    """Of a response to `Context.chat` with `as_events`."""
+    try:
+        return read_events(response.string("chat_response"))
+    except KeyError:
+        raise StoppedError("the worker runs an older release than the gateway; upgrade the workers first") from None
 
 
 def flag(fields: Mapping[str, Any], name: str) -> bool:

@@ -5,10 +5,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from bulkhead.errors import (
-    TIERS,
-    Failure,
-)
+from bulkhead.errors import TIERS, ContextLengthError, Failure
 
 Json = dict[str, Any]
 
@@ -35,7 +32,8 @@ class HttpError(Exception):
     def of(cls, failure: Failure, request_id: str) -> "HttpError":
         tier = TIERS[failure.prefix]
         ending = f" (request id {request_id!r})"
-        return cls(tier.http_status, tier.openai_code, str(failure).removesuffix(ending) + ending)
+        code = "context_length_exceeded" if isinstance(failure, ContextLengthError) else tier.openai_code
+        return cls(tier.http_status, code, str(failure).removesuffix(ending) + ending)
 
     def for_openai(self) -> Json:
         kind = "invalid_request_error" if self.status < 500 else "server_error"

@@ -43,9 +43,10 @@ class OriginGuard:
         self._checks_host = local_only and "*" not in origins
         self._app = app
         if origins:
-            exposed = ["x-request-id", "request-id", "retry-after"]
+            exposed = ["x-request-id", "request-id", "retry-after", "server-timing"]
+            methods = ["GET", "POST", "DELETE"]
             self._app = CORSMiddleware(
-                app, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=exposed, allow_private_network=True
+                app, origins, methods, allow_headers=["*"], expose_headers=exposed, allow_private_network=True
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,15 +1,18 @@
 """Sending a request to a worker, and to a second one if the first fails before it has answered."""
 
+import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from typing import Any
 
 from bulkhead.errors import BusyError, ServerError, StoppedError, too_many_sequences
-from bulkhead.gateway.http.endpoint import HttpRequest
 from bulkhead.gateway.http.metrics import GatewayMetrics
+from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead.gateway.routing.router import RoutedPrompt, Router
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.gateway.routing.worker import Worker
+from bulkhead.protocol.timing import TIMING_PARAMETER
 
 
 class Dispatcher:
@@ -39,18 +42,23 @@ class Dispatcher:
                 raise failed[1] if failed else StoppedError("no worker is healthy; try again later")
             placement = self._router.place(workers, ids)
             worker, sent = placement.worker, {**inputs, "tenant": request.tenant.key, "user": request.tenant.user}
+            sent[TIMING_PARAMETER] = "true"
             write_back = placement.write_back if "chat_request" in inputs else "not_chat"
             if ids and write_back == "forwarded":
                 # The worker checks the fingerprint again, in case it has restarted since the last probe.
                 sent |= {"input_ids": ids.tokens, "fingerprint": self._router.fingerprint.encode()}
             request.worker = worker.address
-            request.placement = f"matched_blocks={placement.matched_blocks} write_back={write_back}"
+            matched = f"matched_blocks={placement.matched_blocks} " if ids else ""
+            request.placement = f"{matched}write_back={write_back}"
+            request.seconds = {"gateway": request.elapsed}
             self._metrics.placements.labels(write_back).inc()
             begun = False
             try:
-                async with aclosing(worker.infer(request.id, sent, outputs)) as responses:
+                async with aclosing(worker.infer(request.id, sent, [*outputs, "status"])) as responses:
                     async for response in responses:
                         begun = True
+                        if "status" in response:
+                            _note_timing(request, json.loads(response.string("status")), response.final)
                         yield response
                 return
             except (StoppedError, BusyError) as error:
@@ -58,6 +66,15 @@ class Dispatcher:
                     raise
                 failed = worker, error
                 self._metrics.failovers.inc()
+
+
+def _note_timing(request: HttpRequest, report: dict[str, Any], final: bool) -> None:
+    """A request with several prompts has the tokens of them all, and the times of the last to end."""
+    request.seconds |= report["seconds"]
+    if final:
+        request.tokens = {name: request.tokens.get(name, 0) + count for name, count in report["tokens"].items()}
+    else:
+        request.seconds.pop("decode", None)
 
 
 async def only(responses: AsyncGenerator[OutputTensors, None]) -> OutputTensors:

@@ -35,6 +35,9 @@ class OutputTensors:
         self.final: bool = response.parameters["triton_final_response"].bool_param
         self._raw = {each.name: raw for each, raw in zip(response.outputs, response.raw_output_contents, strict=True)}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._raw
+
     def string(self, name: str) -> bytes:
         return self._raw[name][4:]
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from bulkhead.errors import GuideError, RequestError
 from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
+from bulkhead.protocol.timing import TIMING_PARAMETER
+from bulkhead.protocol.unsupported import CHAT_FIELDS, refuse_unsupported
 from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs
 from bulkhead_render import ChatRequest, Guide, Renderer, parse_guide
@@ -76,7 +78,18 @@ def _with_scheduling(values: Mapping[str, Any], inputs: RequestInputs) -> Mappin
     return {**values, **outside}
 
 
+def _with_max_tokens(values: Mapping[str, Any], inputs: RequestInputs) -> Mapping[str, Any]:
+    """The tensor is what litellm sends to `/infer`. On `/generate`, Triton puts the field of that name in it."""
+    if "max_tokens" not in inputs.tensors:
+        return values
+    most = inputs.tensors["max_tokens"].item(0)
+    if values.get("max_tokens") is not None and as_int(values["max_tokens"], "max_tokens") != most:
+        raise RequestError("max_tokens is given twice, with different values")
+    return {**values, "max_tokens": most}
+
+
 def _chat_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
+    refuse_unsupported(body, CHAT_FIELDS)
     values = dict(body, logprobs=None)
     if (most := body.get("max_completion_tokens")) is not None:
         values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", 1, 2**31 - 1)
@@ -94,10 +107,10 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[st
     if (text is None) == ("input_ids" not in inputs.tensors):
         raise RequestError("give exactly one of chat_request, text_input and input_ids")
     values = inputs.parameters if given is None else as_object(given.strip() or "{}", "sampling_parameters")
-    values = _with_scheduling(values, inputs)
+    values = _with_max_tokens(_with_scheduling(values, inputs), inputs)
     if given is not None and (dropped := [key for key in _GUIDE_KEYS if inputs.parameters.get(key)]):
         raise GuideError(f"{dropped[0]} would be ignored beside sampling_parameters: put it inside")
-    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}
+    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS, TIMING_PARAMETER}
     if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
         raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
 

@@ -9,10 +9,12 @@ from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerWriter, EventWriter
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded
 from bulkhead.protocol.openai import ChatCompletionWriter
 from bulkhead.protocol.request import Output, Update, merge_outputs
+from bulkhead.protocol.timing import TIMING_PARAMETER, TOKEN_COUNTS, Timeline
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.dialects.samples import sample_readers
 from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
+from bulkhead_render.inputs import as_bool
 
 _ON_REQUEST = (
     "finish_reason",
@@ -28,7 +30,9 @@ _ON_REQUEST = (
 class VllmResponder:
     """Each tensor has one element for each sample. When streaming, text, logprobs and counts are deltas."""
 
-    def __init__(self, job: Job, inputs: RequestInputs, model: str, token_table: TokenTable) -> None:
+    def __init__(
+        self, job: Job, inputs: RequestInputs, model: str, token_table: TokenTable, timeline: Timeline
+    ) -> None:
         self._job = job
         self._token_table = token_table
         self._names = inputs.wanted & {"text_output", *(name for name in _ON_REQUEST if inputs.flag(f"return_{name}"))}
@@ -37,6 +41,9 @@ class VllmResponder:
         self._reasons = ["None"] * job.params.n
         self._cumulative = np.zeros(job.params.n, dtype=np.float32)
         self._generated = self._cached = 0
+        timed = as_bool(inputs.parameters.get(TIMING_PARAMETER, False), TIMING_PARAMETER)
+        self._timeline = timeline if timed else None
+        self._first = True
         self._writer: AnswerWriter | None = None
         if "chat_response" in inputs.wanted and inputs.parameters.get(FORMAT_PARAMETER) == "events":
             self._writer = EventWriter()
@@ -83,6 +90,10 @@ class VllmResponder:
         if self._writer:
             usage = self._usage() if final else None
             tensors["chat_response"] = strings(self._writer.take(usage))
+        if self._timeline and (self._first or final):
+            tokens = dict(zip(TOKEN_COUNTS, (prompt_tokens, self._cached, self._generated), strict=True))
+            tensors["status"] = strings(encoded({"tokens": tokens, "seconds": self._timeline.seconds()}))
+        self._first = False
         self._begin_response()
         return [tensors]
 

@@ -11,10 +11,13 @@ import jsonschema
 import referencing.jsonschema
 from jsonschema import ValidationError
 
+from bulkhead.guides.ir.automata import matches
+from bulkhead.guides.ir.expressions import Expr
 from bulkhead.guides.ir.regex import python_pattern
 from bulkhead_render.errors import GuideError
 
 QUOTE = "x-quote"
+GRAMMAR = "x-grammar"
 
 _DRAFT_4, _DRAFT_7, _LATEST = jsonschema.Draft4Validator, jsonschema.Draft7Validator, jsonschema.Draft202012Validator
 _DRAFTS = {
@@ -56,7 +59,7 @@ def _dialect(name: str) -> Dialect:
         "additionalItems": _additional_items,
         "prefixItems": _LATEST.VALIDATORS["prefixItems"],
     }
-    additions |= {"multipleOf": _multiple_of, QUOTE: quote_check(None)}
+    additions |= {"multipleOf": _multiple_of, QUOTE: quote_check(None), GRAMMAR: _grammar}
     keywords = {keyword: _unless_nullable(check) for keyword, check in (draft.VALIDATORS | additions).items()}
     validator = jsonschema.validators.extend(draft, keywords)
     companions = [word for keyword, group in _COMPANIONS.items() if keyword in draft.VALIDATORS for word in group]
@@ -108,6 +111,18 @@ def _multiple_of(validator: Any, step: float, instance: Any, schema: Any) -> Ite
 def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[ValidationError]:
     if isinstance(instance, str) and not re.search(python_pattern(pattern), instance):
         yield ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+def grammar_language(value: dict[str, str]) -> Expr:
+    """Of a value of `x-grammar`. Raises GuideError."""
+    from bulkhead.guides.frontends.string_grammar import string_language  # lark takes 50 ms to import
+
+    return string_language(value["syntax"], value["definition"])
+
+
+def _grammar(validator: Any, value: dict[str, str], instance: Any, schema: Any) -> Iterator[ValidationError]:
+    if isinstance(instance, str) and not matches(grammar_language(value), instance):
+        yield ValidationError(f"{instance!r} does not match the grammar")
 
 
 def _bound(keyword: str) -> Any:

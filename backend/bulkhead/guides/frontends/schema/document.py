@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from jsonschema_specifications import REGISTRY as METASCHEMAS
 from referencing.exceptions import Unresolvable
 
-from bulkhead.guides.frontends.schema.dialects import QUOTE, dialect_of
+from bulkhead.guides.frontends.schema.dialects import GRAMMAR, QUOTE, dialect_of, grammar_language
 from bulkhead.guides.frontends.schema.pydantic_types import DECIMAL, decimal_branches, is_from_pydantic, is_http_url
 from bulkhead.guides.ir.regex import MAX_COUNT, python_pattern, translate
 from bulkhead_render.errors import GuideError
@@ -58,6 +58,14 @@ def _is_types(value: object) -> bool:
     return value in TYPES or (isinstance(value, list) and all(name in TYPES for name in value))
 
 
+def _is_grammar(value: object) -> bool:
+    return (
+        isinstance(value, dict)
+        and value.get("syntax") in ("lark", "regex")
+        and isinstance(value.get("definition"), str)
+    )
+
+
 def _table(*rows: tuple[set[str], str, Callable[[Any], bool]]) -> dict[str, tuple[str, Callable[[Any], bool]]]:
     return {keyword: (expected, test) for keywords, expected, test in rows for keyword in keywords}
 
@@ -71,6 +79,7 @@ _VALUES = _table(
     ({"multipleOf"}, "a number above 0", lambda value: _is_number(value) and value > 0),
     ({"pattern", "format", *REFERENCES}, "a string", lambda value: isinstance(value, str)),
     ({"uniqueItems", QUOTE}, "true or false", lambda value: isinstance(value, bool)),
+    ({GRAMMAR}, 'an object with the "syntax" lark or regex, and a "definition"', _is_grammar),
     ({"required"}, "a list of property names", _is_names),
     ({"enum"}, "a list", lambda value: isinstance(value, list)),
     (_SCHEMA_LISTS, "a list of schemas", lambda value: isinstance(value, list)),
@@ -141,6 +150,8 @@ class _Reader:
                 )
             for pattern in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
                 _check_pattern(pattern, keyword, path)
+            if keyword == GRAMMAR:
+                _check_grammar(value, path)
             if keyword in REFERENCES:
                 value = self._target(keyword, value, path, resolver)
             elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
@@ -198,6 +209,13 @@ def _check_pattern(pattern: str, keyword: str, path: str) -> None:
         translate(python_pattern(pattern) if keyword == "pattern" else pattern, in_schema=True)
     except re.error as error:
         raise GuideError(f'invalid schema: "{keyword}" at {path}: {shown(pattern)} is not a regex: {error}') from None
+
+
+def _check_grammar(value: dict[str, str], path: str) -> None:
+    try:
+        grammar_language(value)
+    except GuideError as error:
+        raise GuideError(f'invalid schema: "{GRAMMAR}" at {path}: {error.reason}') from None
 
 
 def _in_place(subschema: Subschema) -> Iterator[Subschema]:

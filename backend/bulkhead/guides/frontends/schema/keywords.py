@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from bulkhead.guides.frontends.schema.algebra import intersect
-from bulkhead.guides.frontends.schema.dialects import QUOTE
+from bulkhead.guides.frontends.schema.dialects import GRAMMAR, QUOTE, grammar_language
 from bulkhead.guides.frontends.schema.document import Subschema
 from bulkhead.guides.frontends.schema.formats import FORMATS, FORMATS_CHECKED_AT_END
 from bulkhead.guides.frontends.schema.numbers import number_texts
@@ -31,7 +31,7 @@ from bulkhead.guides.ir.regex import python_pattern, translate
 _SCALAR_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 _KEYWORDS = {
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", DECIMAL},
-    "string": {"minLength", "maxLength", "pattern", "format", QUOTE, DECIMAL},
+    "string": {"minLength", "maxLength", "pattern", "format", GRAMMAR, QUOTE, DECIMAL},
     "array": {"items", "prefixItems", "minItems", "maxItems", "contains", "uniqueItems"},
     "object": {"properties", "patternProperties", "additionalProperties", "required", "propertyNames"}
     | {"minProperties", "maxProperties"},
@@ -105,6 +105,8 @@ def _strings(keywords: dict[str, Any]) -> Shape:
         language = translate(f"^(?:{FORMATS[keywords['format']]})$", in_schema=True).expr
     if "pattern" in keywords:
         language = every(language, translate(python_pattern(keywords["pattern"]), in_schema=True).expr)
+    if GRAMMAR in keywords:
+        language = every(language, grammar_language(keywords[GRAMMAR]))
     if DECIMAL in keywords:
         language = number_texts(_numbers(keywords[DECIMAL] | keywords))
     return Strings(language, keywords.get("minLength", 0), keywords.get("maxLength"), keywords.get(QUOTE, False))

@@ -1,0 +1,1 @@
+"""A file of requests in OpenAI's batch format, run against a gateway."""

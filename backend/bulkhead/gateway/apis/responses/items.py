@@ -1,0 +1,66 @@
+"""A Responses conversation's items as chat messages."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from bulkhead.errors import RequestError
+from bulkhead.gateway.apis.responses.tools import CUSTOM_INPUT, Tools, function_name
+from bulkhead.gateway.apis.turns import Turns
+from bulkhead.gateway.http.failures import Json
+from bulkhead_render.inputs import as_list, as_object, as_text, shown
+from bulkhead_render.request.messages import MAX_PARTS
+
+_ROLES = ("user", "assistant", "system", "developer")
+_TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+
+
+class Conversation:
+    def __init__(self, tools: Tools, turns: Turns) -> None:
+        self._tools = tools
+        self._turns = turns
+
+    def add(self, item: Json, path: str) -> None:
+        turns = self._turns
+        match kind := item.get("type") or "message":
+            case "message":
+                self._message(item, path)
+            case "reasoning":
+                key = "content" if item.get("content") else "summary"
+                texts = [as_text(part.get("text"), f"{at}.text") for at, part in _parts(item.get(key), f"{path}.{key}")]
+                turns.reason("\n\n".join(texts))
+            case "function_call":
+                turns.call(item.get("call_id"), function_name(item, path), item.get("arguments"))
+            case "custom_tool_call":
+                arguments = {CUSTOM_INPUT: as_text(item.get("input"), f"{path}.input")}
+                turns.call(item.get("call_id"), function_name(item, path), arguments)
+            case "function_call_output" | "custom_tool_call_output":
+                turns.result(item.get("call_id"), self._content(item.get("output"), f"{path}.output"))
+            case "additional_tools":
+                self._tools.add(item.get("tools"), f"{path}.tools")
+            case _:
+                raise RequestError(f"{path} is an item of type {shown(kind)}, which is not supported")
+
+    def _message(self, item: Json, path: str) -> None:
+        if (role := item.get("role")) not in _ROLES:
+            raise RequestError(f"{path}.role must be one of {', '.join(_ROLES)}, not {shown(role)}")
+        if item.get("tool_calls"):
+            raise RequestError(f"{path}.tool_calls belongs to the chat API; here each call is a function_call item")
+        message = self._turns.current(role) if role == "assistant" else self._turns.begin(role)
+        message["content"] += self._content(item.get("content"), f"{path}.content")
+
+    def _content(self, content: Any, path: str) -> list[Json]:
+        return [self._part(part, where) for where, part in _parts(content, path)]
+
+    def _part(self, part: Json, path: str) -> Json:
+        kind = as_text(part.get("type"), f"{path}.type")
+        if key := _TEXT_KEYS.get(kind):
+            return {"type": "text", "text": as_text(part.get(key), f"{path}.{key}")}
+        return self._turns.media(part, path, "part", is_image=kind in ("input_image", "image_url"))
+
+
+def _parts(content: Any, path: str) -> Iterator[tuple[str, Json]]:
+    if isinstance(content, str):
+        yield path, {"type": "text", "text": content}
+        return
+    for index, part in enumerate(as_list(content, path, MAX_PARTS)):
+        yield f"{path}[{index}]", as_object(part, f"{path}[{index}]")

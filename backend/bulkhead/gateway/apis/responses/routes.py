@@ -1,0 +1,80 @@
+"""`/v1/responses`, its `/input_tokens`, and the stored responses."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+
+from starlette.datastructures import QueryParams
+
+from bulkhead.errors import RequestError
+from bulkhead.gateway.apis.context import Context, answer_events, flag
+from bulkhead.gateway.apis.responses.answers import ResponseWriter
+from bulkhead.gateway.apis.responses.requests import Translation, translate
+from bulkhead.gateway.apis.responses.store import Stored
+from bulkhead.gateway.apis.turns import Turns
+from bulkhead.gateway.http.endpoint import Answer
+from bulkhead.gateway.http.failures import Json
+from bulkhead.gateway.http.request import HttpRequest
+from bulkhead.gateway.routing.dispatch import only
+from bulkhead.gateway.routing.tensors import OutputTensors
+from bulkhead.protocol.json_text import encoded
+
+
+async def create(context: Context, request: HttpRequest) -> Answer:
+    fields = await context.fields(request)
+    stream = flag(fields, "stream")
+    prepare = partial(_prepare, context, request, fields, context.model(fields))
+    may_be_large = fields.get("previous_response_id") or not isinstance(fields.get("input"), str)
+    body, writer = await (context.render if may_be_large else context.read)(request, prepare)
+    responses = await context.chat(request, body, fields, as_events=True)
+    del fields, prepare  # or each open request would keep its parsed body
+    if stream:
+        request.error_events = writer.fail
+        return _events(responses, writer)
+    writer.add(*answer_events(await only(responses)))
+    return writer.response
+
+
+async def count_tokens(context: Context, request: HttpRequest) -> Answer:
+    fields = await context.fields(request)
+    context.model(fields)
+    prompt = await context.render_chat(
+        request, lambda: _translate(context, request, fields, counting=True).body, context.renderer.count
+    )
+    return encoded({"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)})
+
+
+async def retrieve(context: Context, request: HttpRequest) -> Answer:
+    if flag(QueryParams(request.query), "stream"):
+        raise RequestError("stream is not supported for a stored response; retrieve it whole")
+    return context.responses.get(request.tenant.key, request.path_parameters["id"]).response
+
+
+async def delete(context: Context, request: HttpRequest) -> Answer:
+    context.responses.delete(request.tenant.key, response_id := request.path_parameters["id"])
+    return encoded({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def _translate(context: Context, request: HttpRequest, fields: Json, counting: bool) -> Translation:
+    return translate(
+        fields, Turns(context.renderer.images is not None, counting), context.responses, request.tenant.key
+    )
+
+
+def _prepare(context: Context, request: HttpRequest, fields: Json, model: str) -> tuple[bytes, ResponseWriter]:
+    said = _translate(context, request, fields, counting=False)
+    stores, previous_id, key = said.settings["store"], said.settings["previous_response_id"], request.tenant.key
+    items = encoded(said.items) if stores else b""
+
+    def keep(response_id: str, output: bytes, response: bytes) -> bool:
+        return context.responses.put(key, response_id, Stored(previous_id, items, output, response))
+
+    return encoded(said.body), ResponseWriter(model, said.settings, said.callees, keep if stores else None)
+
+
+async def _events(
+    responses: AsyncGenerator[OutputTensors, None], writer: ResponseWriter
+) -> AsyncGenerator[bytes, None]:
+    async with aclosing(responses):
+        async for response in responses:
+            yield writer.add(*answer_events(response))
