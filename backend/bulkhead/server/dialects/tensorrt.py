@@ -149,7 +149,7 @@ class TensorRTResponder:
         names = ("batch_index", "sequence_index", *self._counts)
         tensors = {name: np.array(columns[name], dtype=np.int32).reshape(-1, 1) for name in names}
         tensors["text_output"] = strings(*(job.echo + output.text for job, output in zip(jobs, outputs, strict=True)))
-        tensors["finish_reason"] = strings(*(output.finish_reason or "" for output in outputs))
+        tensors["finish_reason"] = strings(*(output.finish_reason or "None" for output in outputs))
         if self._has_confidence:
             tensors["confidence"] = strings(*(self._readers[output.index].confidence for output in outputs))
         if self._has_logprobs:
