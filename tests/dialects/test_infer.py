@@ -18,7 +18,19 @@ COUNTING = "one, two, three, four,"
 
 def test_it_declares_the_tensors_of_llm():
     ours, theirs = ((REPOSITORY / name / "config.pbtxt").read_text() for name in ("llm_infer", "llm"))
+    ours = "".join(line for line in ours.splitlines(keepends=True) if '"max_tokens"' not in line)
     assert ours.partition("input [")[2] == theirs.partition("input [")[2]
+
+
+def test_max_tokens_may_be_a_tensor_as_litellm_sends_it(server):
+    inputs = [
+        {"name": "text_input", "shape": [1], "datatype": "BYTES", "data": [COUNTING]},
+        {"name": "max_tokens", "shape": [1], "datatype": "INT32", "data": [2]},
+    ]
+    _, text = server.post("/v2/models/llm_infer/infer", {"inputs": inputs, "parameters": {"temperature": 0}})
+    assert json.loads(text)["outputs"][0]["data"] == [COUNTING + " five,"]
+    status, text = server.post("/v2/models/llm_infer/infer", {"inputs": inputs, "parameters": {"max_tokens": 3}})
+    assert status == 400 and "max_tokens is given twice" in text
 
 
 def test_the_http_client_gets_a_guided_chat_answer(server):

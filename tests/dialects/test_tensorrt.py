@@ -42,6 +42,12 @@ def test_the_quick_start_request_echoes_the_prompt_and_is_greedy(server):
     assert server.generate(nested, "ensemble") == (200, answered)
 
 
+def test_a_cut_answer_can_be_told_from_a_finished_one(server):
+    guided = {"text_input": QUESTION, "guided_decoding_guide_type": "regex", "guided_decoding_guide": "[0-9]{4}"}
+    reasons = [server.generate(guided | {"max_tokens": most}, "ensemble")[1]["finish_reason"] for most in (2, 9)]
+    assert reasons == ["length", "stop"]
+
+
 def test_the_sample_client_finds_its_shapes(server):
     tensors = batch(text_input=COUNTING, max_tokens=4, stream=False, beam_width=1, temperature=1.0)
     tensors |= batch(return_log_probs=True, return_context_logits=False, return_num_input_tokens=True)
