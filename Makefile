@@ -10,8 +10,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml setup.py constraints.txt tests/data-packages.txt $(KERNELS)
 	@echo "Installing into .venv; the first time takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
-	$(BIN)/pip install --quiet --no-deps --requirement tests/data-packages.txt
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/data-packages.txt
 	touch $@
 
 demo: install
@@ -27,4 +27,5 @@ quick: install
 	$(BIN)/pytest --quiet -m "not slow"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not serial" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m serial

@@ -7,12 +7,16 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
+_PARALLEL = ("fairness", "gpu", "guides", "images", "model", "render")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"server", "shared_engine"} & set(item.fixturenames):
             item.add_marker("slow")
+        if item.path.parent.name not in _PARALLEL or "serving" in item.path.name or "server" in item.fixturenames:
+            item.add_marker("serial")
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def with_leading_space(prompt: Prompt, request: ChatRequest) -> Prompt:
     if request.continue_final_message or prompt.text[-1:].isspace():
         return prompt
     if guide and request.guide:
-        if guide.kind not in ("regex", "choice") or guide.reasoning:
+        if guide.kind not in ("regex", "choice", "grammar") or guide.reasoning:
             return prompt
         guide = replace(guide, leading_space=True)
     return replace(prompt, guide=guide, parser=lambda: SpaceDropper(prompt.parser()))

@@ -191,7 +191,7 @@ class Renderer:
 
     def _prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         prompt = (self._harmony or self._templated).prompt(request, text, token_ids)
-        if self._encoder.begins_with_space:
+        if self._encoder.begins_with_space or (request.add_generation_prompt and text.endswith(":")):  # "Assistant:"
             prompt = with_leading_space(prompt, request)
         return with_chat_answer(prompt, request)
 

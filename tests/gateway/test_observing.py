@@ -41,6 +41,7 @@ def watched(server):
         collector.shutdown()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_prompt_has_the_code_and_the_words_that_clients_act_on(openai_client, anthropic_client, stream):
     common, messages = {"model": "llm", "stream": stream}, [{"role": "user", "content": LONG}]

@@ -139,6 +139,8 @@ def test_other_guides(model, guide, right, wrong):
         {"guided_choice": [" negative", "negative"]},
         {"guided_regex": r"(?i)NEG[a-z]+\b"},
         {"guided_regex": r" *[a-z]+"},
+        {"guided_grammar": 'root ::= "positive" | "negative" | "root" root'},
+        {"guided_grammar": 'start: "positive" | "negative" | "not " start'},
     ],
 )
 def test_a_word_in_its_usual_tokens(model, fields):

@@ -32,6 +32,12 @@ def renderer(request, tmp_path_factory):
     return Renderer.from_pretrained(folder)
 
 
+def test_a_choice_may_follow_the_space_after_a_header_that_ends_in_a_colon(smolvlm):
+    prompt = smolvlm.render(asking(RED, "Which colour?") | {"guided_choice": ["Red", "Blue"]})
+    assert prompt.text.endswith("Assistant:") and prompt.guide.leading_space
+    assert [delta.text for delta in prompt.parser().feed(" Red", [])] == ["Red"]
+
+
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (700, 1900), (3000, 20)], ids=str)
 def test_smolvlms_prompt_and_pixels_are_its_processors(smolvlm, size):
     turn = ["Look: ", noise(*size), "What is it?"]

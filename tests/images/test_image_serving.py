@@ -20,7 +20,7 @@ from support.server import running, stub_of
 pytestmark = pytest.mark.slow
 
 RED, BLUE = plain("red"), plain("blue")
-QUESTION = "What colour is this picture?"
+QUESTION = "What color is this image? Answer with one word."
 COLOURS = {"structured_outputs": {"choice": ["Green", "Red", "Blue"]}, "temperature": 0}
 ONE_TILE = {"do_image_splitting": False}
 

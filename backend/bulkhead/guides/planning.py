@@ -107,9 +107,12 @@ def _client_grammar(plan: GuidePlan) -> GuidePlan:
     if not source.strip():
         raise GuideError("the grammar is empty")
     if not plan.guide.is_lark:
-        return replace(plan, grammar=client_gbnf(source))
+        return replace(plan, grammar=client_gbnf(source, plan.guide.leading_space))
     if not HAS_LLGUIDANCE:
         raise GuideError("a Lark grammar cannot be served without the package llguidance")
     rules = _LARK_RULE.findall(source)
     start = f"start: {rules[0]}" if rules and "start" not in rules else ""
-    return replace(plan, engine="llguidance", grammar=f"{source}\n{start}\n{NO_FORCING}\n")
+    grammar = f"{source}\n{start}\n"
+    if plan.guide.leading_space:
+        grammar = f'start: " " answer\nanswer: %lark {{\n{grammar}}}\n'
+    return replace(plan, engine="llguidance", grammar=f"{grammar}{NO_FORCING}\n")

@@ -10,10 +10,11 @@ _LEXEME = re.compile(
     | '(?P<quoted>(?:[^'\\\n]|\\.)*)' | [\w-][\w.-]* | (?P<dot>\.)""",
     re.VERBOSE,
 )
+_INNER_ROOT = "root-after-space"
 _ANY_CHARACTER = r"[\u0000-\ud7ff\ue000-\U0010ffff]"
 
 
-def client_gbnf(source: str) -> str:
+def client_gbnf(source: str, leading_space: bool = False) -> str:
     """xgrammar lacks llama.cpp's `.` and the single quotes of other EBNFs. Raises GuideError for an endless rule."""
 
     def respell(match: re.Match[str]) -> str:
@@ -23,4 +24,7 @@ def client_gbnf(source: str) -> str:
         return f'"{text}"'
 
     check_base_cases(source := _LEXEME.sub(respell, source))
+    if leading_space and re.search(r"^\s*root\s*::=", source, re.MULTILINE):
+        source = _LEXEME.sub(lambda match: _INNER_ROOT if match[0] == "root" else match[0], source)
+        source += f'\nroot ::= " " {_INNER_ROOT}\n'
     return guard_wide_classes(source)
