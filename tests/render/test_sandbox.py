@@ -1,5 +1,6 @@
 """A request's own template may be slow, greedy or broken, and only that request may suffer."""
 
+import os
 import subprocess
 import sys
 import time
@@ -81,7 +82,7 @@ def test_helpers_are_replaced_outlive_their_thread_and_end_on_close():
     first = helper()
     assert helper() == first
     first.kill()
-    eventually(lambda: not running(first))
+    os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)  # a zombie's other threads may still be ending
     second = helper()
     renderer.close()
     eventually(lambda: not running(second))
