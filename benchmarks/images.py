@@ -1,7 +1,8 @@
 """Answers about receipts, beside transformers' `generate`; a text stream beside them; a picture seen before; bad files.
 
 Both sides get the same pictures and question, with no guide, and decode greedily. transformers runs in each dtype and
-batch size, and its best counts. The two take turns, and the median round counts.
+batch size, and its best counts. The two take turns, and the median round counts. At full detail,
+where a picture takes a dozen tiles or more, there is one round.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from receipt import data_url, draw_receipt
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Read this receipt. Give the store, the date and the total as JSON."
 MAX_TOKENS = 64
+MAX_BATCH = 8
 
 Receipt = tuple[Image.Image, str]
 """With its total."""
@@ -64,7 +66,7 @@ class Peer:
             answers = self.answers(receipts[: settings[1]], detail, *settings)
             return (time.perf_counter() - begun) / len(answers)
 
-        return min(product(self._models, (1, len(receipts))), key=seconds_each)
+        return min(product(self._models, (1, MAX_BATCH)), key=seconds_each)
 
     def answers(self, receipts: Sequence[Receipt], detail: str, dtype: torch.dtype, batch: int) -> list[str]:
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
@@ -79,8 +81,7 @@ class Peer:
         return answers
 
 
-def compare(url: str, peer: Peer, rng: random.Random, detail: str, count: int, rounds: int) -> None:
-    settings = peer.best_settings([new_receipt(rng) for _ in range(count)], detail)
+def compare(url: str, peer: Peer, settings: tuple, rng: random.Random, detail: str, count: int, rounds: int) -> None:
     sides = {"Bulkhead": lambda receipts: ours(url, receipts, detail)}
     sides[f"transformers, {settings[0]}, batch {settings[1]}"] = lambda each: peer.answers(each, detail, *settings)
     rates, right = {name: [] for name in sides}, dict.fromkeys(sides, 0)
@@ -132,8 +133,9 @@ def main() -> None:
     rounds, rng, peer = parser.parse_args().rounds, random.Random(0), Peer()
     with bulkhead(MODEL) as server:
         ours(server.url, [new_receipt(rng)], "low")
-        for detail, count in (("low", 8), ("auto", 2)):
-            compare(server.url, peer, rng, detail, count, rounds)
+        settings = peer.best_settings([new_receipt(rng) for _ in range(4)], "low")
+        for detail, count, repeats in (("low", 8, rounds), ("auto", 2, 1)):
+            compare(server.url, peer, settings, rng, detail, count, repeats)
             seen_before(server.url, rng, detail)
         text_beside_images(server.url, rng)
         bad_files(server.url, rng)
