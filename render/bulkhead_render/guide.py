@@ -68,7 +68,7 @@ class Guide:
     """The input, of which a string with `x-quote` must be a span."""
 
     leading_space: bool = False
-    """The answer to a regex, choice list or grammar follows one space, which is the prompt format's and no part of it."""
+    """The answer to a regex, choice list or grammar follows one space, which is no part of it."""
 
     @property
     def is_json(self) -> bool:

@@ -135,7 +135,7 @@ def test_a_hopelessly_long_prompt_is_refused_before_it_is_tokenised(smol):
         (smol.count, chat(called({"a": text}), tools=[WEATHER])),
         (smol.encode, text),
     ]:
-        with pytest.raises(RequestError, match="too long: [0-9]+ characters.* 8192 tokens"):
+        with pytest.raises(RequestError, match=r"too long: [0-9]+ characters.* 8192 tokens"):
             call(value)
     with pytest.raises(RequestError, match="12000000 characters"):
         family("smollm2").estimate(chat(user(text * 2)))
