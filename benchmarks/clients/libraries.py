@@ -137,9 +137,7 @@ def litellm_tool():
 def litellm_triton():
     for route in ("llm/generate", "llm_infer/infer"):
         address = f"{os.environ['TRITON_URL']}/v2/models/{route}"
-        completion = litellm.completion(
-            "triton/llm", user("One, two, three,"), api_base=address, max_tokens=4
-        )
+        completion = litellm.completion("triton/llm", user("One, two, three,"), api_base=address, max_tokens=4)
         assert "four" in (text := completion.choices[0].message.content), (route, text)
 
 

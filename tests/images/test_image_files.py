@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from bulkhead_render import ImageError, RenderOptions, parse_request
 from bulkhead_render.images import fetching, sources
 from bulkhead_render.images.decoding import decode
+from bulkhead_render.images.sources import read_files
 from bulkhead_render.request.images import ImageSource
 from support.pictures import asking, bad_files, blank_png, file_of, in_base64, noise, plain, serving
 
@@ -89,6 +90,8 @@ def test_base64_as_people_write_it():
         base64.encodebytes(PICTURE).decode().replace("\n", "\r\n"),
         base64.urlsafe_b64encode(PICTURE).decode().rstrip("="),
         "data:image/png;base64," + text.replace("+", "%2B"),
+        "data:image/png;base64," + text.replace("+", " "),
+        base64.encodebytes(PICTURE).decode().replace("\n", " "),
     ]
     assert read(*spellings) == [PICTURE] * len(spellings)
 
@@ -171,3 +174,10 @@ def test_the_limits_of_a_fetch(site, path, words, monkeypatch):
 def test_an_entry_that_is_no_host_is_refused(entry):
     with pytest.raises(ValueError, match="takes a list of HOST or HOST:PORT"):
         RenderOptions(allowed_media_domains=(entry,))
+
+
+def test_a_download_that_breaks_off_is_not_blamed_on_the_file():
+    with serving(lambda path: (200, {"Content-Length": str(len(PICTURE))}, [PICTURE[:50]])) as site:
+        source = ImageSource("here", f"http://{site.host}/a.png")
+        with pytest.raises(ImageError, match="cannot be fetched: the host closed the connection after 50 bytes"):
+            list(read_files([source], [site.host]))

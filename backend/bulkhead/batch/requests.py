@@ -54,7 +54,7 @@ def row_ids(path: Path) -> set[str]:
         ids.add(request.row_id)
         fault, any_valid = fault or request.fault, any_valid or not request.fault
     if not any_valid:
-        example = json.dumps({"custom_id": "a", "method": "POST", "url": ROUTES[0], "body": {"messages": "..."}})
+        example = json.dumps({"custom_id": "a", "method": "POST", "url": ROUTES[0], "body": {"messages": []}})
         raise ConfigError(f"{path} has no request: it must be UTF-8, with lines such as {example}. {fault}".strip())
     return ids
 

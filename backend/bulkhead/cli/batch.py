@@ -117,7 +117,8 @@ def _report(output: Path, results: "Results") -> int:
     if cut:
         print(f"{cut} of the answers were cut short at their limit of tokens, so JSON in them may not parse")
     if failed:
-        print(f"{failed} failed; --retry-errors sends them again. The first is {results.first_error}")
+        print(f"{failed} failed. The first is {results.first_error}")
+        print("Mend their lines and run again; or, to send them again as they are, add --retry-errors")
     if results.missing:
         print(f"{results.missing} are still to do; run the same command again")
     return _INTERRUPTED if results.missing else _SOME_FAILED if failed else 0

@@ -133,6 +133,8 @@ class Engine:
         generations = [Generation(setup, index) for index in range(request.params.n)]
         add = partial(self._inbox.put, partial(self._requests.add, request, generations))
         request.timeline.end("render")
+        if not request.guide:
+            request.timeline.end("guide")
         self._admission.admit(request, generations, add, self.cancel)
 
     def cancel(self, request: Request) -> None:

@@ -29,8 +29,6 @@ class RequestTracker:
 
     def add(self, request: Request, generations: list[Generation]) -> None:
         self._requests[request] = generations
-        if not request.guide:
-            request.timeline.end("guide")
         for generation in generations:
             self._scheduler.add(generation)
             self.after_tokens(generation, [], None, ())

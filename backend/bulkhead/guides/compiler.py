@@ -74,6 +74,9 @@ class Compiler:
 
     def _warm_up(self) -> None:
         """Fill xgrammar's rule cache with the masks inside strings, each of which is a walk over the vocabulary."""
+        from bulkhead.guides.frontends.string_grammar import string_language
+
+        string_language("lark", "start: INT\n%import common.INT")  # Lark builds its own parser at its first use
         mask = np.empty_like(self.tokens.ordinary_mask)
         for bounds, length in (({}, 1), ({"maxLength": SHORT_STRING}, SHORT_STRING)):
             schema = {"properties": {"a": {"type": "string", **bounds}}, "required": ["a"]}

@@ -26,7 +26,7 @@ from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import ENDS_AT_REPEAT, Guide
 
 HAS_LLGUIDANCE = find_spec("llguidance") is not None
-HAS_VALIDATOR = find_spec("jsonschema") is not None
+HAS_VALIDATOR = find_spec("jsonschema") is not None and find_spec("lark") is not None
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)(?:\.-?\d+|\[.*\])?[ \t]*:", re.MULTILINE)
 
 
@@ -70,7 +70,7 @@ def plan_guide(guide: Guide, source: Source) -> GuidePlan:
 
 def _schema(guide: Guide) -> tuple[Grammar, list[str]]:
     if not HAS_VALIDATOR:
-        raise GuideError("a schema cannot be served without the package jsonschema")
+        raise GuideError("a schema cannot be served without the packages jsonschema and lark")
     from bulkhead.guides.frontends.schema.builder import LEADING_GAP, Layout
     from bulkhead.guides.frontends.schema.grammar import schema_grammar
 

@@ -77,6 +77,8 @@ def _get(url: str, hosts: Collection[str], most_bytes: int, deadline: float) -> 
             connection.request("GET", target, headers=_HEADERS)
             with connection.getresponse() as response:
                 data = response.read(most_bytes + 1) if response.status == 200 else b""
+                if response.status == 200 and response.length and len(data) <= most_bytes:
+                    raise _Refused(f"the host closed the connection after {len(data)} bytes of the file")
         finally:
             timer.cancel()
     if time.monotonic() >= deadline:

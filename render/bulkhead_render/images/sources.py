@@ -31,12 +31,17 @@ def read_files(sources: Sequence[ImageSource], hosts: Collection[str]) -> Iterat
 def _from_base64(source: ImageSource) -> bytes:
     """Either alphabet, in lines or not, padded or not."""
     text = source.text
-    if text[:5].lower() == "data:":
+    if is_data_url := text[:5].lower() == "data:":
         text = unquote(text.partition(",")[2])
+    # Spaces that do not come at the ends of lines of one length are what a form's decoding has left of each "+".
+    if " " in text and "+" not in text and "\n" not in text and len({*map(len, text.split(" ")[:-1])}) > 1:
+        text = text.replace(" ", "+")
     digits = text.translate(_FROM_URL_SAFE)
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
+        if is_data_url:
+            raise ImageError(f"{source.position} is a data URL whose data is not base64: {shown(text)}") from None
         raise ImageError(
             f"{source.position} must be a data URL with base64, or base64 alone, not {shown(source.text)}; "
             "local files are never read"

@@ -14,7 +14,8 @@ _AS_THEY_ARE = ("max_tokens", "temperature", "top_p", "stream", *CHAT_EXTRAS)
 
 
 def only_warms_cache(fields: Json) -> bool:
-    return fields.get("max_tokens") is not None and as_int(fields["max_tokens"], "max_tokens") == 0
+    most = fields.get("max_tokens")
+    return most is not None and within(as_int(most, "max_tokens"), "max_tokens", 0, 2**31 - 1) == 0
 
 
 def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) -> Json:

@@ -62,6 +62,8 @@ class Tools:
         if kind == "tool":
             self.note_use(name := as_text(self._choice.get("name"), "tool_choice.name"))
             choice = {"type": "function", "function": {"name": name}}
+        elif kind == "any" and self._defined and not self._offered:
+            raise RequestError("tool_choice is any, but every tool is deferred or removed")
         elif not choice:
             raise RequestError(f"tool_choice.type must be auto, any, tool or none, not {shown(kind)}")
         return {

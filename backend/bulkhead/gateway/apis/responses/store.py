@@ -106,5 +106,5 @@ class ResponseStore:
 def _missing(subject: str, name: str) -> str:
     return (
         f"{subject} {shown(name)} was not found. A gateway keeps its own responses, for the key that made them, "
-        "until they go unused for an hour or --response-store-mb is full; send the whole conversation in input"
+        "until they are deleted, go unused for an hour, or --response-store-mb is full"
     )

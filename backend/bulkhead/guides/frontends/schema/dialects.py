@@ -11,6 +11,7 @@ import jsonschema
 import referencing.jsonschema
 from jsonschema import ValidationError
 
+from bulkhead.guides.frontends.string_grammar import string_language
 from bulkhead.guides.ir.automata import matches
 from bulkhead.guides.ir.expressions import Expr
 from bulkhead.guides.ir.regex import python_pattern
@@ -115,8 +116,6 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterat
 
 def grammar_language(value: dict[str, str]) -> Expr:
     """Of a value of `x-grammar`. Raises GuideError."""
-    from bulkhead.guides.frontends.string_grammar import string_language  # lark takes 50 ms to import
-
     return string_language(value["syntax"], value["definition"])
 
 

@@ -215,7 +215,7 @@ def _check_grammar(value: dict[str, str], path: str) -> None:
     try:
         grammar_language(value)
     except GuideError as error:
-        raise GuideError(f'invalid schema: "{GRAMMAR}" at {path}: {error.reason}') from None
+        raise GuideError(f"the grammar of the string at {path}: {error.reason}") from None
 
 
 def _in_place(subschema: Subschema) -> Iterator[Subschema]:
