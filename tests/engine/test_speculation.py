@@ -10,12 +10,13 @@ import pytest
 from bulkhead.config.settings import Settings
 from bulkhead.engine.sequence import MaskState
 from bulkhead.model.loading import load_draft_runner, load_runner
-from bulkhead.speculation.chain import DraftBudget, propose
-from bulkhead.speculation.ngram import Ngrams
+from bulkhead.protocol.tokens import TokenTable
+from bulkhead.speculation.chain import DraftBudget, Lookups, propose
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render import Guide, Reasoning
 from support import SMOL
 from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
+from support.models import VOCABULARY
 
 pytestmark = pytest.mark.slow
 
@@ -136,8 +137,40 @@ def test_sampled_output_keeps_its_distribution(engine):
     assert len(expected) == 10 and chi_squared < 27.9  # 9 degrees of freedom, p = 0.001
 
 
+def smol_table():
+    return TokenTable(smol_renderer().tokenizer, VOCABULARY, ())
+
+
+def lookups_in(tokens):
+    """Only by n-grams."""
+    lookups = Lookups(smol_table(), ())
+    lookups.extend(tokens)
+    return lookups
+
+
+@pytest.mark.parametrize(
+    ("written", "rest", "kinds"),
+    [
+        ('{"city": "L', "isbon", {"text-inside"}),
+        ('{"name": "Am', "ara Fontaine", {"text-inside", "text-next"}),
+        ('{"order": 4', "8213", {"text-inside"}),
+    ],
+)
+def test_a_copied_value_is_drafted_however_the_input_split_it(written, rest, kinds):
+    table, rates = smol_table(), dict.fromkeys(["text-inside", "text-next"], 1.0)
+    rates |= dict.fromkeys(["text-after", *(f"ngram-{length}" for length in range(1, 7))], 0.0)
+
+    def ids(text):
+        return table.tokenizer.encode(text).ids
+
+    lookups = Lookups(table, ids("Order 48213: Amara Fontaine from Lisbon bought 14 HAL lamps."))
+    lookups.extend(ids(written))
+    draft = propose(DraftBudget(16, 0.5, rates), lookups)
+    assert (table.join(draft.tokens[: draft.length]).decode(), {*draft.kinds[: draft.length]}) == (rest, kinds)
+
+
 def test_drafts_shorten_with_load_and_with_misses():
-    policy, ngrams = DraftPolicy(["ngram"], 16, free_rows=12), Ngrams([*range(30), *range(6)])
+    policy, ngrams = DraftPolicy(["ngram"], 16, free_rows=12), lookups_in([*range(30), *range(6)])
 
     def draft(running):
         return propose(policy.budget("group", running, room=100), ngrams)
@@ -165,4 +198,10 @@ def test_a_draft_chains_forced_text_and_lookup_and_ends_at_an_illegal_token():
             self.depth += 1
 
     rates = dict.fromkeys(["forced", "forced-end", *(f"ngram-{length}" for length in range(1, 7))], 1.0)
-    assert propose(DraftBudget(16, 0.5, rates), Ngrams([2, 3, 4, 5, 9, 8, 0]), walk=Walk()).tokens == [1, 2, 3, 4, 9]
+    assert propose(DraftBudget(16, 0.5, rates), lookups_in([2, 3, 4, 5, 9, 8, 0]), walk=Walk()).tokens == [
+        1,
+        2,
+        3,
+        4,
+        9,
+    ]

@@ -35,8 +35,8 @@ class Drafter:
         generation.guesses, generation.draft = draft, list(draft.tokens[: draft.length])
 
     def draft_unguided(self, generation: Generation, chosen: Sequence[int], hint: Sequence[int], running: int) -> None:
-        generation.ngrams.extend(chosen)
-        self.adopt(generation, propose(self.budget(generation, running), generation.ngrams, hint))
+        generation.lookups.extend(chosen)
+        self.adopt(generation, propose(self.budget(generation, running), generation.lookups, hint))
 
     def score(self, generation: Generation, span: Span, chosen: Sequence[int]) -> None:
         self.drafted += span.sampled - 1

@@ -1,6 +1,5 @@
 """One of a request's `n` answers, and the rules that end it."""
 
-import copy
 import math
 import secrets
 from collections import Counter
@@ -21,8 +20,7 @@ from bulkhead.protocol.request import FinishReason, Logprobs, Output, Request
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.thinking import Thinking, ThinkingBudget, thinking_tokens
 from bulkhead.protocol.tokens import TokenTable
-from bulkhead.speculation.chain import Draft
-from bulkhead.speculation.ngram import Ngrams
+from bulkhead.speculation.chain import Draft, Lookups
 
 
 class GenerationSetup:
@@ -40,7 +38,7 @@ class GenerationSetup:
         self.penalties = Penalties(params, prompt, self.eos_ids, bad_words)
         self.positions = _image_positions(request.prompt, tower) if request.prompt.images else None
         self.hashes = request.prompt.block_hashes()
-        self.ngrams = Ngrams(() if request.guide else prompt)  # a guided answer's are in its helper
+        self.lookups = Lookups(token_table, () if request.guide else prompt)  # a guided answer's are in its helper
         self.guide_key = guide_key(request.guide) if request.guide else b""
         budget = thinking_tokens(
             params.thinking_token_budget, self.max_tokens, bool(request.guide and request.guide.closes)
@@ -80,7 +78,7 @@ class Generation(Sequence):
         self.eos_ids = setup.eos_ids
         self.penalties = setup.penalties
         self.logit_changes = setup.penalties.initial
-        self.ngrams = copy.copy(setup.ngrams)
+        self.lookups = setup.lookups.copy()
         self.guesses = Draft()
         self.matcher = request.guide and MatcherHandle(
             request.guide,

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -26,9 +27,16 @@ class TokenTable:
         self.eos_ids = tuple(token for token in eos_ids if token < size)
         added = tokenizer.get_added_tokens_decoder()
         self.specials = {token: entry.content for token, entry in added.items() if entry.special and token < size}
+        self.first_token = lru_cache(4096)(self._first_token)
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join(self.pieces[token] for token in tokens)
+
+    def _first_token(self, text: bytes) -> int | None:
+        """As in mid-text: after a NUL, which takes the space that some tokenizers put before a text."""
+        tokens = self.tokenizer.encode("\0" + text.decode(errors="ignore"), add_special_tokens=False).ids
+        rest = next((tokens[at + 1 :] for at, token in enumerate(tokens[:2]) if self.join([token]) == b"\0"), [])
+        return rest[0] if rest and rest[0] < self.size and text.startswith(self.pieces[rest[0]]) else None
 
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """The usual tokens of a word, at the start of a text and after a space."""

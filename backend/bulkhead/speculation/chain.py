@@ -1,9 +1,12 @@
 """Builds one draft from all proposers, so that a step can cross a key that is forced and a value that is copied."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation.ngram import Ngrams
+from bulkhead.speculation.text import TextLookup
 
 
 class DraftBudget(NamedTuple):
@@ -29,12 +32,32 @@ class Walk(Protocol):
 
     def forced(self) -> Sequence[int]: ...
 
+    def value_ending(self) -> int | None:
+        """The token that would end the JSON string or number that is being written."""
+
     def allows(self, token: int) -> bool: ...
 
     def step(self, token: int) -> None: ...
 
 
-def propose(budget: DraftBudget, ngrams: Ngrams, hint: Sequence[int] = (), walk: Walk | None = None) -> Draft:
+class Lookups:
+    """What looks for guesses in the prompt and the answer so far."""
+
+    def __init__(self, table: TokenTable, prompt: Sequence[int]) -> None:
+        self.ngrams = Ngrams(prompt)
+        self.text = TextLookup(table, prompt)
+
+    def copy(self) -> "Lookups":
+        twin = copy.copy(self)
+        twin.ngrams, twin.text = copy.copy(self.ngrams), copy.copy(self.text)
+        return twin
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.ngrams.extend(tokens)
+        self.text.extend(tokens)
+
+
+def propose(budget: DraftBudget, lookups: Lookups, hint: Sequence[int] = (), walk: Walk | None = None) -> Draft:
     """`hint` is the draft model's continuation."""
     tokens: list[int] = []
     kinds: list[str] = []
@@ -44,17 +67,15 @@ def propose(budget: DraftBudget, ngrams: Ngrams, hint: Sequence[int] = (), walk:
         if walk and not forced and "forced" in budget.rates:
             forced = list(walk.forced())
         if forced:
-            token = forced.pop(0)
             # The last forced token often merges with what the model says next, so it has a record of its own.
-            kind = "forced" if forced else "forced-end"
+            guesses = [(forced.pop(0), "forced" if forced else "forced-end")]
         elif len(tokens) < len(hint) and tokens == list(hint[: len(tokens)]):
-            token, kind = hint[len(tokens)], "model"
-        elif "ngram-1" in budget.rates and (guess := ngrams.guess(tokens)):
-            token, kind = guess[0], f"ngram-{guess[1]}"
+            guesses = [(hint[len(tokens)], "model")]
         else:
+            guesses = _looked_up(budget.rates, lookups, tokens, walk)
+        if not (guess := next((each for each in guesses if not walk or walk.allows(each[0])), None)):
             break
-        if walk and not walk.allows(token):
-            break
+        token, kind = guess
         chance *= budget.rates[kind]
         if chance < budget.threshold:
             return Draft([*tokens, token], [*kinds, kind], len(tokens))
@@ -63,3 +84,19 @@ def propose(budget: DraftBudget, ngrams: Ngrams, hint: Sequence[int] = (), walk:
         tokens.append(token)
         kinds.append(kind)
     return Draft(tokens, kinds, len(tokens))
+
+
+def _looked_up(
+    rates: Mapping[str, float], lookups: Lookups, draft: list[int], walk: Walk | None
+) -> list[tuple[int, str]]:
+    """The likeliest first."""
+    if "ngram-1" not in rates:
+        return []
+    guesses: list[tuple[int, str]] = []
+    if ngram := lookups.ngrams.guess(draft):
+        guesses.append((ngram[0], f"ngram-{ngram[1]}"))
+    if copied := lookups.text.guess(draft):
+        guesses.append(copied)
+        if walk and copied.kind == "text-after" and (ending := walk.value_ending()) is not None:
+            guesses.append((ending, "value-end"))
+    return sorted(guesses, key=lambda guess: -rates[guess[1]])

@@ -8,14 +8,13 @@ import numpy as np
 
 from bulkhead.errors import GuideError
 from bulkhead.guides.helper.closing import Closer
-from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_text
+from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_ending, expected_text
 from bulkhead.guides.helper.messages import Advance, Advanced, Refusal, Start
 from bulkhead.guides.helper.narrowing import Narrowing
 from bulkhead.guides.helper.respelling import respelt
 from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_only, has
 from bulkhead.guides.tokens import TokenMasks
-from bulkhead.speculation.chain import Draft, propose
-from bulkhead.speculation.ngram import Ngrams
+from bulkhead.speculation.chain import Draft, Lookups, propose
 from bulkhead_render.inputs import shown
 from bulkhead_render.layout.json_text import compact
 
@@ -35,7 +34,7 @@ class Answer:
         self._usual_tokens = not start.has_bans
         self._parsed = start.plan.parsed
         self._matcher = guide.matcher(start.sources)
-        self._ngrams = Ngrams(start.prompt)
+        self._lookups = Lookups(tokens, start.prompt)
         has_json = start.plan.guide.is_json or start.plan.parts
         self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
         self._narrowing = Narrowing(tokens, self._matcher)
@@ -112,6 +111,10 @@ class Answer:
             text = self._matcher.forced_text()
         return self._table.encode(text[:_FORCED_CHARACTERS]) if text else ()
 
+    def value_ending(self) -> int | None:
+        text = self._draft_layout and expected_ending(self._matcher, self._table, self._draft_layout.fork())
+        return self._table.encode(text)[0] if text else None
+
     def allows(self, token: int) -> bool:
         if token in self._table.eos_ids or not has(self._masks[self._depth], token):
             return False
@@ -143,7 +146,7 @@ class Answer:
 
     def _draft(self, order: Advance) -> Draft:
         self._depth, self._draft_layout = 0, self._layout and self._layout.fork()
-        draft = propose(order.budget, self._ngrams, order.hint, self)
+        draft = propose(order.budget, self._lookups, order.hint, self)
         if not self._depth:
             return draft
         self._undo(self._depth)
@@ -195,7 +198,7 @@ class Answer:
 
     def _record(self, tokens: Sequence[int]) -> None:
         self._tokens += tokens
-        self._ngrams.extend(tokens)
+        self._lookups.extend(tokens)
         if self._layout:
             self._layout.feed(self._table.join(tokens))
 

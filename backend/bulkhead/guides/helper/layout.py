@@ -70,6 +70,12 @@ class LayoutGuess:
             return ":" if self._after_key else "," + _CLOSERS[inside] + "0." * (not self._gap)
         return '"}' if inside == "{" and self._last != ":" else '"{[]tfn' + _DIGITS
 
+    def endings(self) -> str:
+        """The characters that could end the value that is being written."""
+        if self._lexer.in_string:
+            return '"'
+        return "," + _CLOSERS[self._lexer.containers[-1]] if self._lexer.containers and self._last == _VALUE else ""
+
     def gap_before(self, character: str) -> str:
         """What is not yet written of it."""
         containers = self._lexer.containers
@@ -119,6 +125,18 @@ def expected_text(matcher: Matcher, tokens: TokenMasks, layout: LayoutGuess, lim
     if taken:
         matcher.rollback(taken)
     return text
+
+
+def expected_ending(matcher: Matcher, tokens: TokenMasks, layout: LayoutGuess) -> str:
+    """The text if the value ended here, as far as its first token could reach. The matcher is left where it was."""
+    for character in layout.endings():
+        if matcher.accept(tokens.by_piece.get(character.encode(), -1)):
+            text = character if character == '"' else layout.gap_before(character) + character
+            layout.feed(text.encode())
+            text += expected_text(matcher, tokens, layout, 4)
+            matcher.rollback(1)
+            return text
+    return ""
 
 
 def _across_gap(matcher: Matcher, tokens: TokenMasks, layout: LayoutGuess) -> tuple[str, bool]:
