@@ -1,5 +1,7 @@
 """Every build of the native kernels that this processor can run, against PyTorch."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -8,14 +10,17 @@ from bulkhead.config.settings import Settings
 from bulkhead.model import sampling
 from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.attention import TorchCache, Variant
-from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Batch, SampleRows, Span
+from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED, Batch, Span
 from bulkhead.model.cpu import operations, runners
 from bulkhead.model.cpu.library import libraries
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear
 from bulkhead.model.loading import build_runner
+from bulkhead.model.quantisation.matrix import Quantised, in_groups
+from bulkhead.model.quantisation.rounding import LEVELS, quantise
 from support.models import VOCABULARY, tiny_model
+from support.rows import rows_for
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
@@ -27,30 +32,10 @@ def library(request):
     return request.param
 
 
-def rows_for(count, vocabulary, allowed=None, adjustments=(), **values):
-    """`allowed` is [count, vocabulary] of bool; `adjustments` are (token, penalty, bias), for every row."""
-
-    def column(name, default, dtype):
-        return np.broadcast_to(values.get(name, default), count).astype(dtype)
-
-    bits = np.zeros((count, -(-vocabulary // 32) * 32), dtype=bool)
-    bits[:, :vocabulary] = True if allowed is None else allowed
-    tokens, penalties, biases = np.tile(np.array(adjustments).reshape(-1, 3), (count, 1)).T
-    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0.5}
-    integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1 if allowed is None else np.arange(count)}
-    return SampleRows(
-        **{name: column(name, default, np.float32) for name, default in floats.items()},
-        **{name: column(name, default, np.int32) for name, default in integers.items()},
-        masks=np.packbits(bits, axis=1, bitorder="little").view(np.int32),
-        adjust_starts=np.arange(count + 1, dtype=np.int32) * len(adjustments),
-        adjust_tokens=tokens.astype(np.int32),
-        adjust_penalties=penalties.astype(np.float32),
-        adjust_biases=biases.astype(np.float32),
-    )
-
-
 @DTYPES
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 16, 32), (7, 50, 21), (13, 576, 96), (300, 1536, 70)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 16, 32), (7, 50, 21), (13, 576, 96), (300, 1536, 70), (150, 4000, 40)]
+)
 def test_linear(library, dtype, rows, depth, columns):
     weight, bias, inputs = (
         torch.randn(columns, depth).to(dtype),
@@ -80,6 +65,90 @@ def test_a_packed_matrix_serves_as_an_embedding(library, dtype):
     assert torch.equal(linear.rows(indices), weight[indices].float())
     with pytest.raises(IndexError):
         linear.rows(indices + 1)
+
+
+def test_gelu(library):
+    inputs = torch.randn(3, 7, 48) * torch.tensor([0.1, 3, 300])[:, None, None]
+    expected = torch.nn.functional.gelu(inputs, approximate="tanh")
+    torch.testing.assert_close(operations.gelu(library, inputs), expected)
+
+
+def random_quantised(shape, bits, has_zeros, is_shuffled=False):
+    """Every code occurs, also the extremes that could overflow a narrow sum."""
+    size = (math.prod(shape[:-1]), -(-shape[-1] // 32))
+    codes = torch.randint(256, (*size, 4 * bits), dtype=torch.uint8)
+    codes[0], codes[1] = 0, 255
+    zeros = torch.randint(-9, 9, size).half() if has_zeros else None
+    order = torch.randperm(shape[-1], dtype=torch.int32) if is_shuffled else None
+    return Quantised(shape, codes, (torch.randn(size) / 100).half(), zeros, LEVELS if bits == 4 else None, order)
+
+
+def rounded_rows(inputs, order=None):
+    order = torch.arange(inputs.shape[1]) if order is None else order
+    groups = in_groups(inputs[:, order])
+    largest = groups.abs().amax(-1, keepdim=True)
+    rounded = (groups.double() * (torch.tensor(127.0) / largest)).round().float() * largest / 127
+    return rounded.flatten(1)[:, order.argsort()]
+
+
+QUANTISED = pytest.mark.parametrize(("bits", "has_zeros"), [(8, False), (8, True), (4, False), (4, True)])
+
+
+@QUANTISED
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 32, 32), (7, 50, 21), (13, 576, 96), (300, 4096, 70)])
+def test_quantised_linear(library, bits, has_zeros, rows, depth, columns):
+    weight, bias = random_quantised((columns, depth), bits, has_zeros, is_shuffled=rows == 13), torch.randn(columns)
+    inputs = torch.randn(rows, depth) * torch.rand(rows, 1) * 9
+    inputs[0] = -1
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, bias))
+    result = linear(inputs)
+    torch.testing.assert_close(
+        result, rounded_rows(inputs, weight.order) @ weight.dense().T + bias, atol=2e-3, rtol=1e-4
+    )
+    torch.testing.assert_close(linear.rows(torch.arange(columns)), weight.dense())
+    beside_others = linear(
+        torch.cat([inputs[-1:] * 1e9, inputs[-1:], inputs[-1:].index_fill(1, torch.tensor(3), math.nan)])
+    )
+    assert torch.equal(beside_others[1], result[-1]), "a row depends on its batch"
+    assert beside_others[2].isnan().all(), "rounding hid a NaN"
+
+
+@QUANTISED
+def test_quantised_grouped_linear(library, bits, has_zeros):
+    counts = [200, 0, 1, 30]
+    weight, bias, inputs = random_quantised((4, 70, 50), bits, has_zeros), torch.randn(4, 70), torch.randn(231, 50)
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, bias))
+    expected = [rows @ weight.dense()[at].T + bias[at] for at, rows in enumerate(rounded_rows(inputs).split(counts))]
+    starts = torch.tensor([0, *counts]).cumsum(0, dtype=torch.int32)
+    torch.testing.assert_close(linear(inputs, starts), torch.cat(expected), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.08)])
+def test_rounding_keeps_each_group_close_whatever_its_size(bits, error):
+    torch.manual_seed(0)
+    weight = torch.randn(3, 200, 320) * torch.logspace(-2, 2, 10).repeat_interleave(32)
+    weight[0, 0] = 0
+    errors = in_groups((quantise(weight, bits).dense() - weight).flatten(0, 1)).square().sum((0, 2))
+    assert (errors / in_groups(weight.flatten(0, 1)).square().sum((0, 2))).sqrt().max() < error
+
+
+@DTYPES
+@pytest.mark.parametrize("options", [{}, {"window": 300}, {"chunk": 200}, {"sinks": True, "soft_cap": 1.5}])
+def test_attention_over_many_segments_does_not_depend_on_how_it_is_split(library, dtype, options):
+    variant = Variant(0.3, **options | ({"sinks": torch.randn(6)} if "sinks" in options else {}))
+    layout, table = CacheLayout.of([AttentionLayer(6, 2, 32)]), torch.randperm(50).tolist()
+    native = operations.NativeCache(library, layout, 50, dtype)
+    reference = TorchCache(layout, 50, torch.float32, torch.device("cpu"))
+    tensors = [torch.randn(790, count, 32).to(dtype).float() for count in (6, 2, 2)]
+
+    def attend(cache, start, end):
+        cache.begin(Batch.of([Span([0] * (end - start), start, table, 0)]))
+        return cache.attend(0, *(tensor[start:end] for tensor in tensors), variant)
+
+    whole = attend(native, 0, 790)
+    torch.testing.assert_close(whole, attend(reference, 0, 790), atol=2e-5, rtol=1e-4)
+    for start, end in ((789, 790), (509, 515)):
+        assert torch.equal(attend(native, start, end), whole[start:end])
 
 
 @DTYPES

@@ -24,25 +24,6 @@ def test_llama_shaped_models_get_the_fused_kernels_by_default():
     assert isinstance(load_runner(Settings(model=SMOL, device="cpu")), FusedRunner)
 
 
-def test_mxfp4_weights_are_dequantised(tmp_path):
-    reference = tiny_model("gpt_oss")
-    reference.save_pretrained(tmp_path)
-    weights = load_file(tmp_path / "model.safetensors")
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    for name, parameter in reference.named_parameters():
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            experts, depth, width = parameter.shape
-            codes = torch.randint(0, 16, (experts, width, depth // 32, 32), dtype=torch.uint8)
-            exponents = torch.randint(122, 125, codes.shape[:-1], dtype=torch.uint8)
-            values = torch.cat([magnitudes, -magnitudes])[codes.long()] * 2.0 ** (exponents[..., None] - 127.0)
-            parameter.data = values.flatten(2).transpose(1, 2).contiguous()
-            del weights[name]
-            weights[f"{name}_blocks"], weights[f"{name}_scales"] = codes[..., ::2] | codes[..., 1::2] << 4, exponents
-    save_file(weights, tmp_path / "model.safetensors")
-    tiny_config("gpt_oss", quantization_config={"quant_method": "mxfp4"}).save_pretrained(tmp_path)
-    check_against(reference, tmp_path, mixed_prompts())
-
-
 def test_a_checkpoint_in_pytorchs_own_format_or_in_shards_loads(tmp_path):
     reference = tiny_model("mixtral")
     reference.save_pretrained(tmp_path / "shards", max_shard_size="1MB")
@@ -56,7 +37,7 @@ def test_a_checkpoint_in_pytorchs_own_format_or_in_shards_loads(tmp_path):
     ("config", "cause"),
     [
         (transformers.T5Config(), "not a causal decoder"),
-        (tiny_config("llama", quantization_config={"quant_method": "hqq"}), "quantised .* hqq"),
+        (tiny_config("llama", quantization_config={"quant_method": "hqq"}), "quantised by hqq"),
         (tiny_config("gemma3_text", use_bidirectional_attention=True), "bidirectional attention"),
         (tiny_config("deepseek_v32"), "layers of the type '.*'"),
         (tiny_config("bloom"), "does not go through transformers' attention interface"),

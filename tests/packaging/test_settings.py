@@ -36,6 +36,7 @@ def load(tmp_path, monkeypatch):
         ({"max_model_len": -1, "enable_prefix_caching": None, "quantization": None}, {}),
         ({"enable_lora": "false", "kv_cache_dtype": "auto", "tokenizer": MODEL["model"]}, {}),
         ({"num_gpu_blocks_override": 10, "block_size": 32}, {"kv_cache_tokens": 320}),
+        ({"quantization": "int8"}, {"quantization": "int8"}),
         ({"speculative_model": "[ngram]", "num_speculative_tokens": 5}, {"max_draft_tokens": 5}),
         ({"speculative_config": {"method": "ngram", "prompt_lookup_max": 4}}, {}),
         ({"scheduling_policy": "priority"}, {}),
@@ -59,7 +60,7 @@ def test_harmless_keys_are_ignored_with_one_warning(load, caplog):
     ("given", "message"),
     [
         ({"enable_lora": True, "max_lora_rank": 16}, "enable_lora is True: LoRA"),
-        ({"quantization": "awq"}, "quantization is 'awq'"),
+        ({"quantization": "bitsandbytes"}, "quantization is 'bitsandbytes'"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2: tensor parallelism"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is 'fp8'"),

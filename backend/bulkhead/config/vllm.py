@@ -25,7 +25,6 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "enable_lora": (_OFF, "LoRA adapters are not supported; merge the adapter into the weights"),
     "enable_prompt_adapter": (_OFF, "prompt adapters are not supported"),
     "enable_prompt_embeds": (_OFF, "prompts as embeddings are not supported"),
-    "quantization": (_OFF, "quantized weights are not supported"),
     "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
     "pipeline_parallel_size": ((1, "1"), "pipeline parallelism is not supported; a model must fit one device"),
     "data_parallel_size": ((1, "1"), "use an instance_group in config.pbtxt, or several workers"),
@@ -52,6 +51,8 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "kv_transfer_config": (_OFF, "KV transfer between servers is not supported"),
 }
 """The values that ask for what we do anyway, and what to say of any other."""
+_CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed", "mxfp4")
+"""A checkpoint's own config says that it has one of these."""
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
 _SPECULATION_HARMLESS = ("prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size")
 _BLOCK_TOKENS = 16  # vLLM's default
@@ -67,6 +68,14 @@ def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     for key, other in _SAME_AS.items():
         if key in values and (value := values.pop(key)) != values.get(other):
             raise ValueError(f"{key} is {shown(value)}: it must equal {other}, whose own tokenizer is always used")
+    if (method := values.get("quantization", "int8")) in (*_OFF, "none"):
+        del values["quantization"]
+    elif str(method).startswith(_CHECKPOINT_METHODS):
+        ignored.append("quantization")
+    elif method not in ("int8", "int4"):
+        raise ValueError(
+            f"quantization is {shown(method)}: use int8 or int4, or leave it out for a quantised checkpoint"
+        )
     if values.get("generation_config") == "vllm":
         values["generation_config"] = "none"
     if values.get("override_generation_config", {}) in _OFF:

@@ -56,6 +56,8 @@ class Architecture:
     active_weights: int
     """About how many weights a token passes through, without the embedding and the head."""
     vision: Vision | None = None
+    quantisation: dict[str, Any] | None = None
+    """The checkpoint's `quantization_config`, which `config` lacks, so that transformers does not act on it."""
 
     def in_tower(self, module: str) -> bool:
         return self.vision is not None and self.vision.in_tower(module)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
+from enum import Enum, IntEnum, auto
+from typing import Any, Protocol
 
 import torch
 from torch.nn import functional
+
+from bulkhead.model.quantisation.matrix import Quantised
 
 GroupedLinear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes [rows, in] and int32 [groups + 1]: rows starts[g] to starts[g + 1] go through the matrix of group g."""
@@ -18,6 +20,8 @@ class WeightFormat(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
+    INT8 = 3
+    INT4 = 4
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "WeightFormat":
@@ -26,7 +30,7 @@ class WeightFormat(IntEnum):
 
 @dataclass(frozen=True)
 class Linear:
-    weight: torch.Tensor  # [out, in], or [groups, out, in]
+    weight: torch.Tensor | Quantised  # [out, in], or [groups, out, in]
     bias: torch.Tensor | None = None
 
     @classmethod
@@ -36,12 +40,40 @@ class Linear:
         return cls(torch.cat([module.weight for module in modules]), torch.cat(biases) if biases else None)
 
     @property
+    def tensor(self) -> torch.Tensor:
+        """The weight, of a layer that is not quantised."""
+        assert isinstance(self.weight, torch.Tensor)
+        return self.weight
+
+    @property
     def format(self) -> WeightFormat:
+        if isinstance(self.weight, Quantised):
+            return WeightFormat.INT4 if self.weight.levels else WeightFormat.INT8
         return WeightFormat.of(self.weight.dtype)
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """Through PyTorch's operators, on any device."""
-        return functional.linear(inputs, self.weight, self.bias)
+        return functional.linear(inputs, self.tensor, self.bias)
+
+
+class Role(Enum):
+    """How much rounding a matrix can take."""
+
+    LAYER = auto()
+    VOCABULARY = auto()
+    """The embedding and the head."""
+    SENSITIVE = auto()
+    """A mixture's router, a latent's expansion and a vision tower."""
+
+
+class Packed(Protocol):
+    """A `Linear` in the form in which it runs."""
+
+    def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
+        """With `starts`, it is a `GroupedLinear`."""
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """As an embedding."""
 
 
 def placeholder(like: torch.Tensor, value: float = torch.nan, device: str | None = None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """From settings to a runner on the right device."""
 
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,8 @@ from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.cpu import runners as cpu
 from bulkhead.model.inspection.support import load_architecture
+from bulkhead.model.quantisation.formats import UnknownScheme
+from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner
 from bulkhead.model.weights import layers_of, load_model
 from bulkhead.protocol.prompt import BLOCK_SIZE
@@ -18,6 +21,7 @@ class Builder(Protocol):
     """Makes a runner for one device. Its constructor refuses a model whose weights cannot fit."""
 
     dtype: torch.dtype
+    quantiser: Quantiser
 
     def prepare(self, name: str, layer: Any) -> None:
         """As `weights.PrepareLayer`."""
@@ -29,7 +33,13 @@ def load_runner(settings: Settings, device_id: int = 0, architecture: Architectu
     """`device_id` says which GPU to take, if one is taken."""
     architecture = architecture or load_architecture(settings.model, settings.revision)
     builder = make_builder(settings, architecture, choose_device(settings, device_id))
-    return builder.finish(load_model(settings.model, settings.revision, architecture, builder.dtype, builder.prepare))
+    name, references = settings.model, builder.quantiser.references
+    try:
+        with ExitStack() as files:
+            model = load_model(name, settings.revision, architecture, builder.dtype, builder.prepare, references, files)
+            return builder.finish(model)
+    except UnknownScheme as error:
+        raise ConfigError(f"cannot serve {name!r}: {error}") from error
 
 
 def load_draft_architecture(name: str, vocabulary: int) -> Architecture:

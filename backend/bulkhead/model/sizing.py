@@ -16,6 +16,8 @@ from bulkhead.protocol.prompt import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 
+_SMALLER_FORMS = {"set dtype to bfloat16": 2.1, "set quantization to int8": 1.15, "set quantization to int4": 0.7}
+"""With a little more than the bytes that each takes for a weight."""
 _STATES_PER_SEQUENCE = 3
 """Before a step, after it, and after its draft."""
 
@@ -35,11 +37,14 @@ def check_weights_fit(
     memory_bytes: int,
 ) -> None:
     if weight_bytes + other_bytes > memory_bytes:
-        half_fits = dtype == torch.float32 and weight_bytes // 2 + other_bytes <= memory_bytes
-        advice = "set dtype to bfloat16" if half_fits else "use a smaller model, or a device with more memory"
+        is_quantised = settings.quantization or architecture.quantisation
+        form = "quantised" if is_quantised else f"in {str(dtype).removeprefix('torch.')}"
+        smaller = {} if architecture.quantisation else _SMALLER_FORMS
+        fitting = (how for how, each in smaller.items() if each * architecture.weights + other_bytes <= memory_bytes)
+        advice = next(fitting, "use a smaller model, or a device with more memory")
         raise ConfigError(
             f"{settings.model!r} does not fit: its {architecture.weights / 1e9:,.1f} billion weights take "
-            f"{_gib(weight_bytes)} in {str(dtype).removeprefix('torch.')} "
+            f"{_gib(weight_bytes)} {form} "
             f"and serving takes at least {_gib(other_bytes)} more, but there are only {_gib(memory_bytes)}; {advice}"
         )
 

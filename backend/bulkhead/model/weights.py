@@ -17,6 +17,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from bulkhead.errors import LOAD_PROGRESS_PREFIX, ConfigError, first_line
 from bulkhead.model.architecture import Architecture
+from bulkhead.model.quantisation.formats import take_matrices
+from bulkhead.model.quantisation.references import References
 from bulkhead.system import return_freed_memory
 
 log = logging.getLogger(__name__)
@@ -28,17 +30,26 @@ _PROGRESS_SECONDS = 2
 
 
 def load_model(
-    name: str, revision: str | None, architecture: Architecture, dtype: torch.dtype, prepare: PrepareLayer
+    name: str,
+    revision: str | None,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    prepare: PrepareLayer,
+    references: References,
+    files: ExitStack,
 ) -> Any:
-    """Calls `prepare` once for each of `layers_of(model)`."""
-    quantised = getattr(architecture.config, "quantization_config", None)  # only gpt-oss's MXFP4 gets this far
-    options: dict[str, Any] = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if quantised else {}
+    """Calls `prepare` once for each of `layers_of(model)`. Quantised matrices are left as `references` into `files`."""
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or threads would read the whole checkpoint ahead
     transformers.logging.disable_progress_bar()
     watcher = _LayerWatcher(architecture.model_class, prepare)
     try:
         with ExitStack() as stack:
-            tensors = _open_tensors(name, revision, stack)
+            tensors = _open_tensors(name, revision, files)
+            if architecture.quantisation:
+                if tensors is None:
+                    raise ValueError("a quantised checkpoint must be in safetensors files")
+                for matrix in list(take_matrices(architecture.quantisation, tensors)):
+                    tensors[matrix.key] = references.stand_in(matrix, dtype)
             stack.enter_context(modules.register_module_module_registration_hook(watcher.on_module))
             stack.enter_context(modules.register_module_parameter_registration_hook(watcher.on_parameter))
             model, report = architecture.model_class.from_pretrained(
@@ -51,9 +62,8 @@ def load_model(
                 use_kernels=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
-                **options,
             )
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise ConfigError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
     _check(name, report)
     watcher.prepare_loaded()

@@ -8,13 +8,14 @@ import torch
 from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.batch import Batch, Span
+from bulkhead.model.cpu import runners as cpu_runners
 from bulkhead.model.cuda import memory, runners
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.layout import CacheLayout
-from bulkhead.model.loading import load_draft_runner, load_runner
+from bulkhead.model.loading import build_runner, load_draft_runner, load_runner
 from bulkhead.model.runner import Capacity, DeviceLostError
 from support.devices import (
     NARROW,
@@ -48,6 +49,15 @@ def test_a_model_decodes_to_transformers_tokens(family, options):
     model, count = small_model(family), 12 if ON_GPU else 2
     expected = [generate(model, prompt, count) for prompt in PROMPTS]
     assert decode(build(model, **options), PROMPTS, count)[0] == expected
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("qwen3", "int8"), ("gpt_oss", "int4")])
+def test_quantised_weights_give_what_they_give_on_the_cpu(family, quantization):
+    settings, model = small_settings(quantization=quantization, kernels="torch"), small_model(family)
+    on_cpu = build_runner(model, cpu_runners.Builder(settings, inspect("tiny", model.config)))
+    tokens, logprobs = decode(build(small_model(family), quantization=quantization), PROMPTS, 2)
+    expected = decode(on_cpu, PROMPTS, 2)
+    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-2))
 
 
 def test_padded_replays_from_one_buffer_match_exact_steps():

@@ -1,4 +1,4 @@
-"""Runs a Llama-shaped model wholly in the native kernels: weights in their dtype, activations in float32."""
+"""Runs a Llama-shaped model wholly in the native kernels: between the products, activations are float32."""
 
 import ctypes
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from bulkhead.model.batch import Batch, Sampled, SampleRows
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
 from bulkhead.model.layout import CacheLayout
-from bulkhead.model.linear import Linear, WeightFormat, placeholder
+from bulkhead.model.linear import Linear, Role, WeightFormat, placeholder
 from bulkhead.model.runner import Capacity, StepFuture, Tower
 
 
@@ -29,7 +29,7 @@ class FusedRunner:
     def __init__(
         self,
         library: native.Library,
-        pack: Callable[[Linear], operations.PackedLinear],
+        pack: Callable[[Linear, Role], operations.PackedLinear],
         cache: operations.NativeCache,
         capacity: Capacity,
     ) -> None:
@@ -50,11 +50,11 @@ class FusedRunner:
         decoder = model.get_decoder()
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
         self._format = WeightFormat.of(embedding.dtype)
-        packed_embedding = self._pack(Linear(embedding))
+        packed_embedding = self._pack(Linear(embedding), Role.VOCABULARY)
         embedding.data = placeholder(embedding)
         self._model = native.Llama(
             packed_embedding,
-            packed_embedding if head is embedding else self._pack(Linear(head)),
+            packed_embedding if head is embedding else self._pack(Linear(head), Role.VOCABULARY),
             ctypes.addressof(self._layers),
             self._hold(decoder.norm.weight),
             self._hold(llama.rotations(model, self.capacity.context)),
@@ -79,7 +79,7 @@ class FusedRunner:
 
     def _sample(self, rows: SampleRows) -> Sampled:
         logits, described = self._logits[: len(rows.temperature)], native.SampleRows.of(rows)
-        self._library.call("logits", self._format, self._model, self._stream, described, logits)
+        self._library.call("logits", self._model, self._stream, described, logits)
         return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
 
     def _describe(self, layer: llama.Layer, index: int) -> native.LlamaLayer:
@@ -88,7 +88,7 @@ class FusedRunner:
             return gate_then_up.unflatten(0, (2, -1, self._library.panel_width // 2)).transpose(0, 1).flatten(0, 2)
 
         bias = layer.gate_up.bias
-        gate_up = Linear(interleaved(layer.gate_up.weight), None if bias is None else interleaved(bias))
+        gate_up = Linear(interleaved(layer.gate_up.tensor), None if bias is None else interleaved(bias))
         return native.LlamaLayer(
             *map(self._pack, (layer.qkv, layer.output, gate_up, layer.down)),
             self._cache.describe(index, layer.variant),
@@ -96,8 +96,8 @@ class FusedRunner:
             layer.rotates,
         )
 
-    def _pack(self, layer: Linear) -> native.Matrix:
-        linear = self._pack_linear(layer)
+    def _pack(self, layer: Linear, role: Role = Role.LAYER) -> native.Matrix:
+        linear = self._pack_linear(layer, role)
         self._held.append(linear)
         return linear.matrix
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib.util
-from ctypes import Structure, c_float, c_int32, c_void_p
+from ctypes import Structure, c_float, c_int32, c_uint8, c_void_p
 from functools import cache
 
 import numpy as np
@@ -11,7 +11,15 @@ import torch
 from bulkhead.model import batch as values
 
 _AVX512 = {"avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"}
-_BUILDS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": {"avx2", "fma3"}, "portable": set()}
+_AVX2 = {"avx2", "fma3", "f16c"}
+_BUILDS = {
+    "avx512_bf16": _AVX512 | {"avx512_vnni", "avx512_bf16"},
+    "avx512_vnni": _AVX512 | {"avx512_vnni"},
+    "avx512": _AVX512,
+    "avx_vnni": _AVX2 | {"avx_vnni"},
+    "avx2": _AVX2,
+    "portable": set(),
+}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -19,7 +27,11 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int32, "columns depth")
+    _fields_ = (
+        _fields(c_void_p, "weights bias order")
+        + _fields(c_int32, "columns depth format has_zeros")
+        + _fields(c_uint8 * 16, "codes")
+    )
 
 
 _BATCH_ARRAYS = "tokens positions last_seen slots sequences block_tables"
@@ -107,5 +119,8 @@ class Library:
 def libraries() -> list[Library]:
     """The builds that were installed and that this processor can run, fastest first."""
     features = {feature for feature, present in torch.cpu.get_capabilities().items() if present is True}
-    specs = {name: importlib.util.find_spec(f"{__package__}._{name}") for name in _BUILDS if _BUILDS[name] <= features}
+    names = [name for name in _BUILDS if _BUILDS[name] <= features]
+    if "amx_bf16" in features:  # on these Xeons, the bf16 dot product has half the peak of float32's
+        names.sort(key=lambda name: name == "avx512_bf16")
+    specs = {name: importlib.util.find_spec(f"{__package__}._{name}") for name in names}
     return [Library(name, spec.origin) for name, spec in specs.items() if spec and spec.origin]

@@ -14,10 +14,11 @@ from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
 from bulkhead.model.cpu import library as native
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, WeightFormat
+from bulkhead.model.quantisation.matrix import CODE_OFFSET, GROUP, Quantised
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 CHUNK = 16
-"""The kernels take depths in multiples of this."""
+"""Attention takes heads in multiples of this."""
 
 
 class Arena:
@@ -40,20 +41,27 @@ class Arena:
 
 
 class PackedLinear:
-    """One matrix, or one for each group, in the layout of `Matrix` in kernels/matmul.h. Results are float32."""
+    """One matrix, or one for each group, in the layout of `Matrix` in kernels/matrix.h. Results are float32."""
 
     def __init__(self, library: native.Library, arena: Arena, layer: Linear) -> None:
-        weight, bias, self._format = layer.weight, layer.bias, layer.format
+        weight, width = layer.weight, library.panel_width
         self._library = library
         self._columns, self._depth = weight.shape[-2:]
-        extra_columns, self._extra_depth = -self._columns % library.panel_width, -self._depth % CHUNK
-        if extra_columns or self._extra_depth:
-            weight = functional.pad(weight, (0, self._extra_depth, 0, extra_columns))
-        panels = weight.unflatten(-2, (-1, library.panel_width)).unflatten(-1, (-1, 2))  # [..., column, pair, 2]
-        panels = panels.movedim(-3, -2 if self._format is WeightFormat.BFLOAT16 else -1)
-        self._weights = arena.empty(panels.shape, weight.dtype).copy_(panels)
-        self._bias = None if bias is None else functional.pad(bias.float(), (0, extra_columns))
-        self.matrix = native.Matrix(native.address(self._weights), native.address(self._bias), *weight.shape[-2:])
+        extra_columns, self._extra_depth = -self._columns % width, -self._depth % GROUP
+        self._bias = None if layer.bias is None else functional.pad(layer.bias.float(), (0, extra_columns))
+        self.matrix = native.Matrix(bias=native.address(self._bias), format=layer.format)
+        self.matrix.columns, self.matrix.depth = self._columns + extra_columns, self._depth + self._extra_depth
+        if isinstance(weight, Quantised):
+            panels, self._order = _quantised_panels(weight, width), weight.order
+            self.matrix.order, self.matrix.has_zeros = native.address(self._order), weight.zeros is not None
+            self.matrix.codes[:] = [level + CODE_OFFSET for level in weight.levels or [0] * 16]
+        else:
+            if extra_columns or self._extra_depth:
+                weight = functional.pad(weight, (0, self._extra_depth, 0, extra_columns))
+            panels = weight.unflatten(-2, (-1, width)).unflatten(-1, (-1, 2))  # [..., column, pair, 2]
+            panels = panels.movedim(-3, -2 if layer.format is WeightFormat.BFLOAT16 else -1)
+        self._weights = arena.empty(panels.shape, panels.dtype).copy_(panels)
+        self.matrix.weights = native.address(self._weights)
 
     def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
         """With `starts`, it is a `GroupedLinear`."""
@@ -61,9 +69,9 @@ class PackedLinear:
         rows = functional.pad(rows, (0, self._extra_depth)) if self._extra_depth else rows
         rows, out = rows.contiguous(), torch.empty(len(rows), self.matrix.columns, dtype=torch.float32)
         if len(rows) and starts is None:
-            self._library.call("linear", self._format, self.matrix, rows, len(rows), out)
+            self._library.call("linear", self.matrix, rows, len(rows), out)
         elif len(rows) and starts is not None:
-            self._library.call("grouped_linear", self._format, self.matrix, len(starts) - 1, starts, rows, out)
+            self._library.call("grouped_linear", self.matrix, len(starts) - 1, starts, rows, out)
         return out[:, : self._columns].contiguous().view(*inputs.shape[:-1], self._columns)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
@@ -71,8 +79,22 @@ class PackedLinear:
         if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < self._columns:
             raise IndexError(f"an index is outside the {self._columns} rows of an embedding")
         out = torch.empty(*indices.shape, self.matrix.depth, dtype=torch.float32)
-        self._library.call("embedding", self._format, self.matrix, indices.int().contiguous(), indices.numel(), out)
+        self._library.call("embedding", self.matrix, indices.int().contiguous(), indices.numel(), out)
         return out[..., : self._depth].contiguous()
+
+
+def _quantised_panels(weight: Quantised, width: int) -> torch.Tensor:
+    """int32 [panel, group, words]."""
+
+    def by_panel(tensor: torch.Tensor) -> torch.Tensor:
+        """[rows, groups, items] -> [panel, group, half, item, lane]"""
+        columns = tensor.unflatten(0, (-1, weight.shape[-2]))
+        if extra := -weight.shape[-2] % width:
+            columns = functional.pad(columns, (0, 0, 0, 0, 0, extra))
+        return columns.flatten(0, 1).unflatten(0, (-1, 2, width // 2)).permute(0, 3, 1, 4, 2).flatten(2).contiguous()
+
+    halves = [by_panel(each[..., None]).view(torch.int32) for each in (weight.scales, weight.zeros) if each is not None]
+    return torch.cat([by_panel(weight.codes.view(torch.int32)), *halves], dim=2)
 
 
 class NativeCache:
@@ -138,6 +160,14 @@ class FullAttention:
         batch = Batch.of([Span([0] * count, 0, range(self._blocks), 0)])
         batch.last_seen[:] = self._count - 1
         self._library.call("attention", WeightFormat.FLOAT32, self._layer, native.Batch.of(batch), *tensors)
+
+
+def gelu(library: native.Library, inputs: torch.Tensor) -> torch.Tensor:
+    """By tanh, and in place. PyTorch's, on one thread, would take a tenth of a vision tower's time."""
+    if inputs.shape[-1] % CHUNK or inputs.dtype != torch.float32 or not inputs.is_contiguous():
+        return functional.gelu(inputs, approximate="tanh")
+    library.call("gelu", inputs, inputs.numel() // inputs.shape[-1], inputs.shape[-1])
+    return inputs
 
 
 def sample(library: native.Library, logits: torch.Tensor, rows: SampleRows, vocabulary: int | None = None) -> Sampled:

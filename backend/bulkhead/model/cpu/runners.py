@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers.activations import GELUTanh
 
 from bulkhead.config.settings import Settings
 from bulkhead.model import sizing
@@ -13,10 +14,12 @@ from bulkhead.model.attention import TorchCache
 from bulkhead.model.cpu import operations
 from bulkhead.model.cpu.fused import FusedRunner, can_fuse
 from bulkhead.model.cpu.library import Library, libraries
-from bulkhead.model.cpu.packing import Packer
 from bulkhead.model.generic.forward import FlatForward
+from bulkhead.model.generic.packing import Packer
 from bulkhead.model.generic.runner import GenericRunner
 from bulkhead.model.layout import CacheLayout
+from bulkhead.model.quantisation.operators import OperatorLinear
+from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner, blocks_needed
 from bulkhead.model.vision.tower import VisionTower, torch_attention
 from bulkhead.system import usable_cores, usable_memory
@@ -29,16 +32,20 @@ _SPARE_TOKENS = 4096
 """So that a sequence of the full length leaves room for others."""
 _PROCESS_BYTES = 768 << 20
 """The least that the server's processes take beside the weights and the cache."""
+_STEP_TOKENS_PER_THREAD = 80
+_FREE_ROWS = {0: 12, 8: 14, 4: 8}
+"""By the bits of quantised weights: the rows whose products take as long as reading the weights. Up to about eight
+threads, each also brings its own share of the memory's bandwidth; more of them bring only arithmetic."""
 _SLOWEST_FLOPS = 5e9
 """Far below what one core does, even through PyTorch's operators."""
 
 
-def choose_dtype(settings: Settings, config: Any) -> torch.dtype:
+def choose_dtype(settings: Settings, architecture: Architecture) -> torch.dtype:
     """bf16 where the processor has it. Elsewhere only the native kernels make it fast, by reading half the bytes."""
     if settings.dtype != "auto":
         return getattr(torch, settings.dtype)
     has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("bf16")
-    stored_narrow = config.dtype in (torch.bfloat16, torch.float16) or hasattr(config, "quantization_config")
+    stored_narrow = architecture.config.dtype in (torch.bfloat16, torch.float16) or architecture.quantisation
     native = settings.kernels == "auto" and libraries()
     return torch.bfloat16 if has_bf16 or (stored_narrow and native) else torch.float32
 
@@ -46,7 +53,8 @@ def choose_dtype(settings: Settings, config: Any) -> torch.dtype:
 class Builder:
     def __init__(self, settings: Settings, architecture: Architecture, library: Library | None = None) -> None:
         """`library` picks a build of the kernels other than the fastest."""
-        self.dtype = dtype = choose_dtype(settings, architecture.config)
+        self.dtype = dtype = choose_dtype(settings, architecture)
+        self.quantiser = quantiser = Quantiser(settings, architecture)
         self._architecture = architecture
         self._threads = settings.num_threads or usable_cores()
         torch.set_num_threads(self._threads)
@@ -55,41 +63,54 @@ class Builder:
         native = settings.kernels == "auto" and dtype != torch.float16
         self._library = library = (library or next(iter(libraries()), None)) if native else None
         self._layout = layout = sizing.cache_layout(settings, architecture, keeps_latents=bool(library))
-        self._capacity = _capacity(settings, architecture, layout, dtype, self._weight_bytes())
+        self._capacity = _capacity(
+            settings, architecture, layout, dtype, self._weight_bytes(), self._threads, quantiser.bits
+        )
         self._fused: FusedRunner | None = None
+        self._packer: Packer | None = None
         if library:
             self._cache = operations.NativeCache(library, layout, self._capacity.blocks, dtype)
             pack = partial(operations.PackedLinear, library, operations.Arena())
-            self._packer = Packer(architecture, pack)
+            self._packer = Packer(architecture, quantiser, pack, torch.float32, keeps_latents=True)
             if can_fuse(architecture, layout):
-                self._fused = FusedRunner(library, pack, self._cache, self._capacity)
+                self._fused = FusedRunner(
+                    library, lambda layer, role: pack(quantiser(layer, role)), self._cache, self._capacity
+                )
+        elif quantiser.bits:
+            self._packer = Packer(
+                architecture, quantiser, partial(OperatorLinear, _CPU, dtype), dtype, keeps_latents=False
+            )
 
     def prepare(self, name: str, layer: Any) -> None:
         if self._fused and not self._architecture.in_tower(name):
             self._fused.add_layer(layer)
-        elif self._library:
+        elif self._packer:
             self._packer.prepare(name, layer)
 
     def finish(self, model: Any) -> Runner:
         runner = self._runner(model)
         if self._architecture.vision:
             attend_to = partial(operations.FullAttention, self._library) if self._library else torch_attention
+            for name, module in model.named_modules():
+                if self._library and isinstance(module, GELUTanh) and self._architecture.in_tower(name):
+                    module.forward = partial(operations.gelu, self._library)
             runner.tower = VisionTower(model, self._architecture, self._capacity.batch_tokens, attend_to)
         return runner
 
     def _runner(self, model: Any) -> Runner:
         architecture, capacity, library = self._architecture, self._capacity, self._library
+        if self._fused:
+            self._fused.finish(model)
+        if self._packer and (architecture.vision or not self._fused):
+            self._packer.finish(model)
         if not library:
             plain = TorchCache(self._layout, capacity.blocks, self.dtype, _CPU)
             return GenericRunner(FlatForward(model, architecture, plain, _CPU), capacity)
 
-        log.info("CPU kernels: %s, %s, %d threads", library.name, self.dtype, self._threads)
+        weights = f"int{self.quantiser.bits}" if self.quantiser.bits else self.dtype
+        log.info("CPU kernels: %s, %s, %d threads", library.name, weights, self._threads)
         library.call("set_threads", self._threads)
         runner: Runner
-        if self._fused:
-            self._fused.finish(model)
-        if architecture.vision or not self._fused:
-            self._packer.finish(model)
         if self._fused:
             runner = self._fused
         else:
@@ -103,18 +124,26 @@ class Builder:
 
     def _weight_bytes(self) -> int:
         weights, packable = self._architecture.weights, self._architecture.packable_weights
-        return packable * self.dtype.itemsize + (weights - packable) * (4 if self._library else self.dtype.itemsize)
+        others = (weights - packable) * (4 if self._library else self.dtype.itemsize)
+        return self.quantiser.packed_bytes(self.dtype) + others
 
 
 def _capacity(
-    settings: Settings, architecture: Architecture, layout: CacheLayout, dtype: torch.dtype, weight_bytes: int
+    settings: Settings,
+    architecture: Architecture,
+    layout: CacheLayout,
+    dtype: torch.dtype,
+    weight_bytes: int,
+    threads: int,
+    bits: int,
 ) -> Capacity:
     memory = usable_memory()
     sizing.check_weights_fit(settings, architecture, dtype, weight_bytes, _PROCESS_BYTES, memory)
     spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
     states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
     # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
-    batch_tokens = (settings.max_num_batched_tokens or 160) + architecture.bidirectional_tokens
+    usual_tokens = min(max(_STEP_TOKENS_PER_THREAD * threads, 160), 2048)
+    batch_tokens = (settings.max_num_batched_tokens or usual_tokens) + architecture.bidirectional_tokens
     if settings.kv_cache_tokens:
         blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
     else:
@@ -129,7 +158,7 @@ def _capacity(
         blocks=blocks,
         batch_tokens=batch_tokens,
         sequences=states.sequences,
-        free_rows=12,
+        free_rows=_FREE_ROWS[bits] * max(8, threads) // 8,
         attention_tokens=architecture.attention_tokens,
         step_timeout_seconds=max(20, round(2 * architecture.active_weights * batch_tokens / _SLOWEST_FLOPS)),
         windows=layout.windows,

@@ -22,9 +22,12 @@ from bulkhead.model.cuda.guard import GuardedRunner
 from bulkhead.model.cuda.kernels.experts import grouped_linear
 from bulkhead.model.generic.experts import GroupedExperts, is_experts
 from bulkhead.model.generic.forward import FlatForward
+from bulkhead.model.generic.packing import Packer
 from bulkhead.model.generic.runner import GenericRunner
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.layout import CacheLayout
+from bulkhead.model.quantisation.operators import OperatorLinear
+from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner
 from bulkhead.model.vision.tower import VisionTower
 from bulkhead.protocol.prompt import BLOCK_SIZE
@@ -48,23 +51,30 @@ class Builder:
     def __init__(self, settings: Settings, architecture: Architecture, where: torch.device) -> None:
         """`where` may be the CPU under TRITON_INTERPRET=1, if the settings give `kv_cache_tokens`."""
         self.dtype = choose_dtype(settings, architecture.config, where)
+        self.quantiser = quantiser = Quantiser(settings, architecture)
         self._settings = settings
         self._architecture = architecture
         self._device = Device(where)
         # The attention kernel's tiles have no room for a latent's 576 elements, so keys and values are expanded.
         self._layout = sizing.cache_layout(settings, architecture, keeps_latents=False)
         self._has_kernels = settings.kernels != "torch" and not _predates_ampere(where)
-        self._fuses = (
-            self._has_kernels and not architecture.vision and llama.is_llama_shaped(architecture, self._layout)
-        )
+        self._packer: Packer | None = None
+        if quantiser.bits:
+            pack = partial(OperatorLinear, where, self.dtype)
+            self._packer = Packer(architecture, quantiser, pack, self.dtype, keeps_latents=False)
+        is_plain = not architecture.vision and not quantiser.bits
+        self._fuses = self._has_kernels and is_plain and llama.is_llama_shaped(architecture, self._layout)
         self._fused_layers: dict[int, llama.Layer] = {}
         if self._device.is_gpu:
-            spare, weight_bytes = self._device.spare_bytes(1), architecture.weights * self.dtype.itemsize
+            others = (architecture.weights - architecture.packable_weights) * self.dtype.itemsize
+            spare, weight_bytes = self._device.spare_bytes(1), quantiser.packed_bytes(self.dtype) + others
             sizing.check_weights_fit(settings, architecture, self.dtype, weight_bytes, memory.FIXED_BYTES, spare)
 
     def prepare(self, name: str, layer: Any) -> None:
         with self._loading():
             layer.to(self._device.where)
+            if self._packer:
+                self._packer.prepare(name, layer)
             if self._fuses:
                 index = layer.self_attn.layer_idx
                 self._fused_layers[index] = llama.take_layer(layer, self._layout.layers[index].shape)
@@ -74,6 +84,8 @@ class Builder:
             if self._fuses:
                 del model.model.layers
             model.to(self._device.where)
+            if self._packer:
+                self._packer.finish(model)
             runner = GuardedRunner(self._device, self._runner(model, self.capacity()))
             if self._architecture.vision:
                 steps = runner.capacity.batch_tokens
@@ -137,7 +149,7 @@ class Builder:
 
         cache = KernelCache(device, self._layout, capacity, self.dtype)
         if not self._fuses:
-            for module in filter(is_experts, model.modules()):
+            for module in () if self._packer else filter(is_experts, model.modules()):
                 module.forward = GroupedExperts(module, lambda layer: partial(grouped_linear, layer))
             forward = FlatForward(model, architecture, cache, device.where)
             return GenericRunner(forward, capacity, partial(sampler.sample, device))

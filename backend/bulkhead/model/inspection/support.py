@@ -15,6 +15,7 @@ from bulkhead.model.generic.experts import is_experts
 from bulkhead.model.inspection import dry_run
 from bulkhead.model.inspection.skeleton import MATRIX_MODULES, Skeleton
 from bulkhead.model.inspection.trace import TOKENS, Trace, UnsupportedError
+from bulkhead.model.quantisation.formats import UnknownScheme, stored_bits
 from bulkhead.model.runner import RopeScaling
 from bulkhead_render.checkpoint import OWN_CODE
 from bulkhead_render.context import context_length, rope_sets
@@ -44,7 +45,7 @@ def inspect(name: str, config: Any) -> Architecture:
     try:
         return _inspect(config)
     except Exception as error:
-        known = isinstance(error, UnsupportedError)
+        known = isinstance(error, UnsupportedError | UnknownScheme)
         reason = error if known else f"its code fails on our cache ({type(error).__name__}: {first_line(error)})"
         raise ConfigError(
             f"cannot serve {name!r} ({config.model_type}): {reason}; docs/models.md lists the models that are served"
@@ -54,6 +55,7 @@ def inspect(name: str, config: Any) -> Architecture:
 def _inspect(config: Any) -> Architecture:
     model_class = _model_class(config)
     _check_options(config)
+    quantisation = _take_quantisation(config)
     if not model_class._can_set_attn_implementation():
         raise UnsupportedError(_OWN_ATTENTION)
     text = config.get_text_config(decoder=True)
@@ -87,6 +89,7 @@ def _inspect(config: Any) -> Architecture:
             ),
             active_weights=skeleton.products // TOKENS - trace.vocabulary * text.hidden_size,
             vision=vision,
+            quantisation=quantisation,
         )
         if dry_run.agrees(skeleton, architecture):
             return architecture
@@ -104,13 +107,16 @@ def _model_class(config: Any) -> Any:
 
 
 def _check_options(config: Any) -> None:
-    if quantisation := getattr(config, "quantization_config", None):
-        method = quantisation.get("quant_method", "an unnamed method")
-        if (config.model_type, method) != ("gpt_oss", "mxfp4"):
-            raise UnsupportedError(f"quantised checkpoints are not supported, and this one uses {method}")
     for kind in get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]:
         if kind not in _LAYER_TYPES:
             raise UnsupportedError(f"layers of the type {kind!r} are not supported")
+
+
+def _take_quantisation(config: Any) -> dict[str, Any] | None:
+    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
+    if quantisation := next(filter(None, found), None):
+        stored_bits(quantisation)
+    return quantisation
 
 
 def _rope_scaling(config: Mapping[str, Any]) -> RopeScaling | None:

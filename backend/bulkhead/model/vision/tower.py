@@ -57,6 +57,9 @@ class VisionTower:
         for name, module in model.named_modules():
             if architecture.in_tower(name) and type(module) in (torch.nn.Linear, torch.nn.Conv3d):
                 module.forward = partial(self._project, module, module.forward)
+            elif architecture.in_tower(name) and type(module) is torch.nn.Conv2d:
+                # Its output is then transposed to one row for each patch. Later layers would inherit the strides.
+                module.register_forward_hook(lambda _, __, out: out.contiguous(memory_format=torch.channels_last))
 
     def encode(self, inputs: Mapping[str, np.ndarray], pace: Callable[[float], None]) -> ImageFeatures:
         """[tokens, layers, hidden]. The first layer is the embedding; any others are added after the first layers."""

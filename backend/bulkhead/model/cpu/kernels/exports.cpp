@@ -10,18 +10,21 @@ namespace {
 std::mutex busy;  // the pool and the static scratch serve one call at a time
 Pool* pool = nullptr;
 
-enum WeightFormat { FLOAT32, BFLOAT16 };  // as in linear.py
-
-// Calls body(Weight{}) with the element type of weights and cache.
 template <class Body>
-int guarded(int format, Body body) {
+int guarded(Body body) {
   std::lock_guard lock(busy);
   try {
-    format == BFLOAT16 ? body(bf16{}) : body(float{});
+    body();
     return 0;
   } catch (const std::bad_alloc&) {
     return 1;
   }
+}
+
+// Calls body with a value of the cache's element type.
+template <class Body>
+int guarded(int cache_format, Body body) {
+  return guarded([&] { cache_format == BFLOAT16 ? body(bf16{}) : body(float{}); });
 }
 
 }  // namespace
@@ -35,26 +38,35 @@ EXPORT int set_threads(int threads) {
 }
 
 // in: [rows][matrix.depth]; out: [rows][matrix.columns]
-EXPORT int linear(int format, const Matrix* matrix, const float* in, int rows, float* out) {
-  return guarded(format, [&](auto weight) {
-    static Scratch scratch;
-    const Tiles<decltype(weight)> left(scratch, rows, matrix->depth);
-    each_token(*pool, rows, [&](int row) { left.set_row(row, in + size_t(row) * matrix->depth); });
-    multiply(*pool, left, *matrix, write_to(out, matrix->columns));
-  });
+EXPORT int linear(const Matrix* matrix, const float* in, int rows, float* out) {
+  return guarded([&] { multiply(*pool, rows, read_from(in, matrix->depth), *matrix, write_to(out, matrix->columns)); });
 }
 
 // As `linear`, with one matrix for each group of rows.
-EXPORT int grouped_linear(int format, const Matrix* first, int groups, const int32_t* starts, const float* in,
-                          float* out) {
-  return guarded(format, [&](auto weight) { multiply_groups<decltype(weight)>(*pool, *first, groups, starts, in, out); });
+EXPORT int grouped_linear(const Matrix* first, int groups, const int32_t* starts, const float* in, float* out) {
+  return guarded([&] {
+    with_rows_for(*first, [&](auto* kind) {
+      multiply_groups<std::remove_pointer_t<decltype(kind)>>(*pool, *first, groups, starts, in, out);
+    });
+  });
 }
 
 // out: [count][matrix.depth]
-EXPORT int embedding(int format, const Matrix* matrix, const int32_t* tokens, int count, float* out) {
-  return guarded(format, [&](auto weight) {
-    each_token(*pool, count,
-               [&](int row) { embed<decltype(weight)>(*matrix, tokens[row], out + size_t(row) * matrix->depth); });
+EXPORT int embedding(const Matrix* matrix, const int32_t* tokens, int count, float* out) {
+  return guarded([&] {
+    each_token(*pool, count, [&](int row) { embed(*matrix, tokens[row], out + size_t(row) * matrix->depth); });
+  });
+}
+
+// In place, with tanh written as a logistic function. `count` is a multiple of CHUNK.
+EXPORT int gelu(float* values, int rows, int count) {
+  return guarded([&] {
+    each_token(*pool, rows, [&](int row) {
+      for (float *at = values + size_t(row) * count, *end = at + count; at < end; at += LANES) {
+        const Floats x = load(at);
+        store(at, x / (1.f + exponential(x * (x * x * -0.0713548163f - 1.5957691216f))));
+      }
+    });
   });
 }
 
@@ -75,19 +87,16 @@ EXPORT int attention(int format, const Attention* layer, const Batch* batch, con
 
 EXPORT int forward(int format, const Llama* model, const Batch* batch, const int32_t* sampled, int count, float* stream) {
   return guarded(format,
-                 [&](auto weight) { llama_forward<decltype(weight)>(*pool, *model, *batch, sampled, count, stream); });
+                 [&](auto cached) { llama_forward<decltype(cached)>(*pool, *model, *batch, sampled, count, stream); });
 }
 
-EXPORT int logits(int format, const Llama* model, const float* stream, const SampleRows* rows, float* out) {
-  return guarded(format, [&](auto weight) {
-    llama_logits<decltype(weight)>(*pool, *model, stream, rows->count, rows->masks, rows->mask_rows, rows->mask_words,
-                                   out);
-  });
+EXPORT int logits(const Llama* model, const float* stream, const SampleRows* rows, float* out) {
+  return guarded([&] { llama_logits(*pool, *model, stream, rows->count, rows->masks, rows->mask_rows, rows->mask_words, out); });
 }
 
 // logits: [rows.count][stride], padded to whole panels
 EXPORT int sample(const SampleRows* rows, const float* logits, int stride, int vocabulary, int32_t* tokens) {
-  return guarded(FLOAT32, [&](auto) {
+  return guarded([&] {
     pool->run(rows->count,
               [&](int row) { tokens[row] = sample_row(*rows, row, logits + size_t(row) * stride, vocabulary); });
   });

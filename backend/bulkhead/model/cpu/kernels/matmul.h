@@ -1,132 +1,88 @@
 // Products with prepacked weights. Each output is summed in one order, so a row does not depend on its batch.
 #pragma once
 
+#include "float_rows.h"
 #include "pool.h"
+#include "quantised_rows.h"
 
-constexpr int PANEL = 2 * LANES;
+constexpr int SLAB_ROWS = 192;  // their sums for one panel stay in L1
 
-// [columns / PANEL][depth / 2][2 * PANEL], padded with zeros to whole panels and chunks.
-struct Matrix {
-  const void* weights;
-  const float* bias;  // or null
-  int32_t columns, depth;
-};
-
-// What a product's left side is stored as: bf16 where the processor multiplies it directly.
-#if defined(__AVX512BF16__)
-template <class Weight>
-using Activation = Weight;
-#else
-template <class Weight>
-using Activation = float;
-#endif
-
-// The left side of a product: [tile][depth / CHUNK][height][CHUNK], in tiles of nearly equal height.
-template <class Weight>
-struct Tiles {
-  int rows, depth, count, height;
-  Activation<Weight>* data;
-
-  Tiles(Activation<Weight>* data, int rows, int depth)
-      : rows(rows), depth(depth), count(ceil_div(rows, TILE_ROWS)), height(ceil_div(rows, count)), data(data) {}
-
-  Tiles(Scratch& scratch, int rows, int depth) : Tiles(nullptr, rows, depth) {
-    data = scratch.get<Activation<Weight>>(size());
-  }
-
-  size_t size() const { return size_t(count) * height * depth; }
-  int rows_in(int tile) const { return std::min(height, rows - tile * height); }
-  Activation<Weight>* start(int tile) const { return data + size_t(tile) * height * depth; }
-  Activation<Weight>* row(int row) const { return start(row / height) + row % height * CHUNK; }
-  int offset(int column) const { return column / CHUNK * height * CHUNK + column % CHUNK; }
-
-  void set_row(int index, const float* values) const {
-    Activation<Weight>* to = row(index);
-    for (int column = 0; column < depth; column += LANES) store(to + offset(column), load(values + column));
-  }
-};
-
-template <int Odd, int Rows, class Weight>
-INLINE void accumulate(Floats (&sums)[Rows][2], const float* left, const Weight* pair) {
-  Floats low = load_pair<Odd>(pair, PANEL, 0), high = load_pair<Odd>(pair, PANEL, LANES);
-  UNROLL for (int row = 0; row < Rows; row++) {
-    Floats value = splat(left[row * CHUNK + Odd]);
-    sums[row][0] += value * low;
-    sums[row][1] += value * high;
-  }
+// Calls body with a null pointer to the type of left side that suits the matrix.
+template <class Body>
+INLINE void with_rows_for(const Matrix& matrix, Body body) {
+  if (matrix.format == FLOAT32) return body((FloatRows<float>*)nullptr);
+  if (matrix.format == BFLOAT16) return body((FloatRows<bf16>*)nullptr);
+  body((QuantisedRows*)nullptr);
 }
 
-template <int Rows, class Weight>
-INLINE void accumulate_pair(Floats (&sums)[Rows][2], const float* left, const Weight* pair) {
-  accumulate<0>(sums, left, pair);
-  accumulate<1>(sums, left, pair);
+// The embedding is packed like any matrix, so that a tied head shares its memory.
+inline void embed(const Matrix& embedding, int token, float* out) {
+  with_rows_for(embedding, [&](auto* kind) { std::remove_pointer_t<decltype(kind)>::column(embedding, token, out); });
 }
 
-#if defined(__AVX512BF16__)
-template <int Rows>
-INLINE void accumulate_pair(Floats (&sums)[Rows][2], const bf16* left, const bf16* pair) {
-  __m512bh low = load_as<__m512bh>(pair), high = load_as<__m512bh>(pair + PANEL);
-  UNROLL for (int row = 0; row < Rows; row++) {
-    __m512bh values = (__m512bh)_mm512_set1_epi32(load_as<int32_t>(left + row * CHUNK));
-    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], values, low);
-    sums[row][1] = _mm512_dpbf16_ps(sums[row][1], values, high);
-  }
-}
-#endif
-
-// Rows of `left` times one panel. Meanwhile `ahead` is fetched, `pace` bytes for each pair of the depth.
-template <int Rows, class Weight>
-__attribute__((noinline)) void multiply_tile(const Activation<Weight>* left, int height, const Weight* panel, int depth,
-                                             const char* ahead, int pace, Floats (*out)[2]) {
-  Floats sums[Rows][2] = {};
-  for (int chunk = 0; chunk < depth; chunk += CHUNK, left += height * CHUNK) {
-    _Pragma("GCC unroll 1") for (int at = 0; at < CHUNK; at += 2, panel += 2 * PANEL, ahead += pace) {
-      UNROLL for (size_t line = 0; line < 2 * PANEL * sizeof(Weight); line += 64) {
-        __builtin_prefetch(ahead + line, 0, 2);
-      }
-      if constexpr (Rows > 4) {  // a chunk's rows are all wanted at once, faster than the hardware would fetch them
-        const auto* next = left + height * CHUNK + at * TILE_ROWS;
-        UNROLL for (size_t line = 0; line < 2 * TILE_ROWS; line += 64 / sizeof *next) __builtin_prefetch(next + line);
-      }
-      accumulate_pair(sums, left + at, panel);
-    }
-  }
-  UNROLL for (int row = 0; row < Rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
-}
-
-// Calls emit(row, column, low, high) with each row's PANEL results for the tiles [first, end).
-template <class Weight, class Emit>
-INLINE void multiply_panel(const Tiles<Weight>& left, int first, int end, const Matrix& right, int panel, Emit& emit) {
-  const int column = panel * PANEL, pace = 2 * PANEL * sizeof(Weight) / (end - first);
-  const Weight* weights = static_cast<const Weight*>(right.weights) + size_t(column) * right.depth;
-  // The next panel arrives from memory while all the tiles work on this one.
-  const char* ahead = reinterpret_cast<const char*>(weights + size_t(PANEL) * right.depth);
-  Floats low_bias = right.bias ? load(right.bias + column) : Floats{};
-  Floats high_bias = right.bias ? load(right.bias + column + LANES) : Floats{};
-  for (int tile = first; tile < end; tile++, ahead += pace * right.depth / 2) {
-    Floats sums[TILE_ROWS][2];
-    with_constant<TILE_ROWS>(left.rows_in(tile), [&](auto rows) {
-      multiply_tile<rows()>(left.start(tile), left.height, weights, right.depth, ahead, pace, sums);
-    });
-    for (int row = 0; row < left.rows_in(tile); row++) {
-      emit(tile * left.height + row, column, sums[row][0] + low_bias, sums[row][1] + high_bias);
-    }
-  }
-}
-
-template <class Weight, class Emit>
-void multiply(Pool& pool, const Tiles<Weight>& left, const Matrix& right, Emit emit) {
-  constexpr size_t CACHED_BYTES = 512 << 10;  // of the left side: it must stay in a core's L2 beside two panels
-  const size_t tile_bytes = size_t(left.height) * left.depth * sizeof(Activation<Weight>);
-  const int groups = ceil_div(left.count, std::max<int>(4, CACHED_BYTES / tile_bytes));
-  const int panels = right.columns / PANEL;
-  pool.run(groups * panels, [&](int task) {
-    int group = task / panels;
-    multiply_panel(left, left.count * group / groups, left.count * (group + 1) / groups, right, task % panels, emit);
+template <class Body>
+void each_token(Pool& pool, int tokens, Body body) {
+  constexpr int STRIDE = 8;
+  pool.run(ceil_div(tokens, STRIDE), [&](int task) {
+    for (int token = task * STRIDE; token < std::min(tokens, (task + 1) * STRIDE); token++) body(token);
   });
 }
 
-// Emitters for `multiply`.
+// One panel over the depth [from, to). At the depth's end, it calls emit(row, column, low, high) for each row.
+// `sums` carries the rows' results from one part of the depth to the next.
+template <class Rows, class Emit>
+INLINE void multiply_panel(const Rows& left, const Matrix& right, int panel, int from, int to, PanelSums* sums,
+                           int first_row, Emit& emit) {
+  if (from == 0) std::memset(sums, 0, left.rows * sizeof *sums);
+  left.accumulate(right, panel, from, to, sums);
+  if (to < right.depth) return;
+  const int column = panel * PANEL;
+  const Floats low_bias = right.bias ? load(right.bias + column) : Floats{};
+  const Floats high_bias = right.bias ? load(right.bias + column + LANES) : Floats{};
+  for (int row = 0; row < left.rows; row++) {
+    emit(first_row + row, column, sums[row][0] + low_bias, sums[row][1] + high_bias);
+  }
+}
+
+inline Scratch left_scratch, sums_scratch;
+inline thread_local Scratch row_scratch;
+
+// The depth is taken in blocks whose part of the left side stays in a core's L2 beside two panels.
+template <class Rows, class Emit>
+void multiply_slab(Pool& pool, const Rows& left, const Matrix& right, int first_row, Emit& emit) {
+  constexpr size_t CACHED_BYTES = 512 << 10;
+  const int panels = right.columns / PANEL, blocks = (Rows::bytes(left.rows, right.depth) - 1) / CACHED_BYTES + 1;
+  const int step = ceil_div(right.depth / GROUP, blocks) * GROUP;
+  auto* carried = blocks > 1 ? sums_scratch.get<PanelSums>(size_t(panels) * left.rows) : nullptr;
+  for (int from = 0; from < right.depth; from += step) {
+    pool.run(panels, [&](int panel) {
+      PanelSums own[SLAB_ROWS];
+      PanelSums* sums = carried ? carried + size_t(panel) * left.rows : own;
+      multiply_panel(left, right, panel, from, std::min(from + step, right.depth), sums, first_row, emit);
+    });
+  }
+}
+
+// values(row, spare) returns a row of the left side. It may write that to `spare`.
+template <class Values, class Emit>
+void multiply(Pool& pool, int rows, Values values, const Matrix& right, Emit emit) {
+  with_rows_for(right, [&](auto* kind) {
+    using Rows = std::remove_pointer_t<decltype(kind)>;
+    const int height = ceil_div(rows, ceil_div(rows, SLAB_ROWS));
+    for (int first = 0; first < rows; first += height) {
+      const int count = std::min(height, rows - first);
+      const Rows left(left_scratch.get<char>(Rows::bytes(count, right.depth)), count, right.depth);
+      each_token(pool, count, [&](int row) { left.set(row, values(first + row, row_scratch.get<float>(right.depth)), right); });
+      multiply_slab(pool, left, right, first, emit);
+    }
+  });
+}
+
+// Values and emitters for `multiply`.
+inline auto read_from(const float* in, size_t stride) {
+  return [=](int row, float*) { return in + row * stride; };
+}
+
 inline auto write_to(float* out, size_t stride) {
   return [=](int row, int column, Floats low, Floats high) {
     store(out + row * stride + column, low);
@@ -144,33 +100,34 @@ inline auto add_to(float* out, size_t stride) {
 
 // The rows from starts[g] to starts[g + 1] times the g-th matrix. The matrices lie end to end from `first` on, and those
 // without rows are never read.
-template <class Weight>
+template <class Rows>
 void multiply_groups(Pool& pool, const Matrix& first, int groups, const int32_t* starts, const float* in, float* out) {
-  struct Group {
-    Tiles<Weight> left;
+  struct Slab {
+    Rows left;
     Matrix right;
-    size_t first_row;
+    int first_row;
   };
-  static Scratch scratch;
-  const size_t depth = first.depth, columns = first.columns;
-  auto* free = scratch.get<Activation<Weight>>(2 * starts[groups] * depth);  // tiles pad less than they hold
-  std::vector<Group> active;
+  const size_t depth = first.depth, columns = first.columns, panels = columns / PANEL;
+  char* free = left_scratch.get<char>(2 * starts[groups] * Rows::bytes(1, depth));  // tiles pad less than they hold
+  std::vector<Slab> slabs;
   for (size_t group = 0; group < groups; group++) {
-    if (starts[group] == starts[group + 1]) continue;
     Matrix right = first;
-    right.weights = static_cast<const Weight*>(first.weights) + group * columns * depth;
+    right.weights += group * panels * first.panel_bytes();
     if (first.bias) right.bias += group * columns;
-    active.push_back({Tiles<Weight>(free, starts[group + 1] - starts[group], depth), right, size_t(starts[group])});
-    free += active.back().left.size();
+    for (int row = starts[group]; row < starts[group + 1]; row += SLAB_ROWS) {
+      const int count = std::min(SLAB_ROWS, starts[group + 1] - row);
+      slabs.push_back({Rows(free, count, depth), right, row});
+      free += Rows::bytes(count, depth);
+    }
   }
-  pool.run(active.size(), [&](int task) {
-    const Group& group = active[task];
-    for (int row = 0; row < group.left.rows; row++) group.left.set_row(row, in + (group.first_row + row) * depth);
+  pool.run(slabs.size(), [&](int task) {
+    const Slab& slab = slabs[task];
+    for (int row = 0; row < slab.left.rows; row++) slab.left.set(row, in + (slab.first_row + row) * depth, first);
   });
-  const int panels = columns / PANEL;
-  pool.run(active.size() * panels, [&](int task) {
-    const Group& group = active[task / panels];
-    auto emit = write_to(out + group.first_row * columns, columns);
-    multiply_panel(group.left, 0, group.left.count, group.right, task % panels, emit);
+  auto emit = write_to(out, columns);
+  pool.run(slabs.size() * panels, [&](int task) {
+    const Slab& slab = slabs[task / panels];
+    PanelSums sums[SLAB_ROWS];
+    multiply_panel(slab.left, slab.right, task % panels, 0, depth, sums, slab.first_row, emit);
   });
 }

@@ -24,7 +24,7 @@ class Pool {
   // Calls task(0) .. task(count - 1). Each thread starts on a contiguous share, which keeps its reads sequential.
   template <class Task>
   void run(int count, Task task) {
-    if (count == 1) return task(0);
+    if (count <= 1) return count ? task(0) : void();
     task_ = &task;
     call_ = [](void* task, int index) { (*static_cast<Task*>(task))(index); };
     unfinished_ = count;
@@ -86,9 +86,10 @@ class Pool {
   }
 
   // A claimed task keeps its round open, so a thread that wakes late reads the right task_.
+  // The caller looks at every share. The others look only at their neighbours', or a round would cost threads squared.
   void work(int thread) {
     int done = 0;
-    for (int offset = 0; offset < threads(); offset++) {
+    for (int offset = 0; offset < (thread ? std::min(threads(), 4) : threads()); offset++) {
       Share& share = shares_[(thread + offset) % threads()];
       for (int index; (index = claim(share, offset == 0)) >= 0; done++) {
         try {

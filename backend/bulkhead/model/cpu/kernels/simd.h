@@ -79,7 +79,10 @@ INLINE Floats load_pair(const T* pair, int width, int column) {
   }
 }
 
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+template <class Vector>
+INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 INLINE Ints lane_numbers() {
   Ints numbers;
@@ -88,25 +91,30 @@ INLINE Ints lane_numbers() {
 }
 
 // A butterfly over the lanes; every lane ends with the result.
-template <class Combine>
-INLINE float reduce(Floats value, Combine combine) {
+template <class Vector, class Combine>
+INLINE auto reduce(Vector value, Combine combine) {
   UNROLL for (int step = LANES / 2; step; step /= 2) {
-    Floats swapped;
+    Vector swapped;
     UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = value[lane ^ step];
     value = combine(value, swapped);
   }
-  return value[0];
+  return +value[0];
 }
 
-INLINE float sum(Floats value) {
-  return reduce(value, [](Floats a, Floats b) { return a + b; });
+template <class Vector>
+INLINE auto sum(Vector value) {
+  return reduce(value, [](Vector a, Vector b) { return a + b; });
 }
 
-INLINE float maximum(Floats value) { return reduce(value, larger); }
+template <class Vector>
+INLINE auto maximum(Vector value) {
+  return reduce(value, [](Vector a, Vector b) { return larger(a, b); });
+}
+
+constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Exactly 0 below -87; NaN stays NaN.
 INLINE Floats exponential_below_overflow(Floats x) {
-  constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
   Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = r * (1.f / 5040) + 1.f / 720;

@@ -41,16 +41,16 @@ def _grouped_product(
 
 def grouped_linear(layer: Linear, inputs: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
     """With `layer` given, a `GroupedLinear`."""
-    groups, width, depth = layer.weight.shape
-    inputs = inputs.to(layer.weight.dtype).contiguous()
+    groups, width, depth = layer.tensor.shape
+    inputs = inputs.to(layer.tensor.dtype).contiguous()
     out = inputs.new_empty((len(inputs), width))
     rows = 64 if len(inputs) > 16 * groups else 16
     tile_counts = (starts.diff() + rows - 1) // rows
     tile_ends = tile_counts.cumsum(0)
     tiles = torch.arange(len(inputs) // rows + min(groups, len(inputs)), device=starts.device)  # at least all of them
     _grouped_product[(len(tiles), triton.cdiv(width, _COLUMNS))](
-        inputs, layer.weight, layer.bias, out, starts, tile_ends - tile_counts,
+        inputs, layer.tensor, layer.bias, out, starts, tile_ends - tile_counts,
         torch.searchsorted(tile_ends, tiles, right=True),
-        groups, width, depth, *layer.weight.stride(), rows, _COLUMNS, _DEPTH, num_stages=2,
+        groups, width, depth, *layer.tensor.stride(), rows, _COLUMNS, _DEPTH, num_stages=2,
     )  # fmt: skip
     return out

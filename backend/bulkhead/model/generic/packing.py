@@ -1,6 +1,7 @@
-"""Puts the native kernels under transformers' model code: weights keep their dtype, and activations are float32."""
+"""Puts packed matrices in place of those in transformers' modules."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,19 +9,19 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from bulkhead.model.architecture import Architecture
-from bulkhead.model.cpu.operations import PackedLinear
 from bulkhead.model.generic import experts, latent
-from bulkhead.model.linear import Linear, is_placeholder, placeholder
+from bulkhead.model.linear import Linear, Packed, Role, is_placeholder, placeholder
+from bulkhead.model.quantisation.quantiser import Quantiser
 
 
 class PackedWeight:
     """In place of a module's `weight`, for the three functions that the trace has seen it go into."""
 
-    dtype, device = torch.float32, torch.device("cpu")
-
-    def __init__(self, packed: PackedLinear, shape: torch.Size) -> None:
+    def __init__(self, packed: Packed, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
         self.packed = packed
         self.shape = shape
+        self.dtype = dtype
+        self.device = device
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,28 +36,42 @@ class PackedWeight:
 
 
 class Packer:
-    def __init__(self, architecture: Architecture, pack: Callable[[Linear], PackedLinear]) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        quantiser: Quantiser,
+        pack: Callable[[Linear], Packed],
+        dtype: torch.dtype,
+        keeps_latents: bool,
+    ) -> None:
+        """`dtype` is that of the activations."""
+        self._architecture = architecture
         self._packable = set(architecture.packable_modules)
-        self._latent = {layer.latent.module for layer in architecture.attention if layer.latent}
+        self._latent = {layer.latent.module for layer in architecture.attention if layer.latent and keeps_latents}
+        self._quantiser = quantiser
         self._pack = pack
+        self._dtype = dtype
         self._packed: dict[torch.Tensor, PackedWeight] = {}  # by parameter, so that tied weights are packed once
 
     def prepare(self, prefix: str, layer: Any) -> None:
         for name, module in layer.named_modules(prefix=prefix):
             if name in self._latent:
                 self._latent.remove(name)
-                latent.absorb(module, self._pack)
+                self._expand(module.kv_b_proj)
+                latent.absorb(module, partial(self._packed_as, Role.SENSITIVE))
                 _release(module.kv_b_proj.weight)
             if name not in self._packable:
+                self._expand(module)
                 continue
             self._packable.remove(name)
             if experts.is_experts(module):
-                module.forward = experts.GroupedExperts(module, self._pack)
+                module.forward = experts.GroupedExperts(module, partial(self._packed_as, Role.LAYER))
                 for projection in experts.projection_names(module):
                     _release(getattr(module, projection))
             elif not is_placeholder(weight := module.weight):
-                packed = self._pack(Linear(weight.T if isinstance(module, Conv1D) else weight))
-                self._packed[weight] = PackedWeight(packed, weight.shape)
+                matrix = Linear(weight.T if isinstance(module, Conv1D) else weight)
+                packed = self._packed_as(self._role(name, module), matrix)
+                self._packed[weight] = PackedWeight(packed, weight.shape, self._dtype, weight.device)
                 _release(weight)
 
     def finish(self, model: Any) -> None:
@@ -65,9 +80,24 @@ class Packer:
             if (weight := module._parameters.get("weight")) in self._packed:
                 del module.weight
                 module.weight = self._packed[weight]
-        for tensor in (*model.parameters(), *model.buffers()):
+        for tensor in (*model.parameters(), *model.buffers()) if self._dtype == torch.float32 else ():
             if tensor.is_floating_point() and not is_placeholder(tensor):
                 tensor.data = tensor.data.float()
+
+    def _packed_as(self, role: Role, layer: Linear) -> Packed:
+        return self._pack(self._quantiser(layer, role))
+
+    def _role(self, name: str, module: Any) -> Role:
+        if self._architecture.in_tower(name) or name.endswith(("gate", "router")) or ".router." in name:
+            return Role.SENSITIVE
+        return Role.VOCABULARY if isinstance(module, torch.nn.Embedding) or name.endswith("lm_head") else Role.LAYER
+
+    def _expand(self, module: Any) -> None:
+        """A matrix that the model's code uses in its own way cannot stay quantised."""
+        references = self._quantiser.references
+        for parameter in module.parameters(recurse=False):
+            if not is_placeholder(parameter) and references.are_in(parameter):
+                parameter.data = references.dense(parameter.data)
 
 
 def _release(parameter: torch.Tensor) -> None:

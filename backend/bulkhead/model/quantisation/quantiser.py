@@ -1,0 +1,44 @@
+"""Decides the form in which each of a model's matrices is held."""
+
+from dataclasses import replace
+
+import torch
+
+from bulkhead.config.settings import Settings
+from bulkhead.model.architecture import Architecture
+from bulkhead.model.linear import Linear, Role
+from bulkhead.model.quantisation.formats import stored_bits
+from bulkhead.model.quantisation.matrix import GROUP
+from bulkhead.model.quantisation.references import References
+from bulkhead.model.quantisation.rounding import quantise
+
+
+class Quantiser:
+    def __init__(self, settings: Settings, architecture: Architecture) -> None:
+        self.references = References()
+        self._architecture = architecture
+        self._bits = {None: 0, "int8": 8, "int4": 4}[settings.quantization]
+        self._stored_bits = stored_bits(architecture.quantisation) if architecture.quantisation else 0
+
+    @property
+    def bits(self) -> int:
+        """Of most weights; 0 if none is quantised."""
+        return self._stored_bits or self._bits
+
+    def __call__(self, layer: Linear, role: Role) -> Linear:
+        """What a checkpoint has quantised stays as it is."""
+        if self.references.are_in(layer.tensor):
+            return replace(layer, weight=self.references.quantised(layer.tensor))
+        if not self._bits or role is Role.SENSITIVE:
+            return layer
+        return replace(layer, weight=quantise(layer.tensor, 8 if role is Role.VOCABULARY else self._bits))
+
+    def packed_bytes(self, dtype: torch.dtype) -> int:
+        """About what the packable weights will take."""
+        architecture = self._architecture
+        if not self.bits:
+            return architecture.packable_weights * dtype.itemsize
+        scale = 2 / GROUP
+        vocabulary = architecture.vocabulary * architecture.config.get_text_config(decoder=True).hidden_size
+        others = max(0, architecture.packable_weights - vocabulary)
+        return round(others * (self.bits / 8 + scale) + vocabulary * (1 + scale if self._bits else dtype.itemsize))

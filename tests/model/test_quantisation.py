@@ -1,0 +1,221 @@
+"""Quantised checkpoints, each written and expanded by its own library, and quantising at load."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from compressed_tensors.compressors.base import compress_module, decompress_module
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, initialize_module_for_quantization
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from bulkhead.config.settings import Settings
+from bulkhead.errors import ConfigError
+from bulkhead.model.batch import Batch, Span
+from bulkhead.model.loading import load_runner
+from bulkhead.model.quantisation.formats import fp8_values, take_matrices
+from support.models import VOCABULARY, tiny_config, tiny_model
+from support.parity import check_against, mixed_prompts
+from support.rows import rows_for
+
+
+def module_of(package, path):
+    """Without its package, whose imports need a GPU's libraries."""
+    file = Path(sys.prefix, "references", package, path)
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def words(*shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int64).int()
+
+
+def scales(*shape, bits=4):
+    return ((torch.rand(shape) + 0.5) / 2 ** (bits + 1)).half()
+
+
+# Each takes a matrix's shape, and gives the config, the tensors, and the library's own values for them.
+def gptq(rows, depth, bits=4, group=32, shuffled=False):
+    layer = module_of("auto_gptq", "nn_modules/qlinear/qlinear_cuda.py").QuantLinear(bits, group, depth, rows, False)
+    layer.qweight, layer.qzeros = words(*layer.qweight.shape), words(*layer.qzeros.shape)
+    layer.scales = scales(*layer.scales.shape, bits=bits).float()
+    if shuffled:
+        layer.g_idx = layer.g_idx[torch.randperm(depth, generator=torch.Generator().manual_seed(depth + rows))]
+    return {"quant_method": "gptq", "bits": bits, "group_size": group}, layer.state_dict(), layer(torch.eye(depth)).T
+
+
+def awq(rows, depth):
+    tensors = {
+        "qweight": words(depth, rows // 8),
+        "qzeros": words(depth // 32, rows // 8),
+        "scales": scales(depth // 32, rows),
+    }
+    expand = module_of("awq", "utils/packing_utils.py").dequantize_gemm
+    values = expand(tensors["qweight"], tensors["qzeros"], tensors["scales"].float(), 4, 32).T
+    return {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}, tensors, values
+
+
+def fp8(rows, depth):
+    tensors = {"weight": (torch.randn(rows, depth) * 9).to(torch.float8_e4m3fn)}
+    tensors["weight_scale_inv"] = scales(rows // 16, depth // 32).float() / 2
+    values = Fp8Dequantize(None)._dequantize_one(*tensors.values(), torch.float32)
+    return {"quant_method": "fp8", "weight_block_size": [16, 32]}, tensors, values
+
+
+def compressed(rows, depth, form="pack-quantized", **weights):
+    layer, scheme = torch.nn.Linear(depth, rows, False), QuantizationScheme(targets=["Linear"], weights=weights)
+    initialize_module_for_quantization(layer, scheme)
+    layer.weight.data.normal_(0, 0.15)
+    layer.weight_scale.data = scales(*layer.weight_scale.shape, bits=weights["num_bits"]).float()
+    if not scheme.weights.symmetric:
+        layer.weight_zero_point.data.random_(-3, 4)
+    compress_module(layer, form)
+    tensors = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    decompress_module(layer)
+    groups = {"group_0": {"weights": QuantizationArgs(**weights).model_dump(mode="json")}}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}, tensors, layer.weight.data
+
+
+GROUPED = {"strategy": "group", "group_size": 32}
+SCHEMES = {
+    "gptq": (gptq, {}),
+    "gptq, 8 bits in one group": (gptq, {"bits": 8, "group": -1}),
+    "gptq, activation order": (gptq, {"shuffled": True}),
+    "awq": (awq, {}),
+    "fp8": (fp8, {}),
+    "W4A16": (compressed, {"num_bits": 4, **GROUPED}),
+    "W4A16, asymmetric": (compressed, {"num_bits": 4, "symmetric": False, **GROUPED}),
+    "W8A16": (compressed, {"num_bits": 8, "strategy": "channel"}),
+    "W8A8": (compressed, {"form": "int-quantized", "num_bits": 8, "strategy": "channel"}),
+    "W8, asymmetric": (compressed, {"form": "int-quantized", "num_bits": 8, "strategy": "tensor", "symmetric": False}),
+    "FP8 by channel": (compressed, {"form": "float-quantized", "type": "float", "num_bits": 8, "strategy": "channel"}),
+    "FP8 by tensor": (compressed, {"form": "float-quantized", "type": "float", "num_bits": 8, "strategy": "tensor"}),
+}
+
+
+def stored(folder, config, tensors):
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "one.safetensors")
+    file = safe_open(folder / "one.safetensors", framework="pt")
+    (matrix,) = take_matrices(config, slices := {key: file.get_slice(key) for key in tensors})
+    assert not slices
+    return matrix.read()
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_matrix_has_its_librarys_values_and_stays_packed(name, tmp_path):
+    torch.manual_seed(0)
+    make, options = SCHEMES[name]
+    config, tensors, values = make(64, 128, **options)
+    matrix = stored(tmp_path, config, {f"layer.{key}": tensor for key, tensor in tensors.items()})
+    assert matrix.codes.numel() * 8 == values.numel() * (4 if options.get("num_bits", config.get("bits")) == 4 else 8)
+    if "fp8" in name.lower():  # it is held as int8, and so within half a step of that
+        scale = tensors.get("weight_scale_inv", tensors.get("weight_scale"))
+        torch.testing.assert_close(fp8_values(tensors["weight"], scale, None), values)
+        assert ((matrix.dense() - values).unflatten(1, (-1, 32)).abs() <= 0.51 * matrix.scales[..., None]).all()
+    else:
+        torch.testing.assert_close(matrix.dense(), values)
+
+
+def test_an_fp8_matrix_may_end_in_part_of_a_block():
+    values = fp8_values(torch.ones(5, 4).to(torch.float8_e4m3fn), torch.tensor([[2.0], [3.0]]), [4, 4])
+    assert values[:, 0].tolist() == [2, 2, 2, 2, 3]
+
+
+def top_logprobs(folder, **settings):
+    runner = load_runner(Settings(model=str(folder), dtype="float32", **settings))
+    result = runner.submit(Batch.of([Span(range(50, 90), 0, [2, 0, 1], 4)])).result(rows_for(4, VOCABULARY, logprobs=5))
+    return torch.tensor([[value for _, value in row.top] for row in result.logprobs.values()])
+
+
+def save_both(folder, reference, quantised, make, **options):
+    """The checkpoint in `folder`, and in `plain` below it the same with the library's values."""
+    reference.save_pretrained(plain := folder / "plain")
+    tensors, values = load_file(plain / "model.safetensors"), load_file(plain / "model.safetensors")
+    for key in filter(quantised, list(tensors)):
+        config, parts, values[key] = make(*tensors.pop(key).shape, **options)
+        tensors |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
+    for where, content in ((folder, tensors), (plain, values)):
+        save_file({key: tensor.contiguous() for key, tensor in content.items()}, where / "model.safetensors")
+    reference.config.quantization_config = config
+    reference.config.save_pretrained(folder)
+
+
+def is_projection(key):
+    return ".layers." in key and key.endswith(("proj.weight", "_mqa.weight", "w1.weight", "w2.weight", "w3.weight"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "name", "quantised"),
+    [
+        ("llama", "awq", is_projection),
+        ("llama", "gptq, activation order", lambda key: is_projection(key) or "lm_head" in key),
+        ("qwen3", "W4A16, asymmetric", lambda key: is_projection(key) and "k_proj" not in key),
+        ("mixtral", "gptq", is_projection),
+        ("deepseek_v3", "W8A8", is_projection),
+        ("qwen3", "fp8", is_projection),
+    ],
+)
+def test_a_checkpoint_runs_as_its_expanded_values_do(family, name, quantised, tmp_path):
+    make, options = SCHEMES[name]
+    save_both(tmp_path, tiny_model(family), quantised, make, **options)
+    expected = top_logprobs(tmp_path / "plain")
+    torch.testing.assert_close(
+        top_logprobs(tmp_path, kernels="torch"), expected, atol=0.1 if name == "fp8" else 1e-3, rtol=0
+    )
+    assert (top_logprobs(tmp_path) - expected).abs().mean() < 0.04  # the kernels also round the activations
+
+
+@pytest.mark.slow
+def test_gpt_oss_in_mxfp4(tmp_path):
+    reference = tiny_model("gpt_oss", sliding_window=512)
+    reference.save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    for name, parameter in reference.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, depth, width = parameter.shape
+            blocks = torch.randint(256, (experts, width, depth // 32, 16), dtype=torch.uint8)
+            exponents = torch.randint(122, 125, blocks.shape[:-1], dtype=torch.uint8)
+            parameter.data = convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32)
+            del weights[name]
+            weights |= {f"{name}_blocks": blocks, f"{name}_scales": exponents}
+    save_file(weights, tmp_path / "model.safetensors")
+    tiny_config("gpt_oss", sliding_window=512, quantization_config={"quant_method": "mxfp4"}).save_pretrained(tmp_path)
+    check_against(reference, tmp_path, mixed_prompts(), kernels="torch")
+    assert (top_logprobs(tmp_path) - top_logprobs(tmp_path, kernels="torch")).abs().mean() < 0.04
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe"])
+def test_quantising_at_load_gives_the_same_model_on_the_kernels_and_on_pytorch(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path)
+    exact = top_logprobs(tmp_path)
+    errors = []
+    for quantization in ("int8", "int4"):
+        ours, theirs = (top_logprobs(tmp_path, quantization=quantization, kernels=each) for each in ("auto", "torch"))
+        assert (ours - theirs).abs().mean() < 0.04
+        errors.append((theirs - exact).abs().mean())
+    assert 0 < errors[0] < 0.04 and errors[0] < errors[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantised by bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 3}, "bits 3"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "groups of 16"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, "'gemv'"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'"),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized", "transform_config": {"a": 1}}, "transform"),
+    ],
+)
+def test_another_scheme_is_refused_by_name_before_any_weight_is_read(config, cause, tmp_path):
+    tiny_config("llama", quantization_config=config).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=cause):
+        load_runner(Settings(model=str(tmp_path)))
