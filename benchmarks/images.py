@@ -28,7 +28,7 @@ sys.path.append(str(Path(__file__).parents[1] / "client_examples"))
 from receipt import data_url, draw_receipt
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "Read this receipt. Give the store, the date and the total as JSON."
+QUESTION = "What are the store, the date and the total on this receipt?"
 MAX_TOKENS = 64
 MAX_BATCH = 8
 
