@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard backend/bulkhead/model/cpu/kernels/*)
 
-# Modules are compiled when they are first imported, and not all at install. Each server that a test starts needs that kept.
+# Modules are compiled when they are first imported, and not all at install. The tests' many processes need that kept.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint quick test

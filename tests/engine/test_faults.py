@@ -262,6 +262,6 @@ def test_a_full_queue_refuses_and_a_lost_device_fails_every_open_request(folder)
 def test_closing_drains_and_then_fails_what_remains(runner):
     runner.fault = lambda batch: time.sleep(0.02)
     engine = make_engine(runner=runner, compiler="support.compilers:NoGuides")
-    short, long = (Call(engine, [5], ignore_eos=True, max_tokens=count, temperature=1) for count in (3, 500))
+    short, long = (Call(engine, [5], ignore_eos=True, max_tokens=count, temperature=1, seed=0) for count in (3, 500))
     engine.close(drain_seconds=2)
     assert short.reason == "length" and long.error == "Engine stopped: the server is shutting down"

@@ -3,11 +3,11 @@ import socket
 import subprocess
 import sys
 import sysconfig
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 import pytest
 
-from bulkhead.cli.options import gateway_options
+from bulkhead.cli.options import add_gateway_arguments, gateway_options
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.launch import preflight
@@ -78,7 +78,8 @@ def test_a_bad_flag_gets_one_line(flags, cause):
 )
 def test_bad_keys_are_refused_without_being_quoted(text, cause, monkeypatch):
     monkeypatch.setenv("BULKHEAD_API_KEYS", text)
-    flags = Namespace(api_keys=None, api_key=None, max_body_mb=1, model=None, served_model_name=None)
+    add_gateway_arguments(parser := ArgumentParser())
+    flags = parser.parse_args([], Namespace(model=None))
     with pytest.raises(ConfigError, match=cause) as raised:
         gateway_options(flags, Settings(model=SMOL), "llm")
     assert "s3cret" not in str(raised.value)
