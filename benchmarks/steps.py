@@ -29,9 +29,9 @@ PAGES = ("guides", "rendering", "tenants", "deployment", "architecture", "errors
 STEP = 160
 
 
-def greedy_rows(count: int, logprobs: int = -1) -> SampleRows:
+def greedy_rows(count: int) -> SampleRows:
     floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0.5}
-    integers = {"top_k": 0, "drafts": -1, "logprobs": logprobs, "mask_rows": -1}
+    integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1}
     return SampleRows(
         **{name: np.full(count, value, np.float32) for name, value in floats.items()},
         **{name: np.full(count, value, np.int32) for name, value in integers.items()},

@@ -55,8 +55,10 @@ def run(args: argparse.Namespace) -> int:
         with contextlib.closing(Results(args.output, row_ids(args.input), args.retry_errors)) as results:
             if results.done and results.missing:
                 print(f"{args.output} has {len(results.done)} of {results.total} rows already", file=sys.stderr)
-            if results.missing:
-                _with_own_server(args, results) if is_local else _with_gateway(args, results, url)
+            if results.missing and is_local:
+                _with_own_server(args, results)
+            elif results.missing:
+                _with_gateway(args, results, url)
     except OSError as error:
         raise ConfigError(f"{error.filename or args.output}: {error.strerror}") from None
     return _report(args.output, results)
