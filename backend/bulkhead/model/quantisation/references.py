@@ -2,7 +2,7 @@
 
 The loader renames tensors, stacks experts and joins projections, and so do our runners. That only moves whole rows.
 So the loader is given a stand-in for each matrix, in which each row holds the number of the stored row. When a layer is
-packed, those numbers say which stored rows to read, and nothing is ever rounded twice.
+packed, those numbers say which stored rows to read.
 """
 
 import math
