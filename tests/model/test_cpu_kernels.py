@@ -23,6 +23,7 @@ from support.models import VOCABULARY, tiny_model
 from support.rows import rows_for
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+ATTENTION_ERROR = {torch.float32: 2e-5, torch.bfloat16: 1.5e-3}  # bf16 itself would round these values by up to 8e-3
 
 
 @pytest.fixture(params=libraries() or [None], ids=lambda library: library and library.name)
@@ -146,9 +147,32 @@ def test_attention_over_many_segments_does_not_depend_on_how_it_is_split(library
         return cache.attend(0, *(tensor[start:end] for tensor in tensors), variant)
 
     whole = attend(native, 0, 790)
-    torch.testing.assert_close(whole, attend(reference, 0, 790), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(whole, attend(reference, 0, 790), atol=ATTENTION_ERROR[dtype], rtol=1e-4)
     for start, end in ((789, 790), (509, 515)):
         assert torch.equal(attend(native, start, end), whole[start:end])
+
+
+@pytest.mark.parametrize("case", ["alike", "tiny", "huge", "outlier", "zero", "nan key", "nan value"])
+def test_the_integer_cache_holds_extreme_heads(library, case):
+    queries, keys, values = torch.randn(3, 300, 1, 64)
+    if case == "alike":  # every product has the same sign, and the largest size
+        queries[:], keys[:], values[:] = 0.5, 0.5, -3
+    elif case == "outlier":  # as Qwen2's key bias makes them
+        keys[..., 5] += 200
+    elif case.startswith("nan"):
+        (keys if case == "nan key" else values)[290, 0, 7] = math.nan
+    else:
+        values *= {"tiny": 1e-20, "huge": 1e20, "zero": 0}[case]
+    layout, batch = CacheLayout.of([AttentionLayer(1, 1, 64)]), Batch.of([Span([0] * 300, 0, range(19), 0)])
+    cache = operations.NativeCache(library, layout, 19, torch.bfloat16)
+    cache.begin(batch)
+    result = cache.attend(0, queries, keys, values, Variant(0.125))[:, 0]
+    sound = 290 if case.startswith("nan") else 300
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(each[:sound, 0].double() for each in (queries, keys, values)), is_causal=True
+    )
+    assert (result[:sound] - expected).abs().max() <= 2e-3 * expected.abs().max()
+    assert result[sound:].isnan().all()
 
 
 @DTYPES
@@ -175,7 +199,9 @@ def test_attention_over_ragged_batches_with_a_shared_prefix(library, dtype, head
         native.begin(batch)
         reference.begin(batch)
         expected = reference.attend(0, *tensors, variant)
-        torch.testing.assert_close(native.attend(0, *tensors, variant), expected, atol=2e-5, rtol=1e-4)
+        torch.testing.assert_close(
+            native.attend(0, *tensors, variant), expected, atol=ATTENTION_ERROR[dtype], rtol=1e-4
+        )
 
 
 @DTYPES

@@ -12,7 +12,7 @@ from bulkhead.model.batch import Batch, Sampled, SampleRows
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
 from bulkhead.model.layout import CacheLayout
-from bulkhead.model.linear import Linear, Role, WeightFormat, placeholder
+from bulkhead.model.linear import Linear, Role, placeholder
 from bulkhead.model.runner import Capacity, StepFuture, Tower
 
 
@@ -49,7 +49,6 @@ class FusedRunner:
     def finish(self, model: Any) -> None:
         decoder = model.get_decoder()
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
-        self._format = WeightFormat.of(embedding.dtype)
         packed_embedding = self._pack(Linear(embedding), Role.VOCABULARY)
         embedding.data = placeholder(embedding)
         self._model = native.Llama(
@@ -74,7 +73,9 @@ class FusedRunner:
         for place, features in batch.image_rows():
             batch.tokens[place], self._stream[place] = -1, features[:, 0]
         sampled = (batch.sampled, len(batch.sampled))
-        self._library.call("forward", self._format, self._model, native.Batch.of(batch), *sampled, self._stream)
+        self._library.call(
+            "forward", self._cache.is_integer, self._model, native.Batch.of(batch), *sampled, self._stream
+        )
         return StepFuture(self._sample)
 
     def _sample(self, rows: SampleRows) -> Sampled:

@@ -98,24 +98,22 @@ def _quantised_panels(weight: Quantised, width: int) -> torch.Tensor:
 
 
 class NativeCache:
-    """A `PagedCache` in the layout of kernels/attention.h. Memory is committed as blocks are first used."""
+    """A `PagedCache` in the layout of kernels/kv_cache.h. Memory is committed as blocks are first used."""
 
     def __init__(self, library: native.Library, layout: CacheLayout, blocks: int, dtype: torch.dtype) -> None:
         self.layout = layout
         self._library = library
-        self._store = torch.empty(layout.places, 2, blocks, BLOCK_SIZE * layout.width, dtype=dtype)
+        self.is_integer = dtype != torch.float32
+        """Then it holds 16-bit integers, and two more places for each head's float32 scale."""
+        heads = max((layer.shape.kv_heads for layer in layout.layers), default=0)
+        self._width = layout.width + 2 * heads * self.is_integer
+        stored = torch.int16 if self.is_integer else dtype
+        self._store = torch.empty(layout.places, 2, blocks, BLOCK_SIZE * self._width, dtype=stored)
 
     def describe(self, layer: int, variant: Variant, sinks: torch.Tensor | None = None) -> native.Attention:
         shape, _, place = self.layout.layers[layer]
         pointers = map(native.address, (*self._store[place], sinks))
-        sizes = (
-            shape.heads,
-            shape.kv_heads,
-            shape.head_size,
-            self.layout.width,
-            variant.window or 0,
-            variant.chunk or 0,
-        )
+        sizes = (shape.heads, shape.kv_heads, shape.head_size, self._width, variant.window or 0, variant.chunk or 0)
         return native.Attention(*pointers, *sizes, variant.scale, variant.soft_cap or 0)
 
     def copy_block(self, source: int, target: int) -> None:
@@ -131,8 +129,7 @@ class NativeCache:
         sinks = None if variant.sinks is None else variant.sinks.float()
         inputs = [tensor.float().contiguous() for tensor in (queries, keys, values)]
         out, batch = torch.empty_like(inputs[0]), self._groups[self.layout.layers[layer].group]
-        stored, description = WeightFormat.of(self._store.dtype), self.describe(layer, variant, sinks)
-        self._library.call("attention", stored, description, batch, *inputs, out)
+        self._library.call("attention", self.is_integer, self.describe(layer, variant, sinks), batch, *inputs, out)
         return out.to(queries.dtype)
 
 
@@ -159,7 +156,7 @@ class FullAttention:
     def _call(self, count: int, *tensors: torch.Tensor | None) -> None:
         batch = Batch.of([Span([0] * count, 0, range(self._blocks), 0)])
         batch.last_seen[:] = self._count - 1
-        self._library.call("attention", WeightFormat.FLOAT32, self._layer, native.Batch.of(batch), *tensors)
+        self._library.call("attention", False, self._layer, native.Batch.of(batch), *tensors)
 
 
 def gelu(library: native.Library, inputs: torch.Tensor) -> torch.Tensor:

@@ -21,10 +21,10 @@ int guarded(Body body) {
   }
 }
 
-// Calls body with a value of the cache's element type.
+// Calls body with a null pointer to the products that suit the cache.
 template <class Body>
-int guarded(int cache_format, Body body) {
-  return guarded([&] { cache_format == BFLOAT16 ? body(bf16{}) : body(float{}); });
+int guarded(int integer_cache, Body body) {
+  return guarded([&] { integer_cache ? body((IntegerProducts*)nullptr) : body((FloatProducts*)nullptr); });
 }
 
 }  // namespace
@@ -72,22 +72,25 @@ EXPORT int gelu(float* values, int rows, int count) {
 
 // queries and out: [token][heads][head_size]; keys and values: [token][kv_heads][head_size]
 // Without keys it only attends, and without queries it only writes to the cache.
-EXPORT int attention(int format, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
+EXPORT int attention(int integer_cache, const Attention* layer, const Batch* batch, const float* queries, const float* keys,
                      const float* values, float* out) {
-  return guarded(format, [&](auto cached) {
+  return guarded(integer_cache, [&](auto* kind) {
+    using Products = std::remove_pointer_t<decltype(kind)>;
     const size_t width = layer->heads * layer->head_size, kv_width = layer->kv_heads * layer->head_size;
     each_token(*pool, keys ? batch->size : 0, [&](int token) {
-      write_cache<decltype(cached)>(*layer, batch->slots[token], keys + token * kv_width, values + token * kv_width);
+      write_cache<Products>(*layer, batch->slots[token], keys + token * kv_width, values + token * kv_width);
     });
     if (!queries) return;
-    attend<decltype(cached)>(*pool, *layer, *batch, queries, width,
-                             [&](int token, int column, Floats value) { store(out + token * width + column, value); });
+    attend<Products>(*pool, *layer, *batch, queries, width,
+                     [&](int token, int column, Floats value) { store(out + token * width + column, value); });
   });
 }
 
-EXPORT int forward(int format, const Llama* model, const Batch* batch, const int32_t* sampled, int count, float* stream) {
-  return guarded(format,
-                 [&](auto cached) { llama_forward<decltype(cached)>(*pool, *model, *batch, sampled, count, stream); });
+EXPORT int forward(int integer_cache, const Llama* model, const Batch* batch, const int32_t* sampled, int count,
+                   float* stream) {
+  return guarded(integer_cache, [&](auto* kind) {
+    llama_forward<std::remove_pointer_t<decltype(kind)>>(*pool, *model, *batch, sampled, count, stream);
+  });
 }
 
 EXPORT int logits(const Llama* model, const float* stream, const SampleRows* rows, float* out) {

@@ -1,4 +1,4 @@
-// Dot products of four bytes in each lane, in each instruction set. All give the same exact integers.
+// Dot products of four bytes or two 16-bit integers in each lane, in each instruction set. All give the same exact integers.
 #pragma once
 
 #include "simd.h"
@@ -49,6 +49,22 @@ struct Quads {
 
 INLINE Quads quads_of(Bytes codes) { return {codes ^ 128}; }
 #endif
+
+INLINE Ints add_pairs(Ints sums, Ints left, Ints right) {
+#if defined(__AVX512VNNI__)  // with the intrinsic, GCC copies each sum from register to register
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+  return sums;
+#elif defined(__AVX512F__)
+  return sums + (Ints)_mm512_madd_epi16((__m512i)left, (__m512i)right);
+#elif defined(__AVXVNNI__)
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)left, (__m256i)right);
+#elif defined(__AVX2__)
+  return sums + (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)right);
+#else
+  const Words low = (Words)(((Ints)((Words)left << 16) >> 16) * ((Ints)((Words)right << 16) >> 16));
+  return (Ints)((Words)sums + low + (Words)((left >> 16) * (right >> 16)));
+#endif
+}
 
 // Each 16 bytes of `table` hold the same entries.
 INLINE Bytes look_up(Bytes table, Bytes indices) {

@@ -42,7 +42,7 @@ inline void rotate_head(float* head, int size, const float* norm, float epsilon,
 
 // `stream` has room for [batch.size][hidden]. The final residuals of the `sampled` tokens end up in its first rows.
 // The row of a negative token holds its embedding already.
-template <class Cached>
+template <class Products>
 void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int32_t* sampled, int count,
                    float* stream) {
   static Scratch scratch[3];
@@ -70,7 +70,7 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
         const float* norm = head < attention.heads ? layer->query_norm : layer->key_norm;
         rotate_head(queries + head * size, size, norm, model.epsilon, rotation);
       }
-      write_cache<Cached>(attention, batch.slots[token], keys, keys + attention.kv_heads * size);
+      write_cache<Products>(attention, batch.slots[token], keys, keys + attention.kv_heads * size);
     });
     if (layer == last) {  // the cache is complete, so only the tokens that need logits go on
       if ((rows = count) == 0) return;
@@ -83,7 +83,7 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
 
     const size_t width = layer->output.depth, inner = layer->down.depth;
     float *attended = scratch[1].get<float>(rows * width), *gated = scratch[2].get<float>(rows * inner);
-    attend<Cached>(pool, attention, batch, qkv, qkv_width, [&](int token, int column, Floats value) {
+    attend<Products>(pool, attention, batch, qkv, qkv_width, [&](int token, int column, Floats value) {
       if (row_of[token] >= 0) store(attended + row_of[token] * width + column, value);
     });
     multiply(pool, rows, read_from(attended, width), layer->output, add_to(stream, hidden));

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this build targets, and the two element types of weights and cache.
+// Vectors as wide as the instruction set that this build targets, and the two float types of weights.
 #pragma once
 
 #include <algorithm>
@@ -112,15 +112,16 @@ INLINE auto maximum(Vector value) {
 }
 
 constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+constexpr float UNDERFLOW = -87;
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Exactly 0 below -87; NaN stays NaN.
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Exactly 0 below UNDERFLOW; NaN stays NaN.
 INLINE Floats exponential_below_overflow(Floats x) {
   Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = r * (1.f / 5040) + 1.f / 720;
   UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
   Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return x < -87.f ? Floats{} : series * power;
+  return x < UNDERFLOW ? Floats{} : series * power;
 }
 
 INLINE Floats exponential(Floats x) { return exponential_below_overflow(x > 88.f ? splat(88.f) : x); }
