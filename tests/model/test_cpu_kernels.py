@@ -133,6 +133,14 @@ def test_rounding_keeps_each_group_close_whatever_its_size(bits, error):
     assert (errors / in_groups(weight.flatten(0, 1)).square().sum((0, 2))).sqrt().max() < error
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weights_near_zero_are_rounded_to_zero(bits):
+    torch.manual_seed(0)
+    weight = torch.randn(200, 320)
+    weight[:, 70] /= 10_000
+    assert not quantise(weight, bits).dense()[:, 70].any()
+
+
 @DTYPES
 @pytest.mark.parametrize("options", [{}, {"window": 300}, {"chunk": 200}, {"sinks": True, "soft_cap": 1.5}])
 def test_attention_over_many_segments_does_not_depend_on_how_it_is_split(library, dtype, options):

@@ -4,9 +4,12 @@ import torch
 
 from bulkhead.model.quantisation.matrix import CODE_OFFSET, Quantised, in_groups, two_in_a_byte
 
-LEVELS = (-127, -101, -80, -62, -46, -32, -18, -6, 5, 17, 30, 44, 59, 75, 94, 117)
-"""The levels of 4 bits lie closer together near 0, where most weights are. Lloyd's method finds none better."""
-_EXTREMES = (-127, -140, 117)
+LEVELS = (-127, -102, -82, -65, -50, -36, -23, -11, 0, 12, 25, 39, 54, 71, 90, 114)
+"""The levels of 4 bits lie closer together near 0, where most weights are.
+
+One of them must be 0: a model silences its largest activations with weights near 0, which any other level amplifies.
+"""
+_EXTREMES = (-127, -140, 114)
 """Where a group's extreme weight is tried. The scale with the least squared error is kept."""
 _CHUNK_WEIGHTS = 1 << 17
 """Their temporaries stay in the processor's cache."""
@@ -40,7 +43,7 @@ class _Nearest:
         factors, scales, gains = [], [], []
         for extreme in _EXTREMES:
             levels = _look_up(self._levels, groups, inverse * extreme)
-            product, square = (levels * groups).sum(-1), levels.square_().sum(-1)
+            product, square = (levels * groups).sum(-1), levels.square_().sum(-1).clamp_(min=1)
             factors.append(inverse[..., 0] * extreme)
             scales.append(product / square)
             gains.append(product * scales[-1])
