@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from bulkhead.config.settings import Settings
-from bulkhead.model.batch import Batch, Span
+from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.loading import build_runner, make_builder
 from bulkhead.model.runner import Runner
@@ -27,7 +27,6 @@ from bulkhead.system import usable_cores
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.devices import sample_rows
 
 SHARED = {"vocab_size": 49152, "hidden_size": 1024, "num_hidden_layers": 24, "tie_word_embeddings": True}
 SHARED |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 64}
@@ -53,7 +52,7 @@ def our_runner(config: Any) -> Runner:
 def our_step(runner: Runner, sequences: list[list[int]]) -> None:
     torch.set_num_threads(1)  # as in a server
     spans = [Span(tokens, 0, range(10 * index, 10 * index + 10), 1) for index, tokens in enumerate(sequences)]
-    runner.submit(Batch.of(spans)).result(sample_rows(len(spans)))
+    runner.submit(Batch.of(spans)).result(SampleRows.of(len(spans)))
 
 
 @torch.inference_mode()

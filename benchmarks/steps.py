@@ -8,7 +8,6 @@ import statistics
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from servers import MODEL
 
@@ -29,25 +28,11 @@ PAGES = ("guides", "rendering", "tenants", "deployment", "architecture", "errors
 STEP = 160
 
 
-def greedy_rows(count: int) -> SampleRows:
-    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0.5}
-    integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1}
-    return SampleRows(
-        **{name: np.full(count, value, np.float32) for name, value in floats.items()},
-        **{name: np.full(count, value, np.int32) for name, value in integers.items()},
-        masks=np.zeros((1, 1), np.int32),
-        adjust_starts=np.zeros(count + 1, np.int32),
-        adjust_tokens=np.zeros(0, np.int32),
-        adjust_penalties=np.zeros(0, np.float32),
-        adjust_biases=np.zeros(0, np.float32),
-    )
-
-
 def logprobs_of(runner: Runner, texts: list[list[int]]) -> torch.Tensor:
     """The whole distribution after each token. It reads the fused runner's own logits."""
     found = []
     for ids in texts:
-        runner.submit(Batch.of([Span(ids, 0, range(STEP // BLOCK_SIZE), len(ids))])).result(greedy_rows(len(ids)))
+        runner.submit(Batch.of([Span(ids, 0, range(STEP // BLOCK_SIZE), len(ids))])).result(SampleRows.of(len(ids)))
         found.append(runner._logits[: len(ids), : runner.capacity.vocabulary].log_softmax(-1))
     return torch.cat(found)
 
@@ -64,7 +49,7 @@ def median_seconds(work, repeats: int) -> float:
 def step_seconds(runner: Runner, streams: int, tokens: int, context: int) -> float:
     blocks = -(-(context + tokens) // BLOCK_SIZE)
     spans = [Span([7] * tokens, context, range(at * blocks, (at + 1) * blocks), 1) for at in range(streams)]
-    return median_seconds(lambda: runner.submit(Batch.of(spans)).result(greedy_rows(streams)), 9)
+    return median_seconds(lambda: runner.submit(Batch.of(spans)).result(SampleRows.of(streams)), 9)
 
 
 def long_prompt_seconds(runner: Runner, length: int) -> float:

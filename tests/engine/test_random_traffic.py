@@ -53,14 +53,15 @@ def outcome(call, cancelled):
     return "finished"
 
 
-def run_history(seed):
+def run_history(seed, overlap):
     rng, faults = random.Random(seed), random.Random(seed)
 
     def fault(batch):
         if len(batch.block_tables) > 1 and len(batch.tokens) > 1 and faults.random() < 0.02:
             raise faults.choice([MemoryError, RuntimeError])
 
-    runner = CacheReadingRunner(rng.randrange(6, 20), rng.randrange(1, 9), rng.randrange(4, 48), rng.random() < 0.5)
+    sizes = rng.randrange(6, 20), rng.randrange(1, 9), rng.randrange(4, 48)
+    runner = CacheReadingRunner(*sizes, asynchronous=rng.random() < 0.5, overlap=overlap)
     runner.fault = fault
     engine = stand_in_engine(runner, seed, max_queued_seqs=rng.choice([8, 200]), enable_prefix_caching=seed % 4 > 0)
     calls, cancelled = [], set()
@@ -81,7 +82,7 @@ def run_history(seed):
             engine.cancel(call.request)
             assert outcome(call, True) != "finished"
         assert_nothing_left(engine)
-        assert not engine.stopped
+        assert not engine.stopped and bool(runner.fed) == overlap
         return outcomes + Counter(preempted=engine.stats().preemptions, drafted=engine.stats().drafted_tokens)
     finally:
         engine.close()
@@ -94,6 +95,8 @@ def short_waits(monkeypatch):
     monkeypatch.setattr("bulkhead.engine.masks.STALL_SECONDS", 0.005)
 
 
-def test_random_traffic():
-    seen = sum(map(run_history, range(12)), Counter())
-    assert set(seen) == {"finished", "cancelled", "evicted", "model fault", "guide fault", "preempted", "drafted"}
+@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
+def test_random_traffic(overlap):
+    seen = sum((run_history(seed, overlap) for seed in range(12)), Counter())
+    assert set(seen) >= {"finished", "cancelled", "evicted", "model fault", "guide fault", "preempted"}
+    assert overlap or seen["drafted"]

@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bulkhead.model.cuda.kernels import attention, experts, layers, sampling
+from bulkhead.model.cuda.step import Step
 from bulkhead.model.linear import Linear
 
 
@@ -20,15 +21,14 @@ def launch_all():
         return torch.zeros(shape, dtype=torch.bfloat16)
 
     def step(tile_rows, splits):
-        return SimpleNamespace(
-            tiles=ints, tables=ints, slots=ints, positions=ints, last_seen=ints, tile_rows=tile_rows, splits=splits
-        )
+        return Step(*[ints] * 7, tile_rows, splits, 1)
 
     cache, norm = halves(2, 16, 8, 128), halves(128)
     plain = SimpleNamespace(scale=0.1, window=None, chunk=None, soft_cap=None, sinks=None)
     rich = SimpleNamespace(scale=0.1, window=4096, chunk=None, soft_cap=50, sinks=halves(16))
     attention.store(halves(1, 8, 128), halves(1, 8, 128), cache, step(16, 1))
-    attention.attend(halves(1, 32, 128), cache, step(16, 32), plain)
+    for decode_or_prefill in (step(16, 32), step(64, 1)):
+        attention.attend(halves(1, 32, 128), cache, decode_or_prefill, plain)
     attention.attend(halves(1, 16, 256), halves(2, 16, 8, 256), step(64, 1), rich)
     chunked = SimpleNamespace(scale=0.1, window=None, chunk=8192, soft_cap=None, sinks=None)
     attention.attend(halves(1, 32, 128), cache, step(64, 1), chunked)

@@ -20,6 +20,7 @@ from bulkhead.model.loading import load_runner
 from bulkhead.model.quantisation.formats import fp8_values, take_matrices
 from support.models import VOCABULARY, tiny_config, tiny_model
 from support.parity import check_against, mixed_prompts
+from support.ranks import ThreadedRunner
 from support.rows import rows_for
 
 
@@ -126,8 +127,8 @@ def test_an_fp8_matrix_may_end_in_part_of_a_block():
     assert values[:, 0].tolist() == [2, 2, 2, 2, 3]
 
 
-def top_logprobs(folder, **settings):
-    runner = load_runner(Settings(model=str(folder), dtype="float32", **settings))
+def top_logprobs(folder, load=load_runner, **settings):
+    runner = load(Settings(model=str(folder), dtype="float32", **settings))
     result = runner.submit(Batch.of([Span(range(50, 90), 0, [2, 0, 1], 4)])).result(rows_for(4, VOCABULARY, logprobs=5))
     return torch.tensor([[value for _, value in row.top] for row in result.logprobs.values()])
 
@@ -169,6 +170,7 @@ def test_a_checkpoint_runs_as_its_expanded_values_do(family, name, quantised, tm
         top_logprobs(tmp_path, kernels="torch"), expected, atol=0.1 if name == "fp8" else 1e-3, rtol=0
     )
     assert (top_logprobs(tmp_path) - expected).abs().mean() < 0.04  # the kernels also round the activations
+    assert (top_logprobs(tmp_path, ThreadedRunner, kernels="torch") - expected).abs().mean() < 0.02
 
 
 @pytest.mark.slow

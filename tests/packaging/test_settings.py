@@ -61,7 +61,7 @@ def test_harmless_keys_are_ignored_with_one_warning(load, caplog):
     [
         ({"enable_lora": True, "max_lora_rank": 16}, "enable_lora is True: LoRA"),
         ({"quantization": "bitsandbytes"}, "quantization is 'bitsandbytes'"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2: tensor parallelism"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size is 0: "),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is 'fp8'"),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),

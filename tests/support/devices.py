@@ -47,19 +47,16 @@ def scattered_blocks(lengths, blocks):
 
 def sample_rows(count, adjustments=None, masks=None, **columns):
     """Greedy, unless `columns` say otherwise. `adjustments` gives each row a {token: (penalty, bias)}."""
-    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0}
-    integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1}
     adjustments = adjustments or [{}] * count
-    pairs = np.array([pair for row in adjustments for pair in row.values()], np.float32).reshape(-1, 2)
-    return SampleRows(
-        **{key: np.full(count, columns.get(key, value), np.float32) for key, value in floats.items()},
-        **{key: np.full(count, columns.get(key, value), np.int32) for key, value in integers.items()},
-        masks=np.zeros((1, 1), np.int32) if masks is None else masks,
-        adjust_starts=np.cumsum([0, *map(len, adjustments)], dtype=np.int32),
-        adjust_tokens=np.array([token for row in adjustments for token in row], np.int32),
-        adjust_penalties=pairs[:, 0].copy(),
-        adjust_biases=pairs[:, 1].copy(),
-    )
+    penalties, biases = np.array([pair for row in adjustments for pair in row.values()]).reshape(-1, 2).T
+    starts, tokens = np.cumsum([0, *map(len, adjustments)]), [token for row in adjustments for token in row]
+    columns |= {
+        "adjust_starts": starts,
+        "adjust_tokens": tokens,
+        "adjust_penalties": penalties,
+        "adjust_biases": biases,
+    }
+    return SampleRows.of(count, masks, **columns)
 
 
 def decode(runner, prompts, count):

@@ -3,6 +3,7 @@
 import random
 import threading
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,10 +46,11 @@ def reference(prompt, count, kind):
 class CacheReadingRunner:
     """Reads each context back from its paged cache, so a block that is lost or mixed up changes the answer."""
 
-    def __init__(self, blocks=64, sequences=4, batch_tokens=32, asynchronous=False):
-        self.capacity = Capacity(
-            VOCABULARY, blocks * BLOCK_SIZE, blocks, batch_tokens, sequences, 12, 100, 60, asynchronous
-        )
+    def __init__(self, blocks=64, sequences=4, batch_tokens=32, asynchronous=False, overlap=False):
+        sizes = VOCABULARY, blocks * BLOCK_SIZE, blocks, batch_tokens, sequences
+        self.capacity = Capacity(*sizes, 0 if overlap else 12, 100, 60, asynchronous or overlap, overlap)
+        self.fed = 0
+        self._last_tokens = np.zeros(0, int)
         self.fault = lambda batch: None
         self._cache = np.zeros((blocks, BLOCK_SIZE), np.uint8)
 
@@ -57,6 +59,8 @@ class CacheReadingRunner:
 
     def submit(self, batch):
         assert len(batch.tokens) <= self.capacity.batch_tokens and len(batch.block_tables) <= self.capacity.sequences
+        batch.tokens[batch.fed[0]] = self._last_tokens[batch.fed[1]]
+        self.fed += batch.fed.shape[1]
         self._cache.flat[batch.slots] = batch.tokens
         self.fault(batch)
         if CRASH_TOKEN in batch.tokens:
@@ -66,15 +70,40 @@ class CacheReadingRunner:
             for row in batch.sampled
         ]
 
-        def result(rows):
+        def queue(rows):
             masks = [ALL_TOKENS if row < 0 else int(rows.masks[row, 0]) for row in rows.mask_rows]
             tokens = [
                 NOT_FINITE if NAN_TOKEN in context else next_token(context, mask)
                 for context, mask in zip(contexts, masks, strict=True)
             ]
-            return Sampled(tokens, (np.array(tokens) == rows.drafts).tolist(), {})
+            self._last_tokens = np.maximum(tokens, 0)
+            return lambda: Sampled(tokens, (np.array(tokens) == rows.drafts).tolist(), {})
 
-        return StepFuture(result)
+        return StepFuture.queued(queue)
+
+
+class Overlapping:
+    """A real runner that feeds its tokens as a GPU's does. With no free rows, no step waits for drafts."""
+
+    def __init__(self, runner, free_rows=0):
+        self.capacity = replace(runner.capacity, asynchronous=True, feeds_tokens=True, free_rows=free_rows)
+        self.copy_block, self.tower = runner.copy_block, runner.tower
+        self.fed = self.fed_with_drafts = 0
+        self._runner = runner
+        self._last_tokens = np.zeros(0, int)
+
+    def submit(self, batch):
+        batch.tokens[batch.fed[0]] = self._last_tokens[batch.fed[1]]
+        self.fed += batch.fed.shape[1]
+        self.fed_with_drafts += sum(span.fed_row >= 0 and span.sampled > 1 for span in batch.spans)
+        future = self._runner.submit(batch)
+
+        def queue(rows):
+            sampled = future.result(rows)
+            self._last_tokens = np.maximum(sampled.tokens, 0)
+            return lambda: sampled
+
+        return StepFuture.queued(queue)
 
 
 class DelayedGuides:

@@ -3,10 +3,10 @@
 import argparse
 import json
 import re
-import shutil
 from pathlib import Path
 
 from bulkhead.errors import ConfigError
+from bulkhead.launch.repository import copy_folder, use_one_instance
 
 _BUILT_IN = Path(__file__).parents[1] / "model_repository"
 _MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
@@ -50,11 +50,13 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.folder / taken[0]} exists already; move it away, or choose another folder")
     try:
         for name, original in models.items():
-            _copy(_BUILT_IN / original, args.folder / name)
+            copy_folder(_BUILT_IN / original, args.folder / name)
             if original == "ensemble":
                 _set_decoupled(args.folder / name, args.tensorrt_decoupled)
             elif name != original:
                 _set_decoupled(args.folder / name, True)
+        if settings.tensor_parallel_size > 1:
+            use_one_instance(args.folder)
         # Clients of Triton's OpenAI frontend name the Triton model, so the gateway answers to those names too.
         fronts = [name for name, original in models.items() if name != original]
         aliases = list(dict.fromkeys([*(settings.served_model_name or [settings.model]), *fronts]))
@@ -79,14 +81,6 @@ def _models(vllm_names: list[str], tensorrt_names: list[str]) -> dict[str, str]:
                 raise ConfigError(f"{name!r} is the name of another model in the repository")
             models.setdefault(name, original)
     return models
-
-
-def _copy(original: Path, folder: Path) -> None:
-    """Without the permissions, which may be read-only in an installed package."""
-    for file in original.rglob("*"):
-        if file.is_file() and "__pycache__" not in file.parts:
-            (copy := folder / file.relative_to(original)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
 
 
 def _set_decoupled(folder: Path, decoupled: bool) -> None:

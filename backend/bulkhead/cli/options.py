@@ -49,6 +49,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--device", help="auto, cpu or cuda")
     model.add_argument("--dtype", help="auto, bfloat16, float16 or float32")
     model.add_argument("--quantization", metavar="TYPE", help="int8 or int4, to round the weights at load")
+    model.add_argument("--tensor-parallel-size", metavar="N", help="share the model among N GPUs (default: 1)")
     model.add_argument("--max-model-len", metavar="TOKENS", help="the context's length")
     model.add_argument("--draft-model", metavar="NAME", help="a small model with the same vocabulary")
 

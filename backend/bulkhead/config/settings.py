@@ -49,7 +49,7 @@ class Settings(BaseModel):
     kernels: Literal["auto", "torch"] = "auto"
     num_threads: int | None = Field(None, ge=1, le=1024)
     enforce_eager: bool = False
-    tensor_parallel_size: int = 1
+    tensor_parallel_size: int = Field(1, ge=1, le=64)
 
     max_model_len: int | None = Field(None, ge=2)
     max_num_seqs: int | None = Field(None, ge=1, le=4096)
@@ -105,13 +105,6 @@ class Settings(BaseModel):
     def _other_spellings(cls, value: object) -> object:
         spellings = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
         return spellings.get(str(value), value)
-
-    @field_validator("tensor_parallel_size")
-    @classmethod
-    def _one_device(cls, value: int) -> int:
-        if value != 1:
-            raise ValueError("tensor parallelism is not supported; a model must fit one device")
-        return value
 
     def on_instance(self, kind: str) -> "Settings":
         """`auto` follows the kind of the Triton instance, so that one for a GPU never quietly runs on the CPU."""

@@ -1,7 +1,7 @@
 """The engine's side of drafting: who gets which budget, and keeping the draft model in step."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.generation import Generation
@@ -9,10 +9,13 @@ from bulkhead.model.batch import Span
 from bulkhead.model.runner import Capacity, DeviceLostError, Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation import model
-from bulkhead.speculation.chain import NO_DRAFT, Draft, DraftBudget, propose
+from bulkhead.speculation.chain import Draft, DraftBudget, propose
 from bulkhead.speculation.policy import DraftPolicy
 
 log = logging.getLogger(__name__)
+
+_SHARE_MEMORY = 32
+_NO_GUESSES = Draft()
 
 
 class Drafter:
@@ -24,32 +27,60 @@ class Drafter:
         self._policy = DraftPolicy(proposers, settings.max_draft_tokens, capacity.free_rows)
         self._capacity = capacity
         self._draft_runner = draft_runner
+        self._drafting_share = 0.0
+        """How many of the recent tokens were followed by a draft."""
+        self._budgets: dict[Hashable, DraftBudget] = {}
+        self.plan_step(1)
 
-    def budget(self, generation: Generation, running: int) -> DraftBudget:
-        # A busy GPU gains more from running while the masks are filled than from waiting for drafts.
-        if self._capacity.asynchronous and running > self._capacity.free_rows // 2:
-            return NO_DRAFT
-        return self._policy.budget(_group(generation), running, generation.room)
+    def plan_step(self, running: int) -> None:
+        """Sets `awaits_drafts` and the budgets.
+
+        A draft needs the last token, so the device idles while the host waits for it. Otherwise the draft comes a step
+        late, which costs each draft that step. The wait grows with the batch, so it pays only while rows are free.
+        """
+        free_rows = self._capacity.free_rows
+        self.awaits_drafts = (
+            not self._capacity.asynchronous
+            or self._draft_runner is not None
+            or self._drafting_share * free_rows > free_rows / 8 + running
+        )
+        self._running = max(1, running)
+        self._budgets.clear()
+
+    def budget(self, generation: Generation) -> DraftBudget:
+        if (budget := self._budgets.get(group := generation.draft_group)) is None:
+            budget = self._policy.budget(group, self._running, self._capacity.context, late=not self.awaits_drafts)
+            self._budgets[group] = budget
+        room = generation.room
+        return budget if room > budget.length else budget._replace(length=min(budget.length, room - 1))
 
     def adopt(self, generation: Generation, draft: Draft) -> None:
         generation.guesses, generation.draft = draft, list(draft.tokens[: draft.length])
+        self._drafting_share += (bool(draft.length) - self._drafting_share) / _SHARE_MEMORY
 
-    def draft_unguided(self, generation: Generation, chosen: Sequence[int], hint: Sequence[int], running: int) -> None:
-        generation.lookups.extend(chosen)
-        self.adopt(generation, propose(self.budget(generation, running), generation.lookups, hint))
+    def draft_unguided(self, generation: Generation, hint: Sequence[int]) -> None:
+        if "ngram-1" in (budget := self.budget(generation)).rates or hint:
+            generation.lookups.extend(generation.tokens[generation.looked_up :])
+            generation.looked_up = len(generation.tokens)
+            self.adopt(generation, propose(budget, generation.lookups, hint))
+        else:
+            generation.draft = []
 
-    def score(self, generation: Generation, span: Span, chosen: Sequence[int]) -> None:
+    def score(self, generation: Generation, span: Span, chosen: list[int]) -> None:
+        """What is left of a draft that was right so far stays, until a newer one comes."""
         self.drafted += span.sampled - 1
         self.accepted += len(chosen) - 1
         if generation.guesses.tokens:
-            self._policy.score(_group(generation), generation.guesses, chosen)
-        self.adopt(generation, Draft())
+            self._policy.score(generation.draft_group, generation.guesses, chosen)
+            generation.guesses = _NO_GUESSES
+        if draft := generation.draft:
+            generation.draft = draft[len(chosen) :] if draft[: len(chosen)] == chosen else []
 
     def copy_block(self, source: int, target: int) -> None:
         if self._draft_runner:
             self._draft_runner.copy_block(source, target)
 
-    def hints(self, ran: Mapping[Generation, Span], running: int) -> dict[Generation, list[int]]:
+    def hints(self, ran: Mapping[Generation, Span]) -> dict[Generation, list[int]]:
         """The draft model's guesses. It first catches up on what the target computed, since both share the blocks."""
         if not self._draft_runner:
             return {}
@@ -61,7 +92,7 @@ class Drafter:
             )
             end -= bool(span.sampled and not goes_on)
             spans[generation] = Span(generation.tokens[span.start : end], span.start, span.blocks, int(goes_on))
-            lengths[generation] = self._guesses_worth_making(self.budget(generation, running))
+            lengths[generation] = self._guesses_worth_making(self.budget(generation))
         try:
             return model.guess(self._draft_runner, spans, lengths)
         except DeviceLostError:
@@ -75,7 +106,3 @@ class Drafter:
         """A guess costs a pass of the draft model, taken to be a third of the target's."""
         rate, worth = budget.rates.get("model", 0), max(budget.threshold, 1 / 3)
         return min(budget.length, sum(rate**depth >= worth for depth in range(1, model.MAX_GUESSES + 1)))
-
-
-def _group(generation: Generation) -> tuple[bool, bool]:
-    return generation.request.guide is not None, generation.params.temperature == 0

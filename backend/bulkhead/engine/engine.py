@@ -93,6 +93,8 @@ class Engine:
         self.token_table = TokenTable(tokenizer, capacity.vocabulary, eos_ids)
         self.max_sequences = capacity.sequences + settings.max_queued_seqs
         self.guides = guides or start_guides(settings, tokenizer, capacity.vocabulary, eos_ids)
+        self.on_stop: Callable[[], None] = lambda: None
+        """Called, perhaps more than once, after every open request has been told."""
         self._admission = Admission(self.max_sequences)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
@@ -103,7 +105,7 @@ class Engine:
         self._scheduler: Scheduler[Generation] = Scheduler(
             capacity, settings.enable_prefix_caching, drafter.lookahead, images
         )
-        self._masks = masks = MaskTracker(self.guides, overlap=capacity.asynchronous)
+        self._masks = masks = MaskTracker(self.guides, capacity.asynchronous)
         self._requests = requests = RequestTracker(self._scheduler, drafter, masks, self._admission.emit)
         self._executor = StepExecutor(runner, self._scheduler, drafter, masks, requests, self._await_masks_in_step)
         quick_helpers = min(4, 1 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
@@ -164,6 +166,7 @@ class Engine:
         self._admission.stop(reason)
         self._watchdog.close()
         self._wake()
+        self.on_stop()
 
     def close(self, drain_seconds: float = 0) -> None:
         """Let open requests finish for up to `drain_seconds`, and fail those that remain."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bulkhead.engine.detokenizer import Detokenizer, DetokenizerState
 from bulkhead.engine.penalties import LogitChanges, Penalties
+from bulkhead.engine.row_settings import row_settings
 from bulkhead.engine.sequence import Sequence
 from bulkhead.errors import ContextLengthError, RequestError
 from bulkhead.guides.helper.messages import Refusal
@@ -36,6 +37,7 @@ class GenerationSetup:
         self.max_tokens = min(params.max_tokens or context, context - len(prompt))
         self.eos_ids = frozenset(() if params.ignore_eos else token_table.eos_ids)
         self.penalties = Penalties(params, prompt, self.eos_ids, bad_words)
+        self.row_settings = row_settings(params)
         self.positions = _image_positions(request.prompt, tower) if request.prompt.images else None
         self.hashes = request.prompt.block_hashes()
         self.lookups = Lookups(token_table, () if request.guide else prompt)  # a guided answer's are in its helper
@@ -76,10 +78,15 @@ class Generation(Sequence):
         self.index = index
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.eos_ids = setup.eos_ids
+        self.has_stops = bool(params.stop or params.stop_token_ids)
         self.penalties = setup.penalties
         self.logit_changes = setup.penalties.initial
         self.lookups = setup.lookups.copy()
+        self.looked_up = len(self.tokens)
+        """How many of its tokens `lookups` has been given."""
+        self.draft_group = request.guide is not None, params.temperature == 0
         self.guesses = Draft()
+        self.row_settings = setup.row_settings
         self.matcher = request.guide and MatcherHandle(
             request.guide,
             setup.guide_key,

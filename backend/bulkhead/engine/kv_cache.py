@@ -1,5 +1,6 @@
 """What each sequence holds of the cache, and what it can take from the prefixes that others have computed."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class KVCacheManager:
         self.copies: list[tuple[int, int]] = []
         """Blocks to copy, from and to and in this order, before the next step runs."""
         self._windows = self.capacity.windows
+        self._has_windows = any(self._windows)
         self._snapshots: OrderedDict[bytes, RecurrentState] = OrderedDict()
 
     def blocks_needed(self, tokens: int) -> int:
@@ -56,7 +58,8 @@ class KVCacheManager:
         tables = []
         for group, window in enumerate(self._windows):
             first = _first_needed(length * BLOCK_SIZE, window)
-            tables.append(BlockTable([0] * first + [block or 0 for block in found[group][first:length]], first))
+            held = [block or 0 for block in found[group][first:length]]
+            tables.append(BlockTable(array("i", [0] * first + held), first))
         ends = (self._end_needed(len(sequence.tokens), length * BLOCK_SIZE, window) for window in self._windows)
         return Prefix(length, tables, sum(end - length for end in ends), len(hashes))
 
@@ -86,18 +89,32 @@ class KVCacheManager:
 
     def grow(self, sequence: Sequence) -> bool:
         """Give up the blocks behind its windows, and take those for its next step. False if there is no room."""
+        if not self._has_windows and len(sequence.tokens) <= len(sequence.tables[0].blocks) * BLOCK_SIZE:
+            return True
         for table, window in zip(sequence.tables, self._windows, strict=True):
             if window and (first := _first_needed(sequence.computed, window)) > table.first:
                 self.pool.release(table.blocks[table.first : first])
                 table.first = first
         return self._grow(sequence, len(sequence.tokens))
 
+    def grow_ahead(self, sequence: Sequence) -> bool:
+        """As `grow`, for the step after the one in flight."""
+        start = sequence.next_position
+        if not self._has_windows and start < len(sequence.tables[0].blocks) * BLOCK_SIZE:
+            return True
+        return self.grow(sequence) and self._grow(sequence, start + 1)
+
     def span(self, sequence: Sequence, count: int, lookahead: int) -> Span:
         """Its next `count` tokens. A draft is not worth a preemption: it makes do with the blocks that are free."""
-        start, known = sequence.computed, len(sequence.tokens)
-        tokens, sampled = sequence.tokens[start : start + count], 0
-        if count >= sequence.pending:
-            draft = sequence.draft[: count - sequence.pending]
+        start, fed_row = sequence.next_position, -1
+        known = len(sequence.tokens)
+        if start < known:
+            tokens = sequence.tokens[start : start + count]
+        else:
+            tokens, known, fed_row = [0], start + 1, sequence.last_row
+        sampled = int(start + count >= known)
+        if sampled and (lookahead or start + count > known):
+            draft = sequence.next_draft[: start + count - known]
             self._grow(sequence, known + len(draft) + lookahead)
             draft = draft[: min(len(table.blocks) for table in sequence.tables) * BLOCK_SIZE - known]
             tokens, sampled = tokens + draft, 1 + len(draft)
@@ -105,8 +122,9 @@ class KVCacheManager:
             end = start + len(tokens)
             later = [position for position in (*sequence.snapshot_positions, known, end) if start < position <= end]
             sequence.states = {start: sequence.states[start]} | {position: {} for position in later}
-        first, *others = (table.blocks for table in sequence.tables)
-        span = Span(tokens, start, first, sampled, others, sequence.states)
+        tables = sequence.tables
+        others = [table.blocks for table in tables[1:]] if len(tables) > 1 else ()
+        span = Span(tokens, start, tables[0].blocks, sampled, others, sequence.states, 0, (), None, fed_row)
         if not sequence.prompt.images:
             return span
         images = sequence.image_rows(len(tokens), bidirectional=bool(self.capacity.bidirectional_tokens))
@@ -116,7 +134,12 @@ class KVCacheManager:
         """Record that a step succeeded. Only now can others find what it computed."""
         if self.capacity.recurrent:  # a draft that was right only in part is computed again
             computed = _go_back(sequence, computed)
-        for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE) if self.prefix_caching else ():
+        if self.prefix_caching and sequence.computed // BLOCK_SIZE < computed // BLOCK_SIZE:
+            self._publish(sequence, computed)
+        sequence.computed = computed
+
+    def _publish(self, sequence: Sequence, computed: int) -> None:
+        for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
             digest = sequence.prompt.extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)[index]
             for group, table in enumerate(sequence.tables):
                 self.pool.publish(table.blocks[index], BlockContent(group, digest, *_block_at(sequence, index)))
@@ -124,10 +147,10 @@ class KVCacheManager:
                 self._snapshots[digest] = sequence.states[end]
                 if len(self._snapshots) > self.capacity.snapshots:
                     self._snapshots.popitem(last=False)
-        sequence.computed = computed
 
     def rewind(self, sequence: Sequence) -> bool:
         """So that its last token is computed again. False if what it holds does not reach back that far."""
+        sequence.in_flight.clear()
         computed = len(sequence.tokens) - 1
         if sequence.computed <= computed:
             return True
@@ -156,6 +179,7 @@ class KVCacheManager:
         )
         self.pool.release([block for _, block in sorted(places)])
         sequence.tables, sequence.states, sequence.computed = [], {}, 0
+        sequence.in_flight.clear()
 
     def _longest_usable(self, hashes: list[bytes], found: dict[int, list[int | None]]) -> int:
         length = len(hashes)
@@ -191,13 +215,14 @@ class KVCacheManager:
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         pairs = zip(sequence.tables, self._windows, strict=True)
-        counts = [self._end_needed(tokens, sequence.computed, window) - len(table.blocks) for table, window in pairs]
+        start = sequence.next_position
+        counts = [self._end_needed(tokens, start, window) - len(table.blocks) for table, window in pairs]
         if max(counts) <= 0:
             return True
         if not self.pool.can_allocate(sum(count for count in counts if count > 0)):
             return False
         for table, count in zip(sequence.tables, counts, strict=True):
-            table.blocks += self.pool.allocate(max(0, count)) or ()
+            table.blocks.extend(self.pool.allocate(max(0, count)) or ())
         return True
 
 

@@ -15,11 +15,11 @@ STALL_SECONDS = 0.1
 
 
 class MaskTracker:
-    def __init__(self, guides: GuidePool, overlap: bool) -> None:
-        """With `overlap`, a generation that needs no draft runs while its mask is being filled."""
+    def __init__(self, guides: GuidePool, asynchronous: bool) -> None:
+        """On an asynchronous device, a generation that does not wait for a draft runs while its mask is being filled."""
         self.rows = guides.masks
         self._guides = guides
-        self._overlap = overlap
+        self._asynchronous = asynchronous
         self._owners: dict[MatcherHandle, Generation] = {}
         self._quick: set[Generation] = set()
         """Those whose last masks came from a shared helper, so that the next are worth waiting for."""
@@ -34,16 +34,19 @@ class MaskTracker:
         chosen: list[int],
         budget: DraftBudget,
         hint: Sequence[int],
+        awaits_draft: bool,
     ) -> None:
         self._owners[matcher] = generation
         self._requests.append(MaskRequest(matcher, chosen, budget, hint))
         generation.mask_row = None
         if generation not in self._quick:
             self._set(generation, MaskState.LATE)
-        elif self._overlap and not (generation.has_last_token or generation.may_retract or budget.length):
+        elif generation.in_flight:
             self._set(generation, MaskState.DUE_IN_STEP)
-        else:
+        elif not self._asynchronous or generation.has_last_token or generation.may_retract or awaits_draft:
             self._set(generation, MaskState.DUE_BEFORE_STEP)
+        else:
+            self._set(generation, MaskState.DUE_IN_STEP)
 
     def owner(self, matcher: MatcherHandle) -> Generation | None:
         """None once it has ended."""

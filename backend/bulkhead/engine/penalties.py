@@ -47,6 +47,7 @@ class Penalties:
         biases[tokens.searchsorted(list(params.logit_bias))] = list(params.logit_bias.values())
         biases[tokens.searchsorted([word[0] for word in bad_words if len(word) == 1])] = -np.inf
         self.initial = LogitChanges(tokens, penalties, biases, np.zeros(len(tokens), np.bool_))
+        self.any = self._follows_output or bool(len(tokens))
 
     def after(self, changes: LogitChanges, token: int) -> LogitChanges:
         """Once `token` has been generated."""

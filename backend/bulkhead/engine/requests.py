@@ -38,21 +38,22 @@ class RequestTracker:
     ) -> None:
         """After `chosen` was appended: end the generation, or get its next draft and masks."""
         if not reason and generation.has_thought_enough:
-            reason, hint = generation.end_thinking(chosen), ()
+            reason, hint, generation.draft = generation.end_thinking(chosen), (), []
         generation.has_last_token = reason is not None
         if chosen:
             self._dirty[generation.request] = None
             generation.timeline.end("prefill")
-        running = max(1, len(self._scheduler.running))
         if generation.matcher:
             # Even after its last token: only the helper's validation can make a guided answer finish with "stop".
             if reason == "stop":  # by EOS, or by a stop word in free text; either stands where the guide could end
                 chosen = [*chosen[:-1], min(generation.eos_ids)]
-            self._masks.request(generation, generation.matcher, chosen, self._drafter.budget(generation, running), hint)
+            budget = self._drafter.budget(generation)
+            awaits_draft = self._drafter.awaits_drafts and budget.length > 0
+            self._masks.request(generation, generation.matcher, chosen, budget, hint, awaits_draft)
         elif reason:
             self._finish(generation, reason)
         else:
-            self._drafter.draft_unguided(generation, chosen, hint, running)
+            self._drafter.draft_unguided(generation, hint)
 
     def on_masks(self, replies: MaskReplies) -> None:
         for matcher, reply in replies:

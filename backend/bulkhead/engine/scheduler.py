@@ -82,15 +82,21 @@ class Scheduler(Generic[S]):
         budget: TokenBudget[S] = TokenBudget(max_tokens, self._capacity, self._step, self._admit, self.images)
         granted, self.tower_tokens = budget.spend(self._tenants), budget.tower_tokens
         self._admitted.clear()
-        return {sequence: self._span(sequence, count) for sequence, count in granted.items()}
+        span = self._span_with_rope if self._capacity.rope_scaling else self.cache.span
+        return {sequence: span(sequence, count, self._lookahead) for sequence, count in granted.items()}
 
     def _grow_running(self) -> None:
-        """Give each running sequence the blocks for its tokens."""
-        for sequence in list(self.running):
+        """Give each running sequence the blocks for its tokens. Running ahead is not worth a preemption."""
+        ahead = [sequence for sequence in self.running if sequence.in_flight]
+        for sequence in [sequence for sequence in self.running if not sequence.in_flight]:
+            sequence.skips_step = False
             if sequence.is_running and self._follow_rope(sequence):
                 self.preempt(sequence)
             while sequence.is_running and not self.cache.grow(sequence):
                 self._preempt_for_blocks(preemption.for_any(self._preemptible()) or sequence)
+        for sequence in ahead:
+            if sequence.in_flight:
+                sequence.skips_step = not (sequence.can_run_ahead and self.cache.grow_ahead(sequence))
 
     def _admit(self, sequence: S, overtaking: bool, underway: set[bytes]) -> list[S] | None:
         """As `token_budget.Admit`."""
@@ -178,7 +184,7 @@ class Scheduler(Generic[S]):
         self.running.remove(sequence)
         self._tenants[sequence.tenant].running.remove(sequence)
         self.cache.release(sequence)
-        sequence.features, sequence.encoding = {}, None
+        sequence.features, sequence.encoding, sequence.skips_step = {}, None, False
         if sequence is self._protected:
             self._protected, sequence.setbacks = None, 0
 
@@ -191,12 +197,11 @@ class Scheduler(Generic[S]):
         self._short_of_blocks.pop(sequence, None)
         self.num_waiting -= 1
 
-    def _span(self, sequence: S, count: int) -> Span:
-        if not (rope := self._capacity.rope_scaling):
-            return self.cache.span(sequence, count, self._lookahead)
-        if rope.kind == "longrope" and not sequence.rope_length:  # no draft crosses the threshold
+    def _span_with_rope(self, sequence: S, count: int, lookahead: int) -> Span:
+        rope = self._capacity.rope_scaling
+        if rope and rope.kind == "longrope" and not sequence.rope_length:  # no draft crosses the threshold
             count = min(count, rope.threshold - sequence.computed)
-        return self.cache.span(sequence, count, self._lookahead)._replace(rope_length=sequence.rope_length)
+        return self.cache.span(sequence, count, lookahead)._replace(rope_length=sequence.rope_length)
 
     def _follow_rope(self, sequence: S) -> bool:
         """Whether its length has changed its RoPE. Then its keys are void, and it shares only with those like it."""

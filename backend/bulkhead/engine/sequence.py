@@ -1,11 +1,12 @@
 """A sequence, as far as the scheduler needs to know it."""
 
+from array import array
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from bulkhead.engine.encoding import Encoding
 from bulkhead.fairness.tenant import Tenant
-from bulkhead.model.batch import ImageFeatures, ImageRows, Ints, RecurrentState
+from bulkhead.model.batch import ImageFeatures, ImageRows, Ints, RecurrentState, Span
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
 from bulkhead.protocol.timing import Timeline
 
@@ -15,7 +16,7 @@ _TOWER_TOKENS = 8
 """In the same comparison, about what the vision tower adds for each token of an image."""
 
 
-class MaskState(Enum):
+class MaskState(IntEnum):
     """Whether a sequence waits for its mask. Only `MaskTracker` sets it."""
 
     READY = auto()
@@ -30,17 +31,20 @@ class MaskState(Enum):
     """It has been late for long, and is preempted as soon as another sequence needs the room."""
 
 
+_RUNNABLE = (MaskState.READY, MaskState.DUE_IN_STEP)
+
+
 @dataclass
 class BlockTable:
     """A sequence's blocks in one group of layers, by position."""
 
-    blocks: list[int]
+    blocks: "array[int]"
     first: int = 0
     """Those before this one lie behind a sliding window, and are no longer held."""
 
     @property
     def held(self) -> list[int]:
-        return self.blocks[self.first :]
+        return self.blocks[self.first :].tolist()
 
 
 @dataclass(eq=False)
@@ -67,8 +71,15 @@ class Sequence:
         """As in `RopeScaling.length_of`."""
         self.computed = 0
         """How many of `tokens` are in the cache. This one counter covers prefill, decode and recomputation."""
+        self.in_flight: list[Span] = []
+        """Its parts of the steps that are not yet committed, oldest first. To remove one is to discard its work."""
+        self.last_row = -1
+        """Its last among the sampled rows of the newest step."""
         self.draft: list[int] = []
+        """A guess at what follows `tokens`."""
         self.mask_state = MaskState.READY
+        self.skips_step = False
+        """Whether the next step must do without it, since it needs the result of the one in flight."""
         self.tables: list[BlockTable] = []
         """One for each group of layers, while it runs."""
         self.states: dict[int, RecurrentState] = {}
@@ -104,8 +115,20 @@ class Sequence:
         return sum(len(table.blocks) - table.first for table in self.tables)
 
     @property
+    def next_position(self) -> int:
+        """Where its next span starts, if the step in flight accepts all its draft."""
+        if self.in_flight:
+            return self.in_flight[-1].start + len(self.in_flight[-1].tokens)
+        return self.computed
+
+    @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        """How many tokens it must run before it samples again. One that a step in flight samples is among them."""
+        return max(1, len(self.tokens) - self.next_position)
+
+    @property
+    def next_draft(self) -> list[int]:
+        return self.draft[self.in_flight[-1].sampled :] if self.in_flight else self.draft
 
     @property
     def generated(self) -> int:
@@ -117,7 +140,14 @@ class Sequence:
 
     @property
     def runnable(self) -> bool:
-        return self.mask_state is MaskState.READY or self.mask_state is MaskState.DUE_IN_STEP
+        return self.mask_state in _RUNNABLE and not self.skips_step
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether it can join a step before the one in flight is committed."""
+        if self.prompt.images and self.computed < self.prompt.images[-1].runs[-1].stop:
+            return False
+        return self.room > self.in_flight[-1].sampled
 
     @property
     def tokens_before_tower(self) -> int | None:

@@ -1,10 +1,13 @@
 """From settings to a running engine."""
 
+from contextlib import ExitStack
+
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine, start_guides
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.model import loading
 from bulkhead.model.inspection.support import load_architecture
+from bulkhead.model.parallel.leader import ParallelRunner
 from bulkhead_render import Renderer
 from bulkhead_render.images.reader import ImageReader
 
@@ -15,14 +18,19 @@ def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> 
         _check_processor(settings, renderer.images)
     architecture = load_architecture(settings.model, settings.revision)
     guides = start_guides(settings, renderer.tokenizer, architecture.vocabulary, renderer.eos_token_ids)
-    try:
-        runner, draft_runner = loading.load_runner(settings, device_id, architecture), None
+    with ExitStack() as on_failure:
+        on_failure.callback(guides.close)
+        parallel = ParallelRunner(settings, device_id, architecture) if settings.tensor_parallel_size > 1 else None
+        if parallel:
+            on_failure.callback(parallel.close)
+        runner, draft_runner = parallel or loading.load_runner(settings, device_id, architecture), None
         if settings.draft_model:
             draft_runner = loading.load_draft_runner(settings.draft_model, settings, runner.capacity, device_id)
-    except BaseException:
-        guides.close()
-        raise
-    return Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides, prepare_image)
+        on_failure.pop_all()
+    engine = Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides, prepare_image)
+    if parallel:
+        parallel.on_lost, engine.on_stop = engine.stop, parallel.close
+    return engine
 
 
 def _check_processor(settings: Settings, images: ImageReader) -> None:

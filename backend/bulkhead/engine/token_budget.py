@@ -50,6 +50,12 @@ class TokenBudget(Generic[S]):
             self._admitting |= (admitting := choose_admitting(users))
             largest = max((sequence.request_size for user in users for sequence in user.running), default=0)
             self._largest |= dict.fromkeys(admitting, largest)
+        self._underway.update(  # by the step in flight
+            digest
+            for queue in (tenants.values() if self._admitting else ())
+            for sequence in queue.running
+            if sequence.in_flight and (digest := sequence.next_hash(sequence.computed))
+        )
         busy = {tenant for tenant, queue in tenants.items() if any(sequence.runnable for sequence in queue.running)}
         turns = in_turn((t.key, queue) for t, queue in tenants.items() if t in busy or queue in self._admitting)
 
@@ -73,7 +79,7 @@ class TokenBudget(Generic[S]):
         """Clients that give no name are one tenant, so a far smaller request counts as a neighbour too."""
         running = [sequence for sequence in queue.running if sequence.runnable]
         largest = max((sequence.request_size for sequence in running), default=0)
-        small = sum(each.pending + len(each.draft) for each in running if each.is_short_beside(largest // 2))
+        small = sum(each.pending + len(each.next_draft) for each in running if each.is_short_beside(largest // 2))
         return third + small if small else self._total
 
     def _serve(self, queue: TenantQueue[S], allowance: int) -> int:
@@ -98,7 +104,7 @@ class TokenBudget(Generic[S]):
             spent += self._grant(sequence, 1, allowance - spent)
         for sequence in decoding:
             if sequence.draft:
-                spent += self._grant(sequence, 1 + len(sequence.draft), allowance - spent)
+                spent += self._grant(sequence, 1 + len(sequence.next_draft), allowance - spent)
         return spent
 
     def _prefill(self, queue: TenantQueue[S], allowance: int) -> int:
@@ -144,7 +150,7 @@ class TokenBudget(Generic[S]):
         if self._images and sequence.prompt.images:
             self._images.supply(sequence)
         if (ready := sequence.tokens_before_tower) is None:
-            return self._grant(sequence, sequence.pending + len(sequence.draft), allowance)
+            return self._grant(sequence, sequence.pending + len(sequence.next_draft), allowance)
         spent = self._grant(sequence, ready, allowance)
         if spent < allowance and sequence.encoding and sequence.encoding.is_prepared:
             self.tower_tokens[sequence] += allowance - spent

@@ -1,5 +1,6 @@
-"""Finding the engine's model in a model repository, whatever its owner calls it."""
+"""Finding the engine's model in a model repository, and copying the built-in one."""
 
+import shutil
 from pathlib import Path
 
 from bulkhead.errors import ConfigError
@@ -17,3 +18,17 @@ def find_engine(repository: Path, name: str | None) -> tuple[str, Path]:
     if name not in found:
         raise ConfigError(f"{repository} has no {name}/1/model.json")
     return name, found[name]
+
+
+def use_one_instance(repository: Path) -> None:
+    """In a copy of the built-in repository. Triton would start an instance on each GPU, and each would take several."""
+    with (repository / "llm" / "config.pbtxt").open("a") as config:
+        config.write("instance_group [{ kind: KIND_MODEL }]\n")
+
+
+def copy_folder(original: Path, folder: Path) -> None:
+    """Without the permissions, which may be read-only in an installed package."""
+    for file in original.rglob("*"):
+        if file.is_file() and "__pycache__" not in file.parts:
+            (copy := folder / file.relative_to(original)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)

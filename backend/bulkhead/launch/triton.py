@@ -20,6 +20,7 @@ import psutil
 from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, ConfigError
 from bulkhead.launch.installation import Installation
+from bulkhead.launch.repository import copy_folder, use_one_instance
 from bulkhead.launch.stub_health import keep_health_flag_set
 from bulkhead_render.child import Child
 
@@ -59,6 +60,10 @@ class Triton:
         self._stubs: list[psutil.Process] = []
         self._early_lines: list[str] | None = []
         installation.link_backends(self._folder)
+        settings = with_environment(overrides)
+        if repository == REPOSITORY and str(settings.get("tensor_parallel_size") or 1) != "1":
+            copy_folder(REPOSITORY, repository := self._folder / "models")
+            use_one_instance(repository)
         address = f"[{endpoints.host}]" if ":" in endpoints.host else endpoints.host
         options = [
             f"--model-repository={repository}",
@@ -72,7 +77,7 @@ class Triton:
             "--log-info=false",
         ]
         environment = installation.environment()
-        environment[OVERRIDES_VARIABLE] = json.dumps(with_environment(overrides))
+        environment[OVERRIDES_VARIABLE] = json.dumps(settings)
         environment[STOP_FILE_VARIABLE] = str(self._folder / "stop")
         self._child = Child(
             [installation.server, *options, *flags],

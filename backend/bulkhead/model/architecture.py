@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from bulkhead.model.parallel.ranks import ALONE, Ranks
 from bulkhead.model.runner import RopeScaling
 
 
@@ -58,6 +59,8 @@ class Architecture:
     vision: Vision | None = None
     quantisation: dict[str, Any] | None = None
     """The checkpoint's `quantization_config`, which `config` lacks, so that transformers does not act on it."""
+    ranks: Ranks = ALONE
+    """With several, the heads and the counts of weights are those of this rank's share."""
 
     def in_tower(self, module: str) -> bool:
         return self.vision is not None and self.vision.in_tower(module)

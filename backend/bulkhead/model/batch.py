@@ -1,11 +1,13 @@
 """The values that pass between the engine and a model. Plain arrays, so that the engine needs no torch."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.protocol.request import Logprobs
@@ -53,6 +55,8 @@ class Span(NamedTuple):
     images: Sequence[ImageRows] = ()
     prompt_positions: Ints | None = None
     """[axes, prompt tokens], where RoPE follows the layout of images. Later tokens go on from the largest."""
+    fed_row: int = -1
+    """The row of the step before whose sampled token takes the place of the first of `tokens`, on the device."""
 
 
 @dataclass(frozen=True)
@@ -67,26 +71,32 @@ class Batch:
     starts: Ints  # [sequences + 1]: where each sequence's tokens begin
     block_tables: Ints  # [sequences, most blocks], padded with 0
     sampled: Ints  # [rows]: the tokens that need logits
+    fed: Ints  # [2, any]: the tokens that the step before samples, and its row for each
     spans: Sequence[Span]
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Batch":
-        lengths = [len(span.tokens) for span in spans]
-        starts = np.cumsum([0, *lengths], dtype=np.int32)
-        sequences = np.repeat(np.arange(len(spans), dtype=np.int32), lengths)
-        offsets = np.array([span.start for span in spans], dtype=np.int32) - starts[:-1]
-        positions = np.arange(starts[-1], dtype=np.int32) + offsets[sequences]
-        tables = _stacked([span.blocks for span in spans])
-        ends = zip(spans, starts[1:].tolist(), strict=True)
+        columns: Any = Span._make(zip(*spans, strict=True))  # each field holds that of every span
+        lengths, first_positions, sampled, fed_rows = (
+            np.fromiter(column, np.int32, len(spans))
+            for column in (map(len, columns.tokens), columns.start, columns.sampled, columns.fed_row)
+        )
+        starts = np.zeros(len(spans) + 1, np.int32)
+        lengths.cumsum(out=starts[1:])
+        sequences = np.arange(len(spans), dtype=np.int32).repeat(lengths)
+        places = np.arange(starts[-1], dtype=np.int32)
+        positions = places + (first_positions - starts[:-1])[sequences]
+        tables, is_fed = _stacked(columns.blocks), fed_rows >= 0
         return cls(
-            tokens=np.array([token for span in spans for token in span.tokens], dtype=np.int32),
+            tokens=np.fromiter(chain.from_iterable(columns.tokens), np.int32, len(places)),
             positions=positions,
-            last_seen=_last_seen(spans, starts, positions),
+            last_seen=_last_seen(spans, starts, positions) if any(columns.images) else positions.copy(),
             slots=_slots(tables, sequences, positions),
             sequences=sequences,
             starts=starts,
             block_tables=tables,
-            sampled=np.array([row for span, end in ends for row in range(end - span.sampled, end)], dtype=np.int32),
+            sampled=places[places >= (starts[1:] - sampled)[sequences]],
+            fed=np.stack([starts[:-1][is_fed], fed_rows[is_fed]]),
             spans=spans,
         )
 
@@ -99,6 +109,8 @@ class Batch:
 
     def by_group(self) -> list["Batch"]:
         """This batch with the block tables of each layer group."""
+        if not self.spans[0].other_blocks:
+            return [self]
         others = map(_stacked, zip(*(span.other_blocks for span in self.spans), strict=True))
         return [self] + [
             replace(self, block_tables=tables, slots=_slots(tables, self.sequences, self.positions))
@@ -117,9 +129,12 @@ def _last_seen(spans: Sequence[Span], starts: Ints, positions: Ints) -> Ints:
 
 
 def _stacked(tables: Sequence[Sequence[int]]) -> Ints:
-    stacked = np.zeros((len(tables), max(map(len, tables))), dtype=np.int32)
-    for row, table in zip(stacked, tables, strict=True):
-        row[: len(table)] = table
+    """The engine's tables are arrays, which are copied whole."""
+    joined, lengths = array("i"), np.fromiter(map(len, tables), np.int32, len(tables))
+    for table in tables:
+        joined.extend(table)
+    stacked = np.zeros((len(tables), lengths.max()), dtype=np.int32)
+    stacked[np.arange(stacked.shape[1]) < lengths[:, None]] = joined
     return stacked
 
 
@@ -146,6 +161,21 @@ class SampleRows:
     adjust_tokens: Ints
     adjust_penalties: Floats
     adjust_biases: Floats
+
+    @classmethod
+    def of(cls, count: int, masks: Ints | None = None, **columns: ArrayLike) -> "SampleRows":
+        """Greedy and with no adjustments, unless `columns` say otherwise. One value stands for every row."""
+        floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0}
+        integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1}
+        arrays: dict[str, Any] = {
+            name: np.full(count, columns.pop(name, default), dtype)
+            for defaults, dtype in ((floats, np.float32), (integers, np.int32))
+            for name, default in defaults.items()
+        }
+        arrays["adjust_starts"] = np.array(columns.pop("adjust_starts", np.zeros(count + 1)), np.int32)
+        for name, dtype in (("adjust_tokens", "i4"), ("adjust_penalties", "f4"), ("adjust_biases", "f4")):
+            arrays[name] = np.array(columns.pop(name, ()), dtype)
+        return cls(masks=np.zeros((1, 1), np.int32) if masks is None else masks, **arrays, **columns)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,10 @@ from torch.nn import functional
 from bulkhead.model.quantisation.matrix import Quantised
 
 GroupedLinear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""Takes [rows, in] and int32 [groups + 1]: rows starts[g] to starts[g + 1] go through the matrix of group g."""
+"""Takes [rows, in] and int32 [groups + 1]: rows starts[g] to starts[g + 1] go through the matrix of group g.
+
+The results of any later rows are undefined.
+"""
 
 
 class WeightFormat(IntEnum):

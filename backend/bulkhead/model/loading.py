@@ -10,6 +10,9 @@ from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.cpu import runners as cpu
 from bulkhead.model.inspection.support import load_architecture
+from bulkhead.model.parallel.planning import share_of
+from bulkhead.model.parallel.ranks import Ranks
+from bulkhead.model.parallel.sharding import Sharder
 from bulkhead.model.quantisation.formats import UnknownScheme
 from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner
@@ -34,12 +37,45 @@ def load_runner(settings: Settings, device_id: int = 0, architecture: Architectu
     architecture = architecture or load_architecture(settings.model, settings.revision)
     builder = make_builder(settings, architecture, choose_device(settings, device_id))
     name, references = settings.model, builder.quantiser.references
+    sharder = Sharder(architecture.config, architecture.ranks, references) if architecture.ranks.size > 1 else None
+
+    def prepare(prefix: str, layer: Any) -> None:
+        if sharder:
+            sharder.shard_layer(prefix, layer)
+        builder.prepare(prefix, layer)
+
     try:
         with ExitStack() as files:
-            model = load_model(name, settings.revision, architecture, builder.dtype, builder.prepare, references, files)
+            model = load_model(name, settings.revision, architecture, builder.dtype, prepare, references, files)
+            if sharder:
+                sharder.drop_head(model)
             return builder.finish(model)
     except UnknownScheme as error:
         raise ConfigError(f"cannot serve {name!r}: {error}") from error
+
+
+def load_share(settings: Settings, ranks: Ranks) -> Architecture:
+    whole = load_architecture(settings.model, settings.revision)
+    return share_of(settings.model, whole, ranks) if ranks.size > 1 else whole
+
+
+def ranks_of(settings: Settings, device_id: int) -> list[Ranks]:
+    """An instance takes its own GPU and those that follow it."""
+    size, first = settings.tensor_parallel_size, choose_device(settings, device_id)
+    if first.type == "cpu":
+        return [Ranks(rank, size) for rank in range(size)]
+    if device_id % size:
+        raise ConfigError(
+            f"with a tensor_parallel_size of {size}, the instance on GPU {device_id} would share another's GPUs: "
+            "give llm/config.pbtxt `instance_group [{ kind: KIND_MODEL }]`, "
+            f"or list only multiples of {size} in its `gpus`"
+        )
+    if device_id + size > torch.cuda.device_count():
+        raise ConfigError(
+            f"a tensor_parallel_size of {size} needs GPUs {device_id} to {device_id + size - 1}, "
+            f"but PyTorch sees only {torch.cuda.device_count()}"
+        )
+    return [Ranks(rank, size, torch.device("cuda", device_id + rank)) for rank in range(size)]
 
 
 def load_draft_architecture(name: str, vocabulary: int) -> Architecture:
@@ -63,8 +99,8 @@ def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id
 
 def check_models(settings: Settings) -> None:
     """Refuse what the configs alone show that we cannot serve."""
-    architecture = load_architecture(settings.model, settings.revision)
-    make_builder(settings, architecture, choose_device(settings, 0))
+    first = ranks_of(settings, 0)[0]
+    make_builder(settings, architecture := load_share(settings, first), first.device)
     if settings.draft_model:
         load_draft_architecture(settings.draft_model, architecture.vocabulary)
 

@@ -53,6 +53,8 @@ class Capacity:
     """A step that takes longer has hung."""
     asynchronous: bool = False
     """Whether `submit` returns while the device works, which leaves the processor to the masks."""
+    feeds_tokens: bool = False
+    """Whether a step can take tokens from the one before, by `Span.fed_row`, before the host has read them."""
     windows: tuple[int | None, ...] = (None,)
     """As in `CacheLayout`. A sequence has a block table for each."""
     recurrent: bool = False
@@ -73,6 +75,15 @@ class StepFuture:
 
     The rows come only now, so that their masks can be filled while the device works.
     """
+    queue: Callable[[SampleRows], Callable[[], Sampled]] | None = None
+    """As `result`, where the runner `feeds_tokens`, but it returns at once.
+
+    The function that it returns waits for the tokens, and may be called after the next `submit`.
+    """
+
+    @classmethod
+    def queued(cls, queue: Callable[[SampleRows], Callable[[], Sampled]]) -> "StepFuture":
+        return cls(lambda rows: queue(rows)(), queue)
 
 
 class Tower(Protocol):

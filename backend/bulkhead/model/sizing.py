@@ -42,8 +42,11 @@ def check_weights_fit(
         smaller = {} if architecture.quantisation else _SMALLER_FORMS
         fitting = (how for how, each in smaller.items() if each * architecture.weights + other_bytes <= memory_bytes)
         advice = next(fitting, "use a smaller model, or a device with more memory")
+        if torch.cuda.is_available():
+            advice += ", or share it among more GPUs with tensor_parallel_size"
+        per_rank = " for each rank" if architecture.ranks.size > 1 else ""
         raise ConfigError(
-            f"{settings.model!r} does not fit: its {architecture.weights / 1e9:,.1f} billion weights take "
+            f"{settings.model!r} does not fit: its {architecture.weights / 1e9:,.1f} billion weights{per_rank} take "
             f"{_gib(weight_bytes)} {form} "
             f"and serving takes at least {_gib(other_bytes)} more, but there are only {_gib(memory_bytes)}; {advice}"
         )

@@ -6,8 +6,6 @@ Nothing here can make an answer wrong: a bad guess is only a short draft.
 from collections.abc import Mapping
 from typing import TypeVar
 
-import numpy as np
-
 from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.runner import Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
@@ -24,7 +22,7 @@ def guess(runner: Runner, spans: Mapping[Key, Span], lengths: Mapping[Key, int])
     while spans:
         future = runner.submit(Batch.of(list(spans.values())))
         sampled = {key: span for key, span in spans.items() if span.sampled}
-        tokens = future.result(_greedy(len(sampled))).tokens if sampled else []
+        tokens = future.result(SampleRows.of(len(sampled))).tokens if sampled else []
         spans = {}
         for (key, span), token in zip(sampled.items(), tokens, strict=True):
             if token < 0:
@@ -34,22 +32,3 @@ def guess(runner: Runner, spans: Mapping[Key, Span], lengths: Mapping[Key, int])
             if len(guesses[key]) < lengths[key] and position < len(span.blocks) * BLOCK_SIZE:
                 spans[key] = Span([token], position, span.blocks, sampled=1)
     return guesses
-
-
-def _greedy(rows: int) -> SampleRows:
-    zeros, none = np.zeros(rows, np.float32), np.full(rows, -1, np.int32)
-    return SampleRows(
-        temperature=zeros,
-        top_k=none + 1,
-        top_p=zeros + 1,
-        min_p=zeros,
-        uniform=zeros,
-        drafts=none,
-        logprobs=none,
-        mask_rows=none,
-        masks=np.zeros((1, 1), np.int32),
-        adjust_starts=np.zeros(rows + 1, np.int32),
-        adjust_tokens=none[:0],
-        adjust_penalties=zeros[:0],
-        adjust_biases=zeros[:0],
-    )

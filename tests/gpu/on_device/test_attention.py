@@ -58,6 +58,11 @@ def test_contexts_cut_into_splits_of_which_some_are_empty(variant):
     assert check([(300, 1), (126, 4), (0, 1)], heads=2, kv_heads=1, processors=6, **variant).splits == 4
 
 
+def test_a_long_context_is_split_in_a_step_that_fills_the_device():
+    step = check([(2100, 1), (1030, 2), (5, 3)], heads=2, kv_heads=1, sinks=True)
+    assert (step.least_splits, step.splits) == (1, 8)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 16), (9, 3, 64), (7, 1, 80), (20, 1, 16), (2, 1, 256)])
 def test_head_layouts(heads, kv_heads, size):
     check([(40, 1), (14, 7)], heads, kv_heads, size)

@@ -60,6 +60,19 @@ def test_quantised_weights_give_what_they_give_on_the_cpu(family, quantization):
     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-2))
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_sampled_tokens_feed_the_next_step_before_they_are_read(family):
+    model, prompts = small_model(family, num_hidden_layers=1), [[5, 6, 7], [8, 9]]
+    expected, runner = [generate(model, prompt, 2) for prompt in prompts], build(model)
+    spans = [Span(prompt, 0, [index], 1) for index, prompt in enumerate(prompts)]
+    first = runner.submit(Batch.of(spans)).queue(sample_rows(2))
+    spans = [Span([3, 4], 0, [2], 0), Span([0], 2, [1], 1, fed_row=1), Span([0], 3, [0], 1, fed_row=0)]
+    second = runner.submit(Batch.of(spans)).queue(sample_rows(2))
+    assert list(map(list, zip(first().tokens, second().tokens[::-1], strict=True))) == expected
+    with pytest.raises(ValueError, match="was not sampled"):
+        runner.submit(Batch.of([Span([0], 3, [1], 1, fed_row=2)]))
+
+
 def test_padded_replays_from_one_buffer_match_exact_steps():
     """Like a graph, a recorded pass keeps the tensors and launch sizes that it was given."""
     prompts, replayed = [[5, 6, 7, 8, 9, 10], [7], [9, 3]], []
@@ -209,20 +222,19 @@ def test_a_checkpoint_and_its_draft_model_load_on_the_instances_gpu(tmp_path):
 
 
 @needs_gpu
-def test_a_step_waits_for_the_device_once():
+def test_two_steps_are_queued_without_a_wait():
     runner = build(small_model("llama"))
     assert isinstance(runner._runner, FusedRunner)
     rows = sample_rows(
         1, [{3: (2, 1)}], np.full((1, 10), -1, np.int32), temperature=1, top_k=5, logprobs=3, mask_rows=0
     )
-    with pytest.warns(UserWarning) as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            future = runner.submit(Batch.of([Span([1, 2, 3], 0, [0], 1)]))
-            future.result(rows)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first = runner.submit(Batch.of([Span([1, 2, 3], 0, [0], 1)])).queue(rows)
+        second = runner.submit(Batch.of([Span([0], 3, [0], 1, fed_row=0)])).queue(rows)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert min(first().tokens + second().tokens) >= 0
 
 
 @needs_gpu

@@ -6,8 +6,8 @@ import torch
 
 from bulkhead.model import sampling
 from bulkhead.model.batch import NOT_FINITE, NOTHING_ALLOWED
-from bulkhead.model.cuda import sampler
 from bulkhead.model.cuda.device import Device
+from bulkhead.model.cuda.sampler import Sampler
 from support.devices import NARROW, ON_GPU, WHERE, sample_rows
 
 WIDTH = 4096 + 907  # more than one chunk, and no whole number of mask words
@@ -21,7 +21,7 @@ def masks_of(*allowed, width=WIDTH):
 
 
 def check(logits, rows):
-    actual, expected = sampler.sample(Device(WHERE), logits.to(WHERE), rows), sampling.sample(logits, rows)
+    actual, expected = Sampler(Device(WHERE)).queue(logits.to(WHERE), rows)(), sampling.sample(logits, rows)
     assert (actual.tokens, actual.confirmed) == (expected.tokens, expected.confirmed)
     assert actual.logprobs.keys() == expected.logprobs.keys()
     for row, report in expected.logprobs.items():
@@ -50,6 +50,12 @@ def test_mixed_rows_match_the_reference(width):
         adjustments=[{tokens[row % 4]: (1.3, -0.5), width - 1: (2, 6)} for row, tokens in enumerate(favourites)],
     )
     assert set(check(logits, rows).confirmed) == {False, True}
+
+
+def test_a_cut_is_the_same_whether_few_or_most_weights_reach_it():
+    logits = torch.from_numpy(np.random.default_rng(1).normal(0, 1, (1, WIDTH)).astype(np.float32)).expand(4, -1)
+    options = {"top_k": [4500, 0, 4000, 0], "top_p": [0.99, 0.999, 0.9, 0.6], "min_p": [0, 0, 0, 0.01]}
+    check(logits, sample_rows(4, temperature=1, uniform=[0.3, 0.7, 0.99, 0.5], **options))
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)

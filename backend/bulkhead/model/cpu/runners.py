@@ -56,7 +56,7 @@ class Builder:
         self.dtype = dtype = choose_dtype(settings, architecture)
         self.quantiser = quantiser = Quantiser(settings, architecture)
         self._architecture = architecture
-        self._threads = settings.num_threads or usable_cores()
+        self._threads = settings.num_threads or max(1, usable_cores() // architecture.ranks.size)
         torch.set_num_threads(self._threads)
         if not libraries():
             log.warning("The CPU kernels are missing, so PyTorch runs the model slowly: reinstall with a C++ compiler")
@@ -72,7 +72,7 @@ class Builder:
             self._cache = operations.NativeCache(library, layout, self._capacity.blocks, dtype)
             pack = partial(operations.PackedLinear, library, operations.Arena())
             self._packer = Packer(architecture, quantiser, pack, torch.float32, keeps_latents=True)
-            if can_fuse(architecture, layout):
+            if can_fuse(architecture, layout) and architecture.ranks.size == 1:
                 self._fused = FusedRunner(
                     library, lambda layer, role: pack(quantiser(layer, role)), self._cache, self._capacity
                 )
@@ -137,7 +137,7 @@ def _capacity(
     threads: int,
     bits: int,
 ) -> Capacity:
-    memory = usable_memory()
+    memory = usable_memory() // architecture.ranks.size
     sizing.check_weights_fit(settings, architecture, dtype, weight_bytes, _PROCESS_BYTES, memory)
     spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
     states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)

@@ -1,6 +1,6 @@
 """Pinned memory, streams, memory queries and errors: with `graphs.py`, all that only a GPU can run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -42,6 +42,19 @@ class Device:
             main.wait_stream(self._copies)
             packed.record_stream(main)  # or its memory could go to the next copy while a kernel reads it
         return _views(packed, arrays)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+        """The function waits for this copy, and not for the work that is queued after it."""
+        if not self.is_gpu:
+            return tensor.numpy
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream(self.where).record_event()
+
+        def wait() -> np.ndarray:
+            copied.synchronize()
+            return pinned.numpy()
+
+        return wait
 
     def spare_bytes(self, utilization: float) -> int:
         """What is free, as far as it keeps this process within its share of the GPU."""

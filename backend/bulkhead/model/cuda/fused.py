@@ -8,25 +8,33 @@ import torch
 from torch.nn import functional
 
 from bulkhead.model import llama
-from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
-from bulkhead.model.cuda import sampler
+from bulkhead.model.batch import Batch, Span
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.graphs import Pass
 from bulkhead.model.cuda.kernels.attention import attend
 from bulkhead.model.cuda.kernels.layers import add_and_norm, gate, rotate_and_store
+from bulkhead.model.cuda.sampler import Sampler
 from bulkhead.model.cuda.step import Step, buckets
 from bulkhead.model.linear import Linear
+from bulkhead.model.parallel.ranks import Ranks
 from bulkhead.model.runner import Capacity, StepFuture, Tower
 
 
 class FusedRunner:
     def __init__(
-        self, device: Device, model: Any, layers: list[llama.Layer], cache: KernelCache, capacity: Capacity
+        self,
+        device: Device,
+        model: Any,
+        layers: list[llama.Layer],
+        cache: KernelCache,
+        capacity: Capacity,
+        ranks: Ranks,
     ) -> None:
         self.capacity = capacity
         self.tower: Tower | None = None
-        self._device = device
+        self._ranks = ranks
+        self._sampler = Sampler(device, ranks)
         self._cache = cache
         (self._steps,) = cache.steps.values()
         self._embedding, self._head = model.get_input_embeddings().weight, Linear(model.lm_head.weight)
@@ -52,14 +60,11 @@ class FusedRunner:
     def submit(self, batch: Batch) -> StepFuture:
         bucket = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
         step = self._steps.write(batch, bucket)
+        self._sampler.feed(batch, step.tokens)
         hidden = self._graphs[bucket]() if bucket else self._run_layers(step)
         # Outside the graph, since the number of sampled rows does not follow from the number of tokens.
         logits = self._head(hidden.index_select(0, step.sampled))
-        return StepFuture(partial(self._sample, logits))
-
-    @torch.inference_mode()
-    def _sample(self, logits: torch.Tensor, rows: SampleRows) -> Sampled:
-        return sampler.sample(self._device, logits, rows)
+        return StepFuture.queued(partial(self._sampler.queue, logits))
 
     def _run_layers(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]. Rows of padding hold anything, but no operation mixes them with the others."""
@@ -68,7 +73,7 @@ class FusedRunner:
             stream, normed = add_and_norm(stream, update, layer.attention_norm, self._epsilon)
             rotations = self._rotations if layer.rotates else self._no_rotations
             queries = rotate_and_store(layer.qkv(normed), cache, step, rotations, layer, self._epsilon)
-            update = layer.output(attend(queries, cache, step, layer.variant).flatten(1))
+            update = self._ranks.sum(layer.output(attend(queries, cache, step, layer.variant).flatten(1)))
             stream, normed = add_and_norm(stream, update, layer.mlp_norm, self._epsilon)
-            update = layer.down(gate(layer.gate_up(normed)))
+            update = self._ranks.sum(layer.down(gate(layer.gate_up(normed))))
         return add_and_norm(stream, update, self._norm, self._epsilon)[1]

@@ -1,5 +1,6 @@
 """What stands between the engine and any runner on a GPU."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -33,12 +34,14 @@ class GuardedRunner:
         for group in batch.by_group():
             _check("block", group.block_tables, capacity.blocks)
         with self._device.in_use():
-            return StepFuture(partial(self._sample, self._runner.submit(batch)))
+            future = self._runner.submit(batch)
+        return StepFuture.queued(partial(self._queue, future))
 
-    def _sample(self, future: StepFuture, rows: SampleRows) -> Sampled:
+    def _queue(self, future: StepFuture, rows: SampleRows) -> Callable[[], Sampled]:
         _check("token", rows.adjust_tokens, self.capacity.vocabulary)
         with self._device.in_use():
-            return future.result(rows)
+            read = future.queue(rows) if future.queue else partial(future.result, rows)
+        return self._device.in_use()(read)
 
     def warm_up(self) -> None:
         """Compile every kernel that a request can need, and prove that the largest step fits. Writes to block 0."""
@@ -58,19 +61,14 @@ def _check(name: str, indices: np.ndarray, limit: int) -> None:
 
 
 def _demanding_rows(count: int, vocabulary: int) -> SampleRows:
-    halves, zeros = np.full(count, 0.5, np.float32), np.zeros(count, np.int32)
-    return SampleRows(
-        temperature=halves,
-        top_k=zeros,
-        top_p=halves + halves,
-        min_p=halves,
-        uniform=halves,
-        drafts=zeros,
-        logprobs=zeros + 1,
-        mask_rows=zeros,
-        masks=np.full((1, -(-vocabulary // 32)), -1, np.int32),
-        adjust_starts=np.arange(count + 1, dtype=np.int32),
-        adjust_tokens=zeros,
-        adjust_penalties=halves,
-        adjust_biases=halves,
+    return SampleRows.of(
+        count,
+        np.full((1, -(-vocabulary // 32)), -1, np.int32),
+        temperature=0.5,
+        logprobs=1,
+        mask_rows=0,
+        adjust_starts=np.arange(count + 1),
+        adjust_tokens=np.zeros(count),
+        adjust_penalties=np.ones(count),
+        adjust_biases=np.ones(count),
     )

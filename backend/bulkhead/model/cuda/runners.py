@@ -13,13 +13,15 @@ from bulkhead.errors import ConfigError
 from bulkhead.model import llama, sizing
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import TorchCache
-from bulkhead.model.cuda import memory, sampler
+from bulkhead.model.cuda import memory
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.fused import FusedRunner
+from bulkhead.model.cuda.generic import KernelRunner
 from bulkhead.model.cuda.graphs import Recorder
 from bulkhead.model.cuda.guard import GuardedRunner
 from bulkhead.model.cuda.kernels.experts import grouped_linear
+from bulkhead.model.cuda.sampler import Sampler
 from bulkhead.model.generic.experts import GroupedExperts, is_experts
 from bulkhead.model.generic.forward import FlatForward
 from bulkhead.model.generic.packing import Packer
@@ -109,9 +111,9 @@ class Builder:
             ]
             if architecture.vision:
                 models[0] = models[0].plus(_TOWER_BYTES + (settings.image_cache_mb << 20))
-            if settings.draft_model:
+            if settings.draft_model and architecture.ranks.is_first:
                 models.append(self._draft_footprint(settings.draft_model, batch_tokens, states.sequences))
-            blocks = memory.affordable_blocks(spare, models)
+            blocks = architecture.ranks.least(memory.affordable_blocks(spare, models))
         return Capacity(
             vocabulary=architecture.vocabulary,
             context=sizing.fit_context(settings, architecture, layout, blocks, batch_tokens),
@@ -119,10 +121,11 @@ class Builder:
             batch_tokens=batch_tokens,
             sequences=states.sequences,
             # The matrix products alone would allow over 100, but each row also costs the host a mask and some Python.
-            free_rows=48,
+            free_rows=96,
             attention_tokens=architecture.attention_tokens,
             step_timeout_seconds=120,  # a step may have to compile a kernel
             asynchronous=True,
+            feeds_tokens=self._has_kernels,
             windows=layout.windows,
             recurrent=bool(architecture.recurrent_modules),
             snapshots=states.snapshots,
@@ -152,9 +155,9 @@ class Builder:
             for module in () if self._packer else filter(is_experts, model.modules()):
                 module.forward = GroupedExperts(module, lambda layer: partial(grouped_linear, layer))
             forward = FlatForward(model, architecture, cache, device.where)
-            return GenericRunner(forward, capacity, partial(sampler.sample, device))
+            return KernelRunner(forward, capacity, Sampler(device, architecture.ranks))
         layers = [layer for _, layer in sorted(self._fused_layers.items())]
-        runner = FusedRunner(device, model, layers, cache, capacity)
+        runner = FusedRunner(device, model, layers, cache, capacity, architecture.ranks)
         if device.is_gpu and not self._settings.enforce_eager:
             runner.capture(Recorder(device.where))
         return runner

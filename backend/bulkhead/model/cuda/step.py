@@ -16,6 +16,8 @@ BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 513, 32))
 
 _PROGRAMS_PER_PROCESSOR = 4
 _MAX_SPLITS = 32
+_LONG_SPLITS = 8
+_LONG_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Step:
     tile_rows: int
     """A tile has a row for each token and each query head that shares a KV head."""
     splits: int
+    """Into how many parts a long context can be cut, so that it does not set the step's pace."""
+    least_splits: int
     """Into how many parts each context is cut, so that a small batch still fills the GPU."""
 
 
@@ -42,6 +46,7 @@ class StepBuffer:
     def __init__(self, device: Device, shape: AttentionLayer, capacity: Capacity) -> None:
         self._device = device
         self._group, self._kv_heads = shape.heads // shape.kv_heads, shape.kv_heads
+        self._has_long_contexts = capacity.context > _LONG_CONTEXT
         tokens = max(capacity.batch_tokens, *buckets(capacity.batch_tokens))
         tables = capacity.sequences * -(-capacity.context // BLOCK_SIZE)
         self._buffer = torch.zeros(9 * tokens + tables + 7 * ALIGNMENT, dtype=torch.int32, device=device.where)
@@ -62,9 +67,10 @@ class StepBuffer:
             batch.sampled,
         )
         wanted = self._device.processors * _PROGRAMS_PER_PROCESSOR // (size * self._kv_heads)
-        splits = min(_MAX_SPLITS, 1 << max(0, wanted.bit_length() - 1))
+        least_splits = min(_MAX_SPLITS, 1 << max(0, wanted.bit_length() - 1))
+        splits = max(least_splits, _LONG_SPLITS if size <= BUCKETS[-1] and self._has_long_contexts else 1)
         tokens, positions, last_seen, slots, tiled, table, sampled = self._device.upload_into(self._buffer, arrays)
-        return Step(tokens, positions, last_seen, slots, tiled, table, sampled, tile_rows, splits)
+        return Step(tokens, positions, last_seen, slots, tiled, table, sampled, tile_rows, splits, least_splits)
 
 
 def _tiles(batch: Batch, tile_tokens: int, table_width: int) -> Ints:

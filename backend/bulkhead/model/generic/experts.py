@@ -29,12 +29,17 @@ class GroupedExperts:
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         module, (tokens, chosen) = self._module, top_k_index.shape
+        if is_shared := hasattr(module, "first_expert"):  # the rows of other ranks' experts sort last, and are not run
+            top_k_index = top_k_index - module.first_expert
+            top_k_index = top_k_index.masked_fill(top_k_index < 0, self._experts)
         experts, order = top_k_index.flatten().sort(stable=True)
         starts = torch.searchsorted(experts, torch.arange(self._experts + 1, device=experts.device), out_int32=True)
         rows = self._up(hidden_states[order // chosen], starts)
         rows = self._down(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), starts)
         if module.has_post_expert_norm:
-            rows = module._apply_post_expert_norm(rows, experts)
+            rows = module._apply_post_expert_norm(rows, experts.clamp(max=self._experts - 1))
+        if is_shared:
+            rows = rows.masked_fill((experts >= self._experts)[:, None], 0)
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, chosen, -1)
         return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 

@@ -42,12 +42,14 @@ class FlatForward:
             self._images.hook.remove()
 
     @torch.inference_mode()
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        """The logits of the sampled tokens."""
+    def __call__(self, batch: Batch, feed: Callable[[Batch, torch.Tensor], None] | None = None) -> torch.Tensor:
+        """The logits of the sampled tokens. `feed` fills in the batch's fed tokens."""
         tokens, positions, sampled = (
             torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)
             for array in (batch.tokens, batch.positions, batch.sampled)
         )
+        if feed:
+            feed(batch, tokens)
         self.cache.begin(batch)
         self._recurrent.begin(batch)
         self._rope.begin(batch)

@@ -43,6 +43,10 @@ class Quantised:
         taken = self._map(lambda tensor: tensor[index])
         return replace(taken, shape=(len(taken.codes), self.shape[-1]))
 
+    def groups(self, first: int, end: int) -> "Quantised":
+        taken = self._map(lambda tensor: tensor[:, first:end].contiguous())
+        return replace(taken, shape=(*self.shape[:-1], (end - first) * GROUP))
+
     def to(self, device: torch.device) -> "Quantised":
         moved = self._map(lambda tensor: tensor.to(device))
         return replace(moved, order=None if self.order is None else self.order.to(device))

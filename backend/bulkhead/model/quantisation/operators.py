@@ -24,8 +24,11 @@ class OperatorLinear:
     def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
         if starts is None:
             return self._product(inputs, 0)
-        spans = enumerate(pairwise(starts.tolist()))
-        return torch.cat([self._product(inputs[start:end], group) for group, (start, end) in spans if start < end])
+        out = inputs.new_empty((len(inputs), self._columns), dtype=self._dtype)
+        for group, (start, end) in enumerate(pairwise(starts.tolist())):
+            if start < end:
+                out[start:end] = self._product(inputs[start:end], group)
+        return out
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         return self._dense(indices.flatten()).view(*indices.shape, self._depth)

@@ -15,7 +15,7 @@ from bulkhead.model.quantisation.rounding import quantise
 
 class Quantiser:
     def __init__(self, settings: Settings, architecture: Architecture) -> None:
-        self.references = References()
+        self.references = References(architecture.ranks)
         self._architecture = architecture
         self._bits = {None: 0, "int8": 8, "int4": 4}[settings.quantization]
         self._stored_bits = stored_bits(architecture.quantisation) if architecture.quantisation else 0

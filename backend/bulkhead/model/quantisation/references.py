@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from bulkhead.model.parallel.ranks import ALONE, Ranks
 from bulkhead.model.quantisation.formats import StoredMatrix, UnknownScheme
-from bulkhead.model.quantisation.matrix import Quantised
+from bulkhead.model.quantisation.matrix import GROUP, Quantised
 from bulkhead.model.quantisation.rounding import quantise
 
 _BASE = 128
@@ -38,7 +39,8 @@ class _StandIn:
 
 
 class References:
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks = ALONE) -> None:
+        self._ranks = ranks
         self._matrices: list[StoredMatrix] = []
         self._starts = [0]
 
@@ -55,10 +57,13 @@ class References:
         refers, parts, rows = self._read(weight)
         if refers.all() and (joined := Quantised.joined(parts)):
             return replace(joined.rows(rows), shape=tuple(weight.shape))
-        return quantise(self.dense(weight.float()), 8)
+        return quantise(self._filled(weight.float(), refers, parts, rows), 8)
 
     def dense(self, weight: torch.Tensor) -> torch.Tensor:
-        refers, parts, rows = self._read(weight)
+        return self._filled(weight, *self._read(weight))
+
+    @staticmethod
+    def _filled(weight: torch.Tensor, refers: torch.Tensor, parts: list[Quantised], rows: torch.Tensor) -> torch.Tensor:
         values = weight.flatten(0, -2).to("cpu", copy=True)
         values[refers] = torch.cat([part.dense(weight.dtype).flatten(0, -2) for part in parts])[rows]
         return values.view(weight.shape).to(weight.device)
@@ -71,8 +76,18 @@ class References:
         starts = torch.tensor(self._starts)
         used, which = (torch.searchsorted(starts, numbers, right=True) - 1).unique(return_inverse=True)
         matrices = [self._matrices[index] for index in used.tolist()] if (heads[:, 1] == 1).all() else []
-        if {matrix.shape[-1] for matrix in matrices} != {weight.shape[-1]}:
+        depth = weight.shape[-1]
+        if {matrix.shape[-1] for matrix in matrices} not in ({depth}, {depth * self._ranks.size}):
             raise UnknownScheme("its code changes a quantised matrix at load in a way that is not supported")
         sizes = starts[used + 1] - starts[used]
         rows = numbers - starts[used][which] + (sizes.cumsum(0) - sizes)[which]
-        return refers, [matrix.read() for matrix in matrices], rows
+        return refers, [self._own_columns(matrix.read(), depth) for matrix in matrices], rows
+
+    def _own_columns(self, matrix: Quantised, depth: int) -> Quantised:
+        """A share that cuts through groups is rounded anew, to 8 bits."""
+        if matrix.shape[-1] == depth:
+            return matrix
+        columns = self._ranks.own_part(matrix.shape[-1])
+        if matrix.order is None and depth % GROUP == 0:
+            return matrix.groups(columns.start // GROUP, columns.stop // GROUP)
+        return quantise(matrix.dense()[..., columns], 8)

@@ -14,6 +14,7 @@ from bulkhead.model.cuda.step import Step
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 _KEY_TILE_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
+_SPLIT_KEYS = tl.constexpr(1024)  # a context gets another split for each of these, as far as there are any
 
 
 @triton.jit
@@ -38,9 +39,9 @@ def store(keys: torch.Tensor, values: torch.Tensor, cache: torch.Tensor, step: S
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["least_splits"])
 def _attend(
-    queries, key_cache, value_cache, sinks, tiles, tables, last_seen, out, log_totals, scale,
+    queries, key_cache, value_cache, sinks, tiles, tables, last_seen, out, log_totals, scale, least_splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFT_CAP: tl.constexpr,
     PAGE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -65,9 +66,14 @@ def _attend(
         begin = tl.maximum(first_position - WINDOW + 1, 0)
     if CHUNK > 0:
         begin = first_position // CHUNK * CHUNK
-    share = (end - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
+    used = tl.minimum(splits, tl.maximum(least_splits, (end - begin + _SPLIT_KEYS - 1) // _SPLIT_KEYS))
+    share = (end - begin + used * KEYS - 1) // (used * KEYS) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
+    if log_totals is not None:  # noqa: SIM102  # the first condition is settled at compile time
+        if begin >= end:
+            tl.store(log_totals + places * splits + split, float("-inf"), real_rows)
+            return
 
     # The running softmax. `top` starts finite, so that a row that sees no key of this split gives 0 and not NaN.
     top = tl.full([ROWS], -1e30, tl.float32)
@@ -115,7 +121,8 @@ def _merge(parts, log_totals, out, SPLITS: tl.constexpr, SIZE: tl.constexpr, PAD
     splits, columns = place * SPLITS + tl.arange(0, SPLITS), tl.arange(0, PADDED_SIZE)
     logs = tl.load(log_totals + splits)
     weights = tl.exp(logs - tl.max(logs, 0))
-    part = tl.load(parts + splits[:, None] * SIZE + columns[None, :], columns[None, :] < SIZE, other=0.0)
+    written = (logs != float("-inf"))[:, None] & (columns < SIZE)[None, :]
+    part = tl.load(parts + splits[:, None] * SIZE + columns[None, :], written, other=0.0)
     mixed = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + place * SIZE + columns, mixed.to(out.dtype.element_ty), columns < SIZE)
 
@@ -132,7 +139,7 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, step: Step, variant: Vari
         log_totals = queries.new_empty((tokens, heads, step.splits), dtype=torch.float32)
     _attend[(len(step.tiles), kv_heads, step.splits)](
         queries, cache[0], cache[1], variant.sinks, step.tiles, step.tables, step.last_seen, parts, log_totals,
-        float(variant.scale),
+        float(variant.scale), step.least_splits,
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, SIZE=size, PADDED_SIZE=padded_size,
         WINDOW=variant.window or 0, CHUNK=variant.chunk or 0, SOFT_CAP=float(variant.soft_cap or 0),
         PAGE=BLOCK_SIZE, STRIDE=cache.stride(1), ROWS=step.tile_rows,

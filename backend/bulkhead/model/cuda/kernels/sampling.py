@@ -103,6 +103,38 @@ def _threshold(row, target, BY_MASS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS:
 
 
 @triton.jit
+def _cut(row, floor, top_k, top_p, total, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """The least weight that top_k and then top_p keep. `total` is the mass of all weights that reach `floor`."""
+    if top_k > 0:
+        floor = tl.maximum(floor, _threshold(row, top_k, False, WIDTH, COLUMNS))
+        total = _total(row, floor, WIDTH, COLUMNS)
+    if top_p < 1:
+        floor = tl.maximum(floor, _threshold(row, _share(total, top_p), True, WIDTH, COLUMNS))
+    return floor
+
+
+@triton.jit
+def _share(total, top_p):
+    return tl.maximum((total.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64), 1)
+
+
+@triton.jit
+def _gather(row, bound, kept, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """Copy the weights that reach `bound` to `kept`, as far as it has room, and count them."""
+    count = tl.full([], 0, tl.int32)
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        weights = tl.load(row + columns, columns < WIDTH, other=0.0)
+        reach = (weights >= bound) & (weights > 0)
+        places = count + tl.cumsum(reach.to(tl.int32), 0) - 1
+        tl.store(kept + places, weights, reach & (places < COLUMNS))
+        count += tl.sum(reach.to(tl.int32), 0)
+    lanes = tl.arange(0, COLUMNS)
+    tl.store(kept + lanes, 0.0, lanes >= count)
+    return count
+
+
+@triton.jit
 def _draw(row, floor, uniform, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     """The first token at which the running mass exceeds `uniform` of the whole: first its chunk, then its place."""
     point = (_total(row, floor, WIDTH, COLUMNS).to(tl.float64) * uniform.to(tl.float64)).to(tl.int64)
@@ -116,7 +148,9 @@ def _draw(row, floor, uniform, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _choose(values, temperatures, top_ks, top_ps, min_ps, uniforms, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def _choose(
+    values, temperatures, top_ks, top_ps, min_ps, uniforms, scratch, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+):
     index = tl.program_id(0)
     row, temperature = values + index.to(tl.int64) * WIDTH, tl.load(temperatures + index)
     top, token = _best(row, WIDTH, COLUMNS)
@@ -125,17 +159,32 @@ def _choose(values, temperatures, top_ks, top_ps, min_ps, uniforms, out, WIDTH: 
     elif top == float("-inf"):
         token = tl.full([], _NOTHING_ALLOWED, tl.int32)
     elif temperature > 0:
+        kept, largest = scratch + index.to(tl.int64) * COLUMNS, tl.full([COLUMNS], 0, tl.float32)
         for start in range(0, WIDTH, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             weights = tl.exp((tl.load(row + columns, columns < WIDTH, other=float("-inf")) - top) / temperature)
-            tl.store(row + columns, tl.minimum(weights, 1.0), columns < WIDTH)
+            weights = tl.minimum(weights, 1.0)
+            tl.store(row + columns, weights, columns < WIDTH)
+            largest = tl.maximum(largest, weights)
+        tl.store(kept + tl.arange(0, COLUMNS), largest)
         tl.debug_barrier()  # a thread may go on to read weights that another wrote
         floor, top_k, top_p = tl.load(min_ps + index), tl.load(top_ks + index), tl.load(top_ps + index)
-        if top_k > 0:
-            floor = tl.maximum(floor, _threshold(row, top_k, False, WIDTH, COLUMNS))
-        if top_p < 1:
-            target = (_total(row, floor, WIDTH, COLUMNS).to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
-            floor = tl.maximum(floor, _threshold(row, tl.maximum(target, 1), True, WIDTH, COLUMNS))
+        if (top_k > 0) | (top_p < 1):
+            # The cut among each column's largest weight is at or below the true cut. Few weights reach it, so the
+            # search, which takes 15 passes, runs on a copy of those.
+            total = tl.full([], 0, tl.int64)
+            if top_k > 0:
+                bound = _threshold(kept, top_k, False, COLUMNS, COLUMNS)
+            else:
+                total = _total(row, floor, WIDTH, COLUMNS)
+                bound = _threshold(kept, _share(total, top_p), True, COLUMNS, COLUMNS)
+            tl.debug_barrier()
+            count = _gather(row, tl.maximum(bound, floor), kept, WIDTH, COLUMNS)
+            tl.debug_barrier()
+            if count <= COLUMNS:
+                floor = _cut(kept, floor, top_k, top_p, total, COLUMNS, COLUMNS)
+            else:
+                floor = _cut(row, floor, top_k, top_p, total, WIDTH, COLUMNS)
         token = _draw(row, floor, tl.load(uniforms + index), WIDTH, COLUMNS)
     tl.store(out + index, token)
 
@@ -151,5 +200,6 @@ def choose(
     """Each row's token, or NOT_FINITE or NOTHING_ALLOWED. Overwrites `values`."""
     rows, width = values.shape
     tokens = values.new_empty(rows, dtype=torch.int32)
-    _choose[(rows,)](values, temperature, top_k, top_p, min_p, uniform, tokens, width, _COLUMNS, num_warps=16)
+    scratch = values.new_empty((rows, _COLUMNS))
+    _choose[(rows,)](values, temperature, top_k, top_p, min_p, uniform, scratch, tokens, width, _COLUMNS, num_warps=16)
     return tokens

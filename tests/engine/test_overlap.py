@@ -1,0 +1,88 @@
+"""Overlapped steps give the answers that plain steps give."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from bulkhead.config.settings import Settings
+from bulkhead.model.loading import load_runner
+from bulkhead_render import Guide
+from support import SMOL
+from support.engines import Call, assert_nothing_left, make_engine
+from support.models import tiny_model
+from support.parity import SQUEEZED, check_against, mixed_prompts
+from support.stand_ins import CacheReadingRunner, Overlapping, reference, stand_in_engine
+
+TEXT = "Maria Gonzalez, 41, is a marine biologist who lives in Valparaiso. Give her details."
+FIELDS = {"full_name": {"type": "string"}, "age_in_years": {"type": "integer"}, "home_town": {"type": "string"}}
+
+
+def schema(fields):
+    return Guide("json_schema", json.dumps({"type": "object", "properties": fields, "required": list(fields)}))
+
+
+def answers(engine):
+    """Drafts, stops, penalties, a guide that takes tokens back, a guide's error and a cancelled neighbour, at once."""
+    sampled = {"temperature": 0.9, "max_tokens": 24}
+    cancelled = Call(engine, "Tell me a story.", max_tokens=200, ignore_eos=True)
+    picky = schema({"number": {"type": "integer", "multipleOf": 7, "minimum": 100}, "town": {"type": "string"}})
+    calls = [
+        Call(engine, TEXT, schema(FIELDS), max_tokens=40),
+        Call(engine, TEXT, schema(FIELDS), seed=1, n=2, **sampled),
+        Call(engine, TEXT, picky, seed=2, **sampled),
+        Call(engine, TEXT, schema(FIELDS), max_tokens=9, logprobs=2),
+        Call(engine, f"Repeat this: {TEXT}", max_tokens=30, stop="lives"),
+        Call(engine, "Count: 1, 2, 3, 1, 2, 3,", seed=3, frequency_penalty=0.5, min_tokens=6, **sampled),
+    ]
+    broken = Call(engine, TEXT, Guide("regex", "Maria (yes|no)"), bad_words=["yes", "y", "ye", "no", "n", " "])
+    calls[3].wait()
+    engine.cancel(cancelled.request)
+    found = [
+        [(call.tokens(index), call.outputs(index)[-1].finish_reason) for index in range(call.request.params.n)]
+        for call in calls
+    ]
+    assert cancelled.wait().cancelled and broken.error.startswith("Guided decoding error: ")
+    assert_nothing_left(engine)
+    return found, [call.text for call in calls], broken.error
+
+
+@pytest.fixture(scope="module")
+def runner():
+    return load_runner(Settings(model=SMOL, device="cpu", dtype="float32", kv_cache_tokens=384))
+
+
+@pytest.fixture(scope="module")
+def plain(runner):
+    with closing(make_engine(runner=runner, proposers=())) as engine:
+        return answers(engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("free_rows", [0, 16], ids=["always", "by turns"])
+def test_seeded_answers_are_those_of_plain_steps(runner, plain, free_rows, monkeypatch):
+    monkeypatch.setattr("bulkhead.speculation.policy._BOOKKEEPING_ROWS", 1)
+    with closing(make_engine(runner=(overlapping := Overlapping(runner, free_rows)))) as engine:
+        assert answers(engine) == plain
+        stats = engine.stats()
+    assert json.loads(plain[1][0])["age_in_years"] == 41
+    assert overlapping.fed and (free_rows or overlapping.fed_with_drafts)
+    assert stats.preemptions and 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_chunks_windows_and_wrong_drafts_give_transformers_tokens(family, tmp_path):
+    (model := tiny_model(family)).save_pretrained(tmp_path)
+    runner = Overlapping(load_runner(Settings(model=str(tmp_path), device="cpu", dtype="float32", **SQUEEZED)))
+    check_against(model, tmp_path, mixed_prompts(), runner=runner)
+    assert runner.fed_with_drafts
+
+
+def test_samples_share_a_prompt_that_is_still_in_flight():
+    runner, computed = CacheReadingRunner(sequences=8, batch_tokens=40, overlap=True), []
+    runner.fault = lambda batch: computed.append(len(batch.tokens))
+    with closing(stand_in_engine(runner, proposers=())) as engine:
+        call = Call(engine, prompt := [1, 2, 3] * 32 + [4], n=4, max_tokens=3)
+        assert [call.tokens(index) for index in range(4)] == [reference(prompt, 3, None)] * 4
+    assert sum(computed) == 96 + 4 * 3, "a block was computed twice, or a step ran past max_tokens"
