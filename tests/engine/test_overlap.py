@@ -49,7 +49,7 @@ def answers(engine):
 
 @pytest.fixture(scope="module")
 def runner():
-    return load_runner(Settings(model=SMOL, device="cpu", dtype="float32", kv_cache_tokens=384))
+    return load_runner(Settings(model=SMOL, device="cpu", dtype="float32", kv_cache_tokens=224))
 
 
 @pytest.fixture(scope="module")
