@@ -1,7 +1,7 @@
 """What the host costs a GPU, measured without one. Run nothing else meanwhile.
 
-The engine, its guide helpers and SmolLM2's vocabulary are real. The device is a stand-in on which every step takes 12 ms,
-one after the other, and which picks a random token that the mask allows. Its own work is not counted as the host's.
+The engine, its guide helpers and SmolLM2's vocabulary are real. The device is a stand-in on which every step takes
+12 ms, one after the other, and which writes a fixed answer: random words, or a list of records that hold such words.
 Only steps in which all the streams are decoding count.
 """
 
@@ -9,6 +9,7 @@ import argparse
 import gc
 import json
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -29,23 +30,16 @@ STEP_SECONDS = 0.012
 PROMPT_TOKENS = 512
 RECORD = {"customer_name": {"type": "string"}, "is_active": {"type": "boolean"}, "delivery_note": {"type": "string"}}
 ITEM = {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}
-GUIDE = Guide("json_schema", json.dumps({"type": "array", "items": ITEM}))
+KINDS = {"plain": None, "guided": Guide("json_schema", json.dumps({"type": "array", "items": ITEM}))}
 
 
 class StandInDevice:
-    """Its answers never end. A string ends after five tokens on average."""
-
-    def __init__(self, renderer: Renderer, streams: int, overlap: bool) -> None:
-        tokenizer, blocks = renderer.tokenizer, streams * 512
-        self.capacity = Capacity(tokenizer.get_vocab_size(), 8192, blocks, 2048, 256, 96, 13000, 60, True, overlap)
+    def __init__(self, vocabulary: int, streams: int, overlap: bool) -> None:
+        self.capacity = Capacity(vocabulary, 8192, streams * 512, 2048, 256, 96, 13000, 60, True, overlap)
         self.tower = None
         self.steps = 0
-        self.own_seconds = 0.0
+        self.answer = np.zeros(0, np.int32)
         self._free_at = 0.0
-        self._random = np.random.default_rng(0)
-        self._words = np.array([token for word, token in tokenizer.get_vocab().items() if word.isalpha()], np.int32)
-        endings = ('",', '"}', '"},', '"', ",", " ")
-        self._endings = np.array([renderer.encode(text)[0] for text in endings], np.int32)
 
     def copy_block(self, source: int, target: int) -> None:
         pass
@@ -53,32 +47,29 @@ class StandInDevice:
     def submit(self, batch: Batch) -> StepFuture:
         self.steps += 1
         self._free_at = done_at = max(self._free_at, time.perf_counter()) + STEP_SECONDS
+        tokens = self.answer[batch.positions[batch.sampled] + 1 - PROMPT_TOKENS]
 
         def queue(rows: SampleRows) -> Callable[[], Sampled]:
-            sampled = self.choose(rows)
+            sampled = Sampled(tokens.tolist(), (tokens == rows.drafts).tolist(), {})
             return lambda: time.sleep(max(0, done_at - time.perf_counter())) or sampled
 
         return StepFuture.queued(queue)
 
-    def choose(self, rows: SampleRows) -> Sampled:
-        begun, count = time.thread_time(), len(rows.mask_rows)
-        tokens = self._random.choice(self._words, count)
-        if rows.mask_rows.max() >= 0:
-            candidates = np.column_stack([tokens, np.tile(self._endings, (count, 1))])
-            allowed = rows.masks[rows.mask_rows[:, None], candidates >> 5] >> (candidates & 31) & 1
-            allowed[:, 0] &= self._random.random(count) > 0.2
-            tokens = candidates[np.arange(count), allowed.argmax(1)]
-            for row in np.flatnonzero(~allowed.any(1) & (rows.mask_rows >= 0)):
-                mask = rows.masks[rows.mask_rows[row]]
-                word = (mask != 0).argmax()
-                tokens[row] = 32 * word + (int(mask[word]) & -int(mask[word])).bit_length() - 1
-        sampled = Sampled(tokens.tolist(), (tokens == rows.drafts).tolist(), {})
-        self.own_seconds += time.thread_time() - begun
-        return sampled
+
+def answer_text(renderer: Renderer, guided: bool) -> str:
+    """Longer than `max_tokens`."""
+    draw = random.Random(0)
+    words = sorted(word[1:] for word in renderer.tokenizer.get_vocab() if re.fullmatch("Ġ[a-z]{4,}", word))
+
+    def phrase(least: int, most: int) -> str:
+        return " ".join(draw.choices(words, k=draw.randint(least, most)))
+
+    records = [dict(zip(RECORD, (phrase(2, 3), draw.random() < 0.5, phrase(4, 16)), strict=True)) for _ in range(400)]
+    return json.dumps(records) if guided else phrase(8000, 8000)
 
 
 def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | None, seconds: float) -> str:
-    counts, ended, draw = [0] * streams, threading.Semaphore(0), random.Random(0)
+    counts, ended, draw = [0] * streams, threading.Semaphore(0), random.Random(device.steps)
 
     def request(stream: int) -> Request:
         def emit(update: Update) -> None:
@@ -92,7 +83,7 @@ def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | 
         return Request(prompt, SamplingParams(max_tokens=7000, seed=stream), emit, guide)
 
     def now() -> np.ndarray:
-        return np.array([time.perf_counter(), time.process_time() - device.own_seconds, device.steps, sum(counts)])
+        return np.array([time.perf_counter(), time.process_time(), device.steps, sum(counts)])
 
     for each in (requests := [request(stream) for stream in range(streams)]):
         engine.submit(each)
@@ -111,19 +102,22 @@ def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--no-overlap", action="store_true")
     parser.add_argument("--no-drafts", action="store_true")
     options = parser.parse_args()
     renderer = Renderer.from_pretrained(MODEL)
-    device = StandInDevice(renderer, max(options.streams), not options.no_overlap)
+    device = StandInDevice(renderer.tokenizer.get_vocab_size(), max(options.streams), not options.no_overlap)
     settings = Settings(model=MODEL, **({"proposers": ()} if options.no_drafts else {}))
     engine = Engine(settings, device, renderer.tokenizer, renderer.eos_token_ids)
     gc.collect()
-    gc.freeze()  # as the server does
+    gc.freeze(); gc.set_threshold(20000)
     for streams in options.streams:
-        for name, guide in (("plain", None), ("guided", GUIDE)):
-            print(f"{streams:>3} {name:<7}{measure(engine, device, streams, guide, options.seconds)}", flush=True)
+        for kind in options.kinds:
+            device.answer = np.array(renderer.encode(answer_text(renderer, guided=kind == "guided")))
+            figures = measure(engine, device, streams, KINDS[kind], options.seconds)
+            print(f"{streams:>3} {kind:<7}{figures}", flush=True)
     engine.close()
 
 

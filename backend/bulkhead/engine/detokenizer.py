@@ -39,7 +39,7 @@ class Detokenizer:
             return ""
         text = self._held + self._decoder.decode(self._token_table.pieces[token])
         self._held = ""
-        if not may_stop:
+        if not may_stop or not self._stops:
             return text
         if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             end, start, self.stopped_by = min(found)

@@ -15,6 +15,8 @@ from bulkhead.speculation.policy import DraftPolicy
 log = logging.getLogger(__name__)
 
 _SHARE_MEMORY = 32
+_LOOK_UPS = 12
+"""Where steps overlap, about how many sequences without a draft look for one in each step. The host has no time for all."""
 _NO_GUESSES = Draft()
 
 
@@ -45,33 +47,40 @@ class Drafter:
             or self._drafting_share * free_rows > free_rows / 8 + running
         )
         self._running = max(1, running)
+        self._look_up_period = 1 if self.awaits_drafts else 1 + running // _LOOK_UPS
         self._budgets.clear()
 
     def budget(self, generation: Generation) -> DraftBudget:
-        if (budget := self._budgets.get(group := generation.draft_group)) is None:
+        group, looks_up = key = generation.draft_group, self._looks_up(generation)
+        if (budget := self._budgets.get(key)) is None:
             budget = self._policy.budget(group, self._running, self._capacity.context, late=not self.awaits_drafts)
-            self._budgets[group] = budget
+            budget = self._budgets[key] = budget._replace(looks_up=looks_up)
         room = generation.room
         return budget if room > budget.length else budget._replace(length=min(budget.length, room - 1))
+
+    def _looks_up(self, generation: Generation) -> bool:
+        return generation.guessed_right or not (len(generation.tokens) + generation.arrival) % self._look_up_period
 
     def adopt(self, generation: Generation, draft: Draft) -> None:
         generation.guesses, generation.draft = draft, list(draft.tokens[: draft.length])
         self._drafting_share += (bool(draft.length) - self._drafting_share) / _SHARE_MEMORY
 
     def draft_unguided(self, generation: Generation, hint: Sequence[int]) -> None:
-        if "ngram-1" in (budget := self.budget(generation)).rates or hint:
+        if hint or (self._looks_up(generation) and "ngram-1" in self.budget(generation).rates):
             generation.lookups.extend(generation.tokens[generation.looked_up :])
             generation.looked_up = len(generation.tokens)
-            self.adopt(generation, propose(budget, generation.lookups, hint))
-        else:
+            self.adopt(generation, propose(self.budget(generation), generation.lookups, hint))
+        elif generation.draft:
             generation.draft = []
 
     def score(self, generation: Generation, span: Span, chosen: list[int]) -> None:
         """What is left of a draft that was right so far stays, until a newer one comes."""
         self.drafted += span.sampled - 1
         self.accepted += len(chosen) - 1
+        generation.guessed_right = False
         if generation.guesses.tokens:
             self._policy.score(generation.draft_group, generation.guesses, chosen)
+            generation.guessed_right = generation.guesses.tokens[0] == chosen[0]
             generation.guesses = _NO_GUESSES
         if draft := generation.draft:
             generation.draft = draft[len(chosen) :] if draft[: len(chosen)] == chosen else []

@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 0.02
 """How long a step waits for the masks of quick guides, before it goes on without their sequences."""
+_SECONDS_PER_MASK = 0.0003
+"""A large batch waits longer."""
 _IDLE_BEAT_SECONDS = 0.25
 _JOIN_SECONDS = 5
 
@@ -108,7 +110,7 @@ class Engine:
         self._masks = masks = MaskTracker(self.guides, capacity.asynchronous)
         self._requests = requests = RequestTracker(self._scheduler, drafter, masks, self._admission.emit)
         self._executor = StepExecutor(runner, self._scheduler, drafter, masks, requests, self._await_masks_in_step)
-        quick_helpers = min(4, 1 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
+        quick_helpers = min(8, 2 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
         try:
             self.guides.connect(lambda replies: self._inbox.put(partial(requests.on_masks, replies)), quick_helpers)
         except OSError as error:
@@ -186,23 +188,23 @@ class Engine:
                 self._read_inbox(MaskState.DUE_BEFORE_STEP)
                 self._masks.mark_stalled()
                 if not self.stopped and not self._executor.step():
-                    self._take(STALL_SECONDS if self._masks.any_in(MaskState.LATE) else _IDLE_BEAT_SECONDS)
+                    self._take(STALL_SECONDS if self._masks.count_in(MaskState.LATE) else _IDLE_BEAT_SECONDS)
         except BaseException as error:
             log.exception("The engine stopped")
             self.stop(f"{type(error).__name__}: {error}")
 
     def _await_masks_in_step(self) -> None:
         self._watchdog.beat()
-        if self._masks.any_in(MaskState.DUE_IN_STEP):
+        if self._masks.count_in(MaskState.DUE_IN_STEP):
             self._read_inbox(MaskState.DUE_IN_STEP)
 
     def _read_inbox(self, due: MaskState) -> None:
         """Take what has come, and wait briefly for the masks that are `due`."""
         self._watchdog.beat()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + max(_PATIENCE_SECONDS, _SECONDS_PER_MASK * self._masks.count_in(due))
         for _ in range(self._inbox.qsize()):  # no more, or a flood of requests could keep every step from starting
             self._take(0)
-        while self._masks.any_in(due) and (left := deadline - time.monotonic()) > 0:
+        while self._masks.count_in(due) and (left := deadline - time.monotonic()) > 0:
             self._take(left)
         self._masks.stop_waiting(due)
         self._requests.flush()

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bulkhead.engine.detokenizer import Detokenizer, DetokenizerState
@@ -59,10 +59,49 @@ class _Checkpoint(NamedTuple):
     detokenizer: DetokenizerState
 
 
+@dataclass(init=False, eq=False, repr=False, slots=True, kw_only=True)
 class Generation(Sequence):
+    request: Request
+    params: SamplingParams
+    index: int
+    seed: int
+    eos_ids: frozenset[int]
+    has_stops: bool
+    penalties: Penalties
+    logit_changes: LogitChanges
+    row_settings: bytes
+    lookups: Lookups
+    looked_up: int
+    """How many of its tokens `lookups` has been given."""
+    draft_group: tuple[bool, bool]
+    guesses: Draft
+    guessed_right: bool
+    matcher: MatcherHandle | None
+    mask_row: int | None
+    """The first of its masks, one for the next token and one after each draft token; None until they come."""
+    has_last_token: bool
+    done: bool
+    """A guided answer is done only after its last token has been validated."""
+    output: Output
+    """Not yet emitted."""
+    may_retract: bool
+    """Whether its guide may refuse a token that its mask allowed. The first masks say."""
+    unconfirmed: list[_Checkpoint]
+    """For each token that its guide may still refuse. Its output is held back meanwhile."""
+    redraws: Counter[int]
+    """By position in the answer: how often it was taken back to there."""
+    steered: bool
+    """Whether its guide has closed it, or begun to, for want of room."""
+    _share: float
+    _budget: ThinkingBudget | None
+    _thinking: Thinking
+    _stop_token: int | None
+    _text: Detokenizer
+
     def __init__(self, setup: GenerationSetup, index: int) -> None:
         request, params = setup.request, setup.params
-        super().__init__(
+        Sequence.__init__(  # super() does not work in a dataclass with slots
+            self,
             request.prompt,
             setup.max_tokens,
             request.tenant,
@@ -73,20 +112,14 @@ class Generation(Sequence):
             prompt_positions=setup.positions,
             timeline=request.timeline,
         )
-        self.request = request
-        self.params = params
-        self.index = index
+        self.request, self.params, self.index = request, params, index
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
-        self.eos_ids = setup.eos_ids
+        self.eos_ids, self.row_settings = setup.eos_ids, setup.row_settings
         self.has_stops = bool(params.stop or params.stop_token_ids)
-        self.penalties = setup.penalties
-        self.logit_changes = setup.penalties.initial
-        self.lookups = setup.lookups.copy()
-        self.looked_up = len(self.tokens)
-        """How many of its tokens `lookups` has been given."""
+        self.penalties, self.logit_changes = setup.penalties, setup.penalties.initial
+        self.lookups, self.looked_up = setup.lookups.copy(), len(self.tokens)
         self.draft_group = request.guide is not None, params.temperature == 0
         self.guesses = Draft()
-        self.row_settings = setup.row_settings
         self.matcher = request.guide and MatcherHandle(
             request.guide,
             setup.guide_key,
@@ -96,25 +129,13 @@ class Generation(Sequence):
             request.tenant,
             id(request),
         )
-        self.mask_row: int | None = None
-        """The first of its masks, one for the next token and one after each draft token; None until they come."""
-        self.has_last_token = False
-        self.done = False
-        """A guided answer is done only after its last token has been validated."""
+        self.mask_row = self._stop_token = None
+        self.guessed_right = self.has_last_token = self.done = self.steered = False
         self.output = Output(index)
-        """Not yet emitted."""
         self.may_retract = bool(request.guide)
-        """Whether its guide may refuse a token that its mask allowed. The first masks say."""
-        self.unconfirmed: list[_Checkpoint] = []
-        """For each token that its guide may still refuse. Its output is held back meanwhile."""
-        self.redraws: Counter[int] = Counter()
-        """By position in the answer: how often it was taken back to there."""
-        self.steered = False
-        """Whether its guide has closed it, or begun to, for want of room."""
-        self._share = 1.0
+        self.unconfirmed, self.redraws, self._share = [], Counter(), 1.0
         self._budget = setup.thinking
         self._thinking = setup.thinking.initial if setup.thinking else Thinking("after")
-        self._stop_token: int | None = None
         self._text = Detokenizer(setup.token_table, params, params.stop, request.markers)
 
     def append(self, token: int, logprobs: Logprobs | None, may_end: bool) -> FinishReason | None:
@@ -126,7 +147,8 @@ class Generation(Sequence):
         self.tokens.append(token)
         if self._budget:
             self._thinking = self._budget.after(self._thinking, token)
-        self.logit_changes = self.penalties.after(self.logit_changes, token)
+        if self.penalties.any:
+            self.logit_changes = self.penalties.after(self.logit_changes, token)
         self.output.token_ids.append(token)
         if logprobs:
             self.output.logprobs.append(logprobs._replace(share=self._share))
@@ -136,10 +158,14 @@ class Generation(Sequence):
         if may_end and token in self.params.stop_token_ids:
             self._stop_token = token
             return "stop"
-        self.output.text += self._text.add(token, may_end and self.generated > self.params.min_tokens)
+        self.output.text += self._text.add(token, self.has_stops and may_end and self._is_long_enough)
         if self._text.stopped_by:
             return "stop"
         return None if self.room else "length"
+
+    @property
+    def _is_long_enough(self) -> bool:
+        return self.generated > self.params.min_tokens
 
     @property
     def has_thought_enough(self) -> bool:
@@ -174,7 +200,7 @@ class Generation(Sequence):
         self.output.stop_reason = self._text.stopped_by or self._stop_token
 
     def take_output(self) -> Output:
-        output, self.output = self.output, Output(self.index)
+        output, self.output = self.output, Output(self.index, "", [], [])
         return output
 
 

@@ -16,7 +16,7 @@ STALL_SECONDS = 0.1
 
 class MaskTracker:
     def __init__(self, guides: GuidePool, asynchronous: bool) -> None:
-        """On an asynchronous device, a generation that does not wait for a draft runs while its mask is being filled."""
+        """On an asynchronous device, a generation that awaits no draft runs while its mask is being filled."""
         self.rows = guides.masks
         self._guides = guides
         self._asynchronous = asynchronous
@@ -68,8 +68,8 @@ class MaskTracker:
             self._guides.send(self._requests, self._closed)
             self._requests, self._closed = [], []
 
-    def any_in(self, state: MaskState) -> bool:
-        return bool(self._since[state])
+    def count_in(self, state: MaskState) -> int:
+        return len(self._since[state])
 
     def stop_waiting(self, due: MaskState) -> None:
         for generation in list(self._since[due]):

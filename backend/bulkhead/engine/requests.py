@@ -85,18 +85,17 @@ class RequestTracker:
         self._masks.flush()
         dirty, self._dirty = self._dirty, {}
         for request in dirty:
-            generations = self._requests[request]
-            # A last token waits for its finish reason, so that a stream and a whole answer treat it alike.
-            outputs = tuple(
-                each.take_output()
-                for each in generations
-                if each.output.finish_reason
-                or (each.output.token_ids and not each.has_last_token and not each.unconfirmed)
-            )
-            if final := all(generation.done for generation in generations):
+            outputs, final, generations = [], True, self._requests[request]
+            for each in generations:
+                # A last token waits for its finish reason, so that a stream and a whole answer treat it alike.
+                output = each.output
+                if output.finish_reason or (output.token_ids and not each.has_last_token and not each.unconfirmed):
+                    outputs.append(each.take_output())
+                final = final and each.done
+            if final:
                 self._close(request)
             if outputs:
-                self._emit(request, Update(outputs, final, cached_tokens=_cached_tokens(generations) or 0))
+                self._emit(request, Update(tuple(outputs), final, None, False, _cached_tokens(generations) or 0))
 
     def _finish(self, generation: Generation, reason: FinishReason) -> None:
         generation.finish(reason)
@@ -128,4 +127,6 @@ class RequestTracker:
 
 def _cached_tokens(generations: Sequence[Generation]) -> int | None:
     """Of the first that ran, from which the others took the prompt."""
+    if len(generations) == 1:
+        return generations[0].cached
     return min((each.cached for each in generations if each.cached is not None), default=None)

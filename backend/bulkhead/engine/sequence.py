@@ -34,7 +34,7 @@ class MaskState(IntEnum):
 _RUNNABLE = (MaskState.READY, MaskState.DUE_IN_STEP)
 
 
-@dataclass
+@dataclass(slots=True)
 class BlockTable:
     """A sequence's blocks in one group of layers, by position."""
 
@@ -47,8 +47,10 @@ class BlockTable:
         return self.blocks[self.first :].tolist()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
+    """It has slots, since every step reads those of each running sequence many times."""
+
     prompt: TokenPrompt
     max_tokens: int
     tenant: Tenant = field(default_factory=Tenant)
@@ -62,44 +64,50 @@ class Sequence:
     """As in `Span`."""
     timeline: Timeline = field(default_factory=Timeline)
 
+    tokens: list[int] = field(init=False)
+    """The prompt and the output so far. Drafts are not in it, so they never reach the prefix cache."""
+    max_length: int = field(init=False)
+    """Of `tokens`."""
+    request_size: int = field(init=False)
+    rope_length: int = 0
+    """As in `RopeScaling.length_of`."""
+    computed: int = 0
+    """How many of `tokens` are in the cache. This one counter covers prefill, decode and recomputation."""
+    in_flight: list[Span] = field(default_factory=list)
+    """Its parts of the steps that are not yet committed, oldest first. To remove one is to discard its work."""
+    last_row: int = -1
+    """Its last among the sampled rows of the newest step."""
+    draft: list[int] = field(default_factory=list)
+    """A guess at what follows `tokens`."""
+    mask_state: MaskState = MaskState.READY
+    skips_step: bool = False
+    """Whether the next step must do without it, since it needs the result of the one in flight."""
+    tables: list[BlockTable] = field(default_factory=list)
+    """One for each group of layers, while it runs."""
+    states: dict[int, RecurrentState] = field(default_factory=dict)
+    """By position: those from before and after its last step."""
+    snapshot_positions: tuple[int, ...] = ()
+    """Where the prefix cache is to keep its state."""
+    features: dict[bytes, ImageFeatures] = field(default_factory=dict)
+    """By digest: those of its next images, while it runs."""
+    encoding: Encoding | None = None
+    """Of the image that it waits for."""
+    cached: int | None = None
+    """How many tokens the prefix cache spared it on its first admission."""
+    reused_blocks: int = 0
+    """How many of each table's blocks came from the prefix cache."""
+    arrival: int = 0
+    last_step: int = 0
+    overtook: bool = False
+    """Whether it was admitted out of turn, for being short."""
+    setbacks: int = 0
+    """How often others got the blocks that it needed."""
+
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
-        """The prompt and the output so far. Drafts are not in it, so they never reach the prefix cache."""
+        self.max_length = len(self.tokens) + self.max_tokens
         self.request_size = len(self.tokens) + self.samples * min(self.max_tokens, EXPECTED_TOKENS)
         self.request_size += _TOWER_TOKENS * sum(image.tokens for image in self.prompt.images)
-        self.rope_length = 0
-        """As in `RopeScaling.length_of`."""
-        self.computed = 0
-        """How many of `tokens` are in the cache. This one counter covers prefill, decode and recomputation."""
-        self.in_flight: list[Span] = []
-        """Its parts of the steps that are not yet committed, oldest first. To remove one is to discard its work."""
-        self.last_row = -1
-        """Its last among the sampled rows of the newest step."""
-        self.draft: list[int] = []
-        """A guess at what follows `tokens`."""
-        self.mask_state = MaskState.READY
-        self.skips_step = False
-        """Whether the next step must do without it, since it needs the result of the one in flight."""
-        self.tables: list[BlockTable] = []
-        """One for each group of layers, while it runs."""
-        self.states: dict[int, RecurrentState] = {}
-        """By position: those from before and after its last step."""
-        self.snapshot_positions: tuple[int, ...] = ()
-        """Where the prefix cache is to keep its state."""
-        self.features: dict[bytes, ImageFeatures] = {}
-        """By digest: those of its next images, while it runs."""
-        self.encoding: Encoding | None = None
-        """Of the image that it waits for."""
-        self.cached: int | None = None
-        """How many tokens the prefix cache spared it on its first admission."""
-        self.reused_blocks = 0
-        """How many of each table's blocks came from the prefix cache."""
-        self.arrival = 0
-        self.last_step = 0
-        self.overtook = False
-        """Whether it was admitted out of turn, for being short."""
-        self.setbacks = 0
-        """How often others got the blocks that it needed."""
 
     @property
     def salt(self) -> bytes:
@@ -127,6 +135,10 @@ class Sequence:
         return max(1, len(self.tokens) - self.next_position)
 
     @property
+    def is_decoding(self) -> bool:
+        return len(self.tokens) - self.computed <= 1 or self.pending == 1
+
+    @property
     def next_draft(self) -> list[int]:
         return self.draft[self.in_flight[-1].sampled :] if self.in_flight else self.draft
 
@@ -136,7 +148,7 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        return self.max_tokens - self.generated
+        return self.max_length - len(self.tokens)
 
     @property
     def runnable(self) -> bool:

@@ -3,8 +3,9 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import takewhile
-from typing import Generic, Protocol, TypeVar
+from itertools import chain, takewhile
+from operator import attrgetter
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from bulkhead.engine.images import ImageEncoder
 from bulkhead.engine.sequence import Sequence, by_age, by_size
@@ -13,6 +14,7 @@ from bulkhead.fairness.tenant import Tenant
 from bulkhead.model.runner import Capacity
 
 S = TypeVar("S", bound=Sequence)
+_request_size = attrgetter("request_size")
 
 
 class Admit(Protocol[S]):
@@ -21,6 +23,11 @@ class Admit(Protocol[S]):
 
         If a block that it needs is `underway` in this step, it is left waiting, so that it can share that block.
         """
+
+
+class _Runnable(NamedTuple, Generic[S]):
+    decoding: list[S]
+    prefilling: list[S]
 
 
 class TokenBudget(Generic[S]):
@@ -40,6 +47,8 @@ class TokenBudget(Generic[S]):
         self._admitting: set[TenantQueue[S]] = set()
         self._largest: dict[TenantQueue[S], int] = {}
         """For each user, the size of the largest request that its key is running."""
+        self._runnable: dict[TenantQueue[S], _Runnable[S]] = {}
+        """Kept until an admission changes who is running."""
 
     def spend(self, tenants: Mapping[Tenant, TenantQueue[S]]) -> dict[S, int]:
         """How many tokens each sequence runs, its draft included."""
@@ -48,7 +57,7 @@ class TokenBudget(Generic[S]):
             keys[tenant.key].append(queue)
         for users in keys.values():
             self._admitting |= (admitting := choose_admitting(users))
-            largest = max((sequence.request_size for user in users for sequence in user.running), default=0)
+            largest = max(map(_request_size, chain.from_iterable(user.running for user in users)), default=0)
             self._largest |= dict.fromkeys(admitting, largest)
         self._underway.update(  # by the step in flight
             digest
@@ -56,7 +65,7 @@ class TokenBudget(Generic[S]):
             for sequence in queue.running
             if sequence.in_flight and (digest := sequence.next_hash(sequence.computed))
         )
-        busy = {tenant for tenant, queue in tenants.items() if any(sequence.runnable for sequence in queue.running)}
+        busy = {tenant for tenant, queue in tenants.items() if any(self._runnable_of(queue))}
         turns = in_turn((t.key, queue) for t, queue in tenants.items() if t in busy or queue in self._admitting)
 
         # A step takes as long for all who are in it. So beside another, no tenant fills more than a third of one.
@@ -77,34 +86,50 @@ class TokenBudget(Generic[S]):
 
     def _limit_alone(self, queue: TenantQueue[S], third: int) -> int:
         """Clients that give no name are one tenant, so a far smaller request counts as a neighbour too."""
-        running = [sequence for sequence in queue.running if sequence.runnable]
-        largest = max((sequence.request_size for sequence in running), default=0)
-        small = sum(each.pending + len(each.next_draft) for each in running if each.is_short_beside(largest // 2))
+        running = sorted(chain(*self._runnable_of(queue)), key=_request_size)
+        largest = running[-1].request_size if running else 0
+        small = sum(each.pending + len(each.next_draft) for each in _short_ones(running, largest // 2))
         return third + small if small else self._total
+
+    def _runnable_of(self, queue: TenantQueue[S]) -> _Runnable[S]:
+        if queue not in self._runnable:
+            decoding, prefilling = self._runnable[queue] = _Runnable([], [])
+            for sequence in queue.running:
+                if sequence.runnable:
+                    (decoding if sequence.is_decoding else prefilling).append(sequence)
+        return self._runnable[queue]
 
     def _serve(self, queue: TenantQueue[S], allowance: int) -> int:
         """Decodes come first, so a long prompt cannot freeze a stream. They leave prompts a quarter of the tokens."""
         spent = self._decode(queue, allowance - allowance // 4)
-        spent += self._prefill(queue, allowance - spent)
+        if queue.waiting or self._runnable_of(queue).prefilling:
+            spent += self._prefill(queue, allowance - spent)
         spent += self._decode(queue, allowance - spent)
         if spent:
             queue.last_step = self._step
         return spent
 
     def _decode(self, queue: TenantQueue[S], allowance: int) -> int:
-        decoding = [sequence for sequence in queue.running if sequence.runnable and sequence.pending == 1]
+        decoding = self._runnable_of(queue).decoding
         unserved = [sequence for sequence in decoding if sequence not in self._granted]
-        spent = 0
-        if sum(map(self._cost, unserved)) > allowance:  # half goes to the shortest requests, and all take turns
-            unserved.sort(key=lambda sequence: (sequence.priority, sequence.last_step))
-            largest = max((sequence.request_size for sequence in unserved), default=0)
-            for sequence in _short_ones(sorted(unserved, key=by_size), largest):
-                spent += self._grant(sequence, 1, allowance // 2 - spent)
+        if (spent := self._decoding_cost(unserved)) <= allowance:
+            self._granted.update(dict.fromkeys(unserved, 1))
+            for sequence in unserved:
+                sequence.last_step = self._step
+        else:
+            spent = self._decode_in_turns(unserved, allowance)
+        for sequence in [sequence for sequence in decoding if sequence.draft]:
+            spent += self._grant(sequence, 1 + len(sequence.next_draft), allowance - spent)
+        return spent
+
+    def _decode_in_turns(self, unserved: list[S], allowance: int) -> int:
+        """Half goes to the shortest requests, and all take turns."""
+        unserved.sort(key=lambda sequence: (sequence.priority, sequence.last_step))
+        spent, largest = 0, max(map(_request_size, unserved), default=0)
+        for sequence in _short_ones(sorted(unserved, key=by_size), largest):
+            spent += self._grant(sequence, 1, allowance // 2 - spent)
         for sequence in unserved:
             spent += self._grant(sequence, 1, allowance - spent)
-        for sequence in decoding:
-            if sequence.draft:
-                spent += self._grant(sequence, 1 + len(sequence.next_draft), allowance - spent)
         return spent
 
     def _prefill(self, queue: TenantQueue[S], allowance: int) -> int:
@@ -117,13 +142,13 @@ class TokenBudget(Generic[S]):
         return spent + self._prefill_shortest(queue, allowance - spent)
 
     def _prefill_shortest(self, queue: TenantQueue[S], allowance: int) -> int:
-        sizes = [sequence.request_size for sequence in (*queue.running, *queue.waiting[:1])]
+        sizes = list(map(_request_size, (*queue.running, *queue.waiting[:1])))
         largest = max(sizes) if queue.running else max([*sizes, self._largest.get(queue, 0)])
         prompts = self._prompts(queue, queue.waiting_by_size, by_size)
         return self._fill(_short_ones(prompts, largest), allowance, overtaking=True)
 
     def _prompts(self, queue: TenantQueue[S], waiting: list[S], order: Callable[[S], tuple[int, ...]]) -> Iterable[S]:
-        begun = sorted((sequence for sequence in queue.running if sequence.pending > 1), key=order)
+        begun = sorted(self._runnable_of(queue).prefilling, key=order)
         merged = heapq.merge(begun, waiting.copy(), key=order) if queue in self._admitting else begun
         return (sequence for sequence in merged if sequence.runnable)
 
@@ -136,6 +161,8 @@ class TokenBudget(Generic[S]):
             if not sequence.is_running and has_room:
                 preempted = self._admit(sequence, overtaking, self._underway)
                 has_room = preempted is not None
+                if sequence.is_running:
+                    self._runnable.clear()
                 for victim in preempted or ():
                     self._granted.pop(victim, None)
                     self.tower_tokens.pop(victim, None)
@@ -172,8 +199,11 @@ class TokenBudget(Generic[S]):
 
     def _cost(self, sequence: S) -> int:
         """Of one more token."""
-        attention = (sequence.computed + self._attention_tokens // 2) // self._attention_tokens
-        return 1 + attention + (sequence.sampling_cost if sequence.pending == 1 else 0)
+        return self._decoding_cost([sequence]) - (0 if sequence.is_decoding else sequence.sampling_cost)
+
+    def _decoding_cost(self, sequences: list[S]) -> int:
+        whole, half = self._attention_tokens, self._attention_tokens // 2
+        return sum([1 + (each.computed + half) // whole + each.sampling_cost for each in sequences])
 
 
 def _short_ones(by_size: Iterable[S], largest: int) -> Iterable[S]:

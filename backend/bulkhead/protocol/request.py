@@ -24,7 +24,7 @@ class Logprobs(NamedTuple):
     """The probability that was left to this choice, where the guide had refused earlier ones."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Output:
     """What one sample added. `text` may lag behind `token_ids`, by part of a character or of a stop string."""
 
@@ -37,8 +37,7 @@ class Output:
     """The stop string or stop token that ended it."""
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """Exactly one update of a request is final, whatever happens."""
 
     outputs: tuple[Output, ...] = ()

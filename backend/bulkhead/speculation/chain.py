@@ -15,6 +15,8 @@ class DraftBudget(NamedTuple):
     """A token is worth its row if its chance, with all before it, is at least this."""
     rates: Mapping[str, float]
     """How often each kind of guess is right. A kind that is missing is switched off."""
+    looks_up: bool = True
+    """Whether to search the prompt and the answer for a first guess."""
 
 
 NO_DRAFT = DraftBudget(0, 1.0, {})
@@ -72,7 +74,7 @@ def propose(budget: DraftBudget, lookups: Lookups, hint: Sequence[int] = (), wal
         elif len(tokens) < len(hint) and tokens == list(hint[: len(tokens)]):
             guesses = [(hint[len(tokens)], "model")]
         else:
-            guesses = _looked_up(budget.rates, lookups, tokens, walk)
+            guesses = _looked_up(budget.rates, lookups, tokens, walk) if budget.looks_up or tokens else []
         if not (guess := next((each for each in guesses if not walk or walk.allows(each[0])), None)):
             break
         token, kind = guess

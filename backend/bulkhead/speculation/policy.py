@@ -1,8 +1,7 @@
 """Decides how far to draft, from the load and from how often each kind of guess has been right."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from itertools import chain
 
 from bulkhead.speculation import text
 from bulkhead.speculation.chain import Draft, DraftBudget
@@ -16,7 +15,6 @@ _FIRST_RATES = {
 _BOOKKEEPING_ROWS = 0.15
 _MEMORY = 50  # guesses
 _LEAST_LATE_CHANCE = 0.6
-_REFRESH_PERIOD = 16  # steps
 
 
 class DraftPolicy:
@@ -27,7 +25,6 @@ class DraftPolicy:
         self.max_length = max_length if first else 0
         self._rates: defaultdict[Hashable, dict[str, float]] = defaultdict(first.copy)
         self._free_rows = free_rows
-        self._budgets: Counter[Hashable] = Counter()
 
     def budget(self, group: Hashable, running: int, room: int, late: bool = False) -> DraftBudget:
         """`room` is how many tokens the answer may still have.
@@ -38,20 +35,9 @@ class DraftPolicy:
         """
         fixed = self._free_rows**2 / (self._free_rows + running)
         threshold = 1 / (1 + _BOOKKEEPING_ROWS + fixed / running)
-        rates = self._rates[group]
         if late:
             threshold = max(threshold, _LEAST_LATE_CHANCE)
-            rates = self._worth_trying(group, threshold)
-        return DraftBudget(min(self.max_length, room - 1), threshold, rates)
-
-    def _worth_trying(self, group: Hashable, threshold: float) -> dict[str, float]:
-        """Looking up guesses that will not run only keeps their rates fresh, so a busy host seldom does it."""
-        self._budgets[group] += 1
-        rates = self._rates[group]
-        if self._budgets[group] % _REFRESH_PERIOD == 0:
-            return rates
-        kinds = (kinds for kinds in _FIRST_RATES.values() if any(rates.get(kind, 0) >= threshold for kind in kinds))
-        return {kind: rates[kind] for kind in chain.from_iterable(kinds)}
+        return DraftBudget(min(self.max_length, room - 1), threshold, self._rates[group])
 
     def score(self, group: Hashable, draft: Draft, chosen: Sequence[int]) -> None:
         """`chosen` ends at the first wrong guess."""
