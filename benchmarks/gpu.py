@@ -1,11 +1,13 @@
 """The engine on one GPU, against transformers and the memory bandwidth. It needs no server and no download.
 
 The model has Llama-3-8B's shape and random weights. Every contender samples at temperature 1 from prompts of the same
-length, and its time includes the prefill. Drafts are off, since a random model's acceptance rate would mean nothing.
+length, and its time includes the prefill. The engine has its default settings, so drafts are on.
 """
 
 import argparse
 import gc
+import json
+import math
 import queue
 import random
 import string
@@ -33,6 +35,10 @@ from bulkhead_render import Guide
 SHAPE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {"8b": (128256, 4096, 14336, 32, 32), "tiny": (512, 64, 64, 1, 4)}
 EOS = 0
+FIELDS = {"customer_name": {"type": "string"}, "is_active": {"type": "boolean"}, "delivery_note": {"type": "string"}}
+RECORD = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+RECORDS = Guide("json_schema", json.dumps({"type": "array", "items": RECORD}))
+STRING_TOKENS = 6
 
 Prompts = list[list[int]]
 Contender = Callable[[Prompts, int], int]
@@ -53,13 +59,10 @@ def synthetic_tokenizer(size: int) -> Tokenizer:
     return tokenizer
 
 
-def records_guide(tokens: int) -> Guide:
-    """A JSON list too long to finish. As EBNF, it needs no package but xgrammar."""
-    rules = (
-        f'root ::= "[" (record ", "){{{tokens}}} record "]"',
-        r'record ::= "{\"id\": " [1-9] [0-9]{0,5} ", \"name\": \"" [a-z ]{1,24} "\", \"ok\": " ("true" | "false") "}"',
-    )
-    return Guide("grammar", "\n".join(rules))
+def record_biases(tokenizer: Tokenizer) -> dict[int, float]:
+    """Left to itself, a random model would never end a string, and would end the list at once."""
+    vocabulary = tokenizer.get_vocab()
+    return {vocabulary['"']: math.log(len(vocabulary) / STRING_TOKENS), vocabulary["]"]: -100}
 
 
 def random_model(shape: str, device: Device) -> Any:
@@ -104,14 +107,11 @@ def with_continuous_batching(manager: Any, prompts: Prompts, tokens: int) -> int
     return sum(len(result.generated_tokens) for result in results)
 
 
-def with_engine(engine: Engine, guide: Guide | None, prompts: Prompts, tokens: int) -> int:
+def with_engine(engine: Engine, guide: Guide | None, biases: dict[int, float], prompts: Prompts, tokens: int) -> int:
     updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
     for seed, prompt in enumerate(prompts):
-        engine.submit(
-            Request(
-                TokenPrompt(prompt), SamplingParams(max_tokens=tokens, ignore_eos=True, seed=seed), updates.put, guide
-            )
-        )
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, seed=seed, logit_bias=biases)
+        engine.submit(Request(TokenPrompt(prompt), params, updates.put, guide))
     generated = finished = 0
     while finished < len(prompts):
         update = updates.get()
@@ -152,15 +152,17 @@ def measure_engine(model: Any, device: Device, options: argparse.Namespace) -> l
     """Plain, then guided."""
     cache_tokens = None if device.is_gpu else 1024
     sizes = {"max_num_seqs": max(options.streams), "kv_cache_tokens": cache_tokens}
-    settings = Settings(model="random", proposers=(), dtype=str(model.dtype).removeprefix("torch."), **sizes)
+    settings = Settings(model="random", dtype=str(model.dtype).removeprefix("torch."), **sizes)
     tokenizer = synthetic_tokenizer(model.config.vocab_size)
     runner = build_runner(model, runners.Builder(settings, inspect("random", model.config), device.where))
     engine = Engine(settings, runner, tokenizer, (EOS,))
     gc.collect()
     gc.freeze()  # as the server does
     try:
-        guides = {"bulkhead plain": None, "bulkhead guided": records_guide(options.new_tokens)}
-        return [measure(name, partial(with_engine, engine, guide), options) for name, guide in guides.items()]
+        return [
+            measure("bulkhead plain", partial(with_engine, engine, None, {}), options),
+            measure("bulkhead guided", partial(with_engine, engine, RECORDS, record_biases(tokenizer)), options),
+        ]
     finally:
         gc.unfreeze()
         engine.close()
@@ -188,7 +190,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     plain, guided = measure_engine(model, device, options)
     if 1 in plain:
-        print(f"1 stream, share of the bandwidth limit: {plain[1] / limit:.2f} (target 0.70)")
+        print(f"1 stream, share of the bandwidth limit: {plain[1] / limit:.2f} (target 0.80)")
     for streams in options.streams:
         print(f"{streams} streams, guided over plain: {guided[streams] / plain[streams]:.2f} (target 0.95)")
     if options.no_baselines:
@@ -200,7 +202,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     baselines = measure_transformers(random_model(options.shape, device), options)
     for streams in options.streams:
         ratio = plain[streams] / max(rates[streams] for rates in baselines)
-        print(f"{streams} streams, plain over the faster baseline: {ratio:.2f}" + " (target 3)" * (streams == 32))
+        print(f"{streams} streams, plain over the faster baseline: {ratio:.2f} (target: above 1)")
 
 
 if __name__ == "__main__":
