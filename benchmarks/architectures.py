@@ -1,7 +1,8 @@
 """Every causal language model in transformers, as a tiny random model: is it right, or refused?
 
 Right means transformers' greedy tokens in float32 for concurrent prompts, with chunked prefill, prefix reuse,
-preemption and drafts. The exit status is 1 if any is neither.
+preemption and drafts. With --ranks, it means those tokens from a model that is shared among so many ranks.
+The exit status is 1 if any is neither.
 """
 
 import argparse
@@ -15,18 +16,21 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.model.inspection.support import inspect
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from support.devices import decode
 from support.models import generate, tiny_config, tiny_model
 from support.parity import NEW_TOKENS, check_against, mixed_prompts
+from support.ranks import ThreadedRunner
 
 MOST_WEIGHTS = 200e6
 
 
-def verdict(model_type: str) -> tuple[str, str]:
+def verdict(model_type: str, ranks: int) -> tuple[str, str]:
     try:
         config = tiny_config(model_type)
     except Exception as error:
@@ -41,22 +45,26 @@ def verdict(model_type: str) -> tuple[str, str]:
         expected = [generate(reference, prompt, NEW_TOKENS) for prompt in mixed_prompts()]
     except Exception as error:
         return "no tiny model", f"transformers fails: {first_line(error)}"
-    outcome = compare(reference, expected)
+    outcome = compare(reference, expected, ranks)
     if outcome[0] == "WRONG":
         uncached = [generate(reference, prompt, NEW_TOKENS, use_cache=False) for prompt in mixed_prompts()]
-        if uncached != expected and compare(reference, uncached)[0] == "right":
+        if uncached != expected and compare(reference, uncached, ranks)[0] == "right":
             return "right", "as transformers without its cache; with it, transformers gives other tokens"
     return outcome
 
 
-def compare(reference: transformers.PreTrainedModel, expected: list[list[int]]) -> tuple[str, str]:
+def compare(reference: transformers.PreTrainedModel, expected: list[list[int]], ranks: int) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
         try:
-            check_against(reference, folder, mixed_prompts(), expected=expected)
+            if ranks == 1:
+                check_against(reference, folder, mixed_prompts(), expected=expected)
+            else:
+                runner = ThreadedRunner(Settings(model=folder, device="cpu", dtype="float32"), ranks)
+                assert decode(runner, mixed_prompts(), NEW_TOKENS)[0] == expected, "the ranks give other tokens"
         except ConfigError as error:
             return "refused", str(error)
-        except AssertionError as error:
+        except Exception as error:
             return "WRONG", first_line(error)
     return "right", ""
 
@@ -64,12 +72,14 @@ def compare(reference: transformers.PreTrainedModel, expected: list[list[int]]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--ranks", type=int, default=1, help="the tensor_parallel_size")
+    options = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     found = defaultdict(list)
-    for model_type in parser.parse_args().model_types:
-        outcome, reason = verdict(model_type)
+    for model_type in options.model_types:
+        outcome, reason = verdict(model_type, options.ranks)
         found[outcome].append(model_type)
         print(f"{model_type:28} {outcome:14} {reason}", flush=True)
     print(f"transformers {transformers.__version__}:", {outcome: len(types) for outcome, types in found.items()})

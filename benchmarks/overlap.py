@@ -112,7 +112,8 @@ def main() -> None:
     settings = Settings(model=MODEL, **({"proposers": ()} if options.no_drafts else {}))
     engine = Engine(settings, device, renderer.tokenizer, renderer.eos_token_ids)
     gc.collect()
-    gc.freeze(); gc.set_threshold(20000)
+    gc.freeze()
+    gc.set_threshold(20000)
     for streams in options.streams:
         for kind in options.kinds:
             device.answer = np.array(renderer.encode(answer_text(renderer, guided=kind == "guided")))

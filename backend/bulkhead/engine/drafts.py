@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _SHARE_MEMORY = 32
 _LOOK_UPS = 12
-"""Where steps overlap, about how many sequences without a draft look for one in each step. The host has no time for all."""
+"""Where steps overlap, about how many sequences without a draft look for one in a step. Looking costs host time."""
 _NO_GUESSES = Draft()
 
 

@@ -49,6 +49,15 @@ class GenerationSetup:
             ThinkingBudget(request.reasoning, budget, token_table) if request.reasoning and budget is not None else None
         )
 
+    def new_matcher(self) -> MatcherHandle | None:
+        request, has_bans = self.request, bool(self.params.bad_words)
+        if not request.guide:
+            return None
+        prompt = request.prompt.token_ids
+        return MatcherHandle(
+            request.guide, self.guide_key, prompt, self.max_tokens, has_bans, request.tenant, id(request)
+        )
+
 
 class _Checkpoint(NamedTuple):
     """A generation before one of its tokens."""
@@ -120,15 +129,7 @@ class Generation(Sequence):
         self.lookups, self.looked_up = setup.lookups.copy(), len(self.tokens)
         self.draft_group = request.guide is not None, params.temperature == 0
         self.guesses = Draft()
-        self.matcher = request.guide and MatcherHandle(
-            request.guide,
-            setup.guide_key,
-            request.prompt.token_ids,
-            setup.max_tokens,
-            bool(params.bad_words),
-            request.tenant,
-            id(request),
-        )
+        self.matcher = setup.new_matcher()
         self.mask_row = self._stop_token = None
         self.guessed_right = self.has_last_token = self.done = self.steered = False
         self.output = Output(index)

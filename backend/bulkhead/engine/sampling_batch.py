@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from hashlib import blake2b
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,9 @@ def sample_rows(plan: StepPlan[Generation], discarded: Collection[Generation], m
 def _verifiable(generation: Generation, draft: list[int]) -> list[int]:
     """A draft that ran before its masks came counts only as far as they were filled for the same tokens."""
     if generation.matcher and draft != generation.draft:
-        return list(commonprefix([draft, generation.draft]))
+        return [
+            token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(draft, generation.draft, strict=False))
+        ]
     return draft
 
 

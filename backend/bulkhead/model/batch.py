@@ -175,7 +175,9 @@ class SampleRows:
         arrays["adjust_starts"] = np.array(columns.pop("adjust_starts", np.zeros(count + 1)), np.int32)
         for name, dtype in (("adjust_tokens", "i4"), ("adjust_penalties", "f4"), ("adjust_biases", "f4")):
             arrays[name] = np.array(columns.pop(name, ()), dtype)
-        return cls(masks=np.zeros((1, 1), np.int32) if masks is None else masks, **arrays, **columns)
+        if columns:
+            raise TypeError(f"there is no column {', '.join(columns)}")
+        return cls(masks=np.zeros((1, 1), np.int32) if masks is None else masks, **arrays)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class Output:
     """The stop string or stop token that ended it."""
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """Exactly one update of a request is final, whatever happens."""
 
     outputs: tuple[Output, ...] = ()

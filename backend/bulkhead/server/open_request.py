@@ -24,7 +24,7 @@ class Responder(Protocol):
         """The responses for what was added since the last time."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Built(Update):
     """An update that brings its responses with it."""
 

@@ -63,7 +63,7 @@ class Submission:
                 self._metrics.finished.append(record)
             if len(self._jobs) > 1:
                 outputs = tuple(replace(output, index=first_index + output.index) for output in update.outputs)
-                update = update._replace(outputs=outputs, final=not self._unfinished)
+                update = replace(update, outputs=outputs, final=not self._unfinished)
         if self._log:
             self._log.note(update)
         if update.final:

@@ -1,7 +1,7 @@
 """Cuts a model's layers down to one rank's share, by the plan that its config declares.
 
-Experts are dealt out whole, whatever the plan says of them. The embedding stays whole on every rank. Only the first rank
-samples, so only it keeps the head.
+Experts are dealt out whole, whatever the plan says of them. The embedding stays whole on every rank. Only the first
+rank samples, so only it keeps the head.
 """
 
 import re
