@@ -22,7 +22,11 @@ PROMPTS = [list(range(300, 330)), [7, 8]]
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kernels"),
-    [("llama", "torch"), ("gemma2", "auto"), ("phi3", "auto"), ("deepseek_v3", "auto"), ("gpt_oss", "torch")],
+    [
+        ("llama", "torch"),
+        ("gpt_oss", "torch"),
+        *((family, "auto") for family in ("gemma2", "phi3", "deepseek_v3", "ergo")),
+    ],
 )
 def test_two_shares_give_transformers_tokens(family, kernels, tmp_path):
     (model := tiny_model(family)).save_pretrained(tmp_path)
@@ -44,6 +48,7 @@ def test_a_share_of_a_large_model_is_about_its_part_of_the_weights():
         ("llama", 4, "4 does not divide both its 4 attention heads and its 2 key-value heads; use one of 1, 2$"),
         ("gpt2", 2, "declares no plan"),
         ("lfm2", 2, "recurrent layers"),
+        ("gemma3n_text", 2, "its plan would change the input of model.layers.0.mlp.down_proj"),
     ],
 )
 def test_what_cannot_be_shared_is_refused_by_name(family, size, cause):

@@ -37,7 +37,8 @@ class GroupedExperts:
         rows = self._up(hidden_states[order // chosen], starts)
         rows = self._down(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), starts)
         if module.has_post_expert_norm:
-            rows = module._apply_post_expert_norm(rows, experts.clamp(max=self._experts - 1))
+            among_all = experts.clamp(max=self._experts - 1) + getattr(module, "first_expert", 0)
+            rows = module._apply_post_expert_norm(rows, among_all)
         if is_shared:
             rows = rows.masked_fill((experts >= self._experts)[:, None], 0)
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, chosen, -1)

@@ -11,6 +11,7 @@ from bulkhead.model.inspection.skeleton import Skeleton
 from bulkhead.model.inspection.trace import Trace, UnsupportedError
 from bulkhead.model.parallel.ranks import Ranks
 from bulkhead.model.parallel.sharding import Sharder
+from bulkhead.model.parallel.verification import Recording
 from bulkhead.model.weights import layers_of
 
 
@@ -42,11 +43,13 @@ def _share_of(whole: Architecture, ranks: Ranks) -> Architecture:
                 f"key-value heads; use one of {', '.join(map(str, sizes))}"
             )
     skeleton = Skeleton(whole.model_class, copy.deepcopy(whole.config))
+    recording = Recording(skeleton, ranks)
     sharder = Sharder(whole.config, _ShapesOnly(ranks.rank, ranks.size))
     for prefix, module in layers_of(skeleton.model):
         sharder.shard_layer(prefix, module)
     if not sharder.split_weights:
         raise UnsupportedError("transformers declares no plan for splitting its layers")
+    recording.verify_share()
     with torch.inference_mode(), skeleton:
         attention = Trace(skeleton, whole.context).attention
     others = sharder.split_weights - sharder.split_weights // ranks.size
