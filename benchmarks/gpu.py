@@ -30,6 +30,7 @@ from bulkhead.model.loading import build_runner
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.system import tune_collector
 from bulkhead_render import Guide
 
 SHAPE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -156,8 +157,7 @@ def measure_engine(model: Any, device: Device, options: argparse.Namespace) -> l
     tokenizer = synthetic_tokenizer(model.config.vocab_size)
     runner = build_runner(model, runners.Builder(settings, inspect("random", model.config), device.where))
     engine = Engine(settings, runner, tokenizer, (EOS,))
-    gc.collect()
-    gc.freeze()  # as the server does
+    tune_collector()
     try:
         return [
             measure("bulkhead plain", partial(with_engine, engine, None, {}), options),

@@ -6,7 +6,6 @@ Only steps in which all the streams are decoding count.
 """
 
 import argparse
-import gc
 import json
 import random
 import re
@@ -24,6 +23,7 @@ from bulkhead.model.runner import Capacity, StepFuture
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.system import tune_collector
 from bulkhead_render import Guide, Renderer
 
 STEP_SECONDS = 0.012
@@ -111,9 +111,7 @@ def main() -> None:
     device = StandInDevice(renderer.tokenizer.get_vocab_size(), max(options.streams), not options.no_overlap)
     settings = Settings(model=MODEL, **({"proposers": ()} if options.no_drafts else {}))
     engine = Engine(settings, device, renderer.tokenizer, renderer.eos_token_ids)
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20000)
+    tune_collector()
     for streams in options.streams:
         for kind in options.kinds:
             device.answer = np.array(renderer.encode(answer_text(renderer, guided=kind == "guided")))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import threading
@@ -13,6 +14,16 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def tune_collector() -> None:
+    """Once the model is loaded. Otherwise every full collection would stop the engine to walk torch and transformers.
+
+    A step of 256 streams also makes enough short-lived objects for several young collections, a tenth of its time.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(5000, 3)
 
 
 def usable_cores() -> int:

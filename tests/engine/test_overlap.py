@@ -7,6 +7,7 @@ import pytest
 
 from bulkhead.config.settings import Settings
 from bulkhead.model.loading import load_runner
+from bulkhead.speculation.throttle import DraftThrottle, StepTimes
 from bulkhead_render import Guide
 from support import SMOL
 from support.engines import Call, assert_nothing_left, make_engine
@@ -86,3 +87,16 @@ def test_samples_share_a_prompt_that_is_still_in_flight():
         call = Call(engine, prompt := [1, 2, 3] * 32 + [4], n=4, max_tokens=3)
         assert [call.tokens(index) for index in range(4)] == [reference(prompt, 3, None)] * 4
     assert sum(computed) == 96 + 4 * 3, "a block was computed twice, or a step ran past max_tokens"
+
+
+def test_guided_drafts_yield_only_while_the_device_idles_for_their_masks():
+    def drafting_after(times):
+        for _ in range(100):
+            throttle.record(times)
+        return sum(map(throttle.allows, range(100)))
+
+    throttle = DraftThrottle()
+    assert drafting_after(StepTimes(total=12, for_masks=8, for_device=2)) == 100
+    assert drafting_after(StepTimes(total=40, for_masks=3, for_device=0)) == 100
+    assert drafting_after(StepTimes(total=30, for_masks=20, for_device=0)) == 0
+    assert drafting_after(StepTimes(total=12, for_masks=4, for_device=5)) == 100

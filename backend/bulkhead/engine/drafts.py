@@ -9,8 +9,9 @@ from bulkhead.model.batch import Span
 from bulkhead.model.runner import Capacity, DeviceLostError, Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation import model
-from bulkhead.speculation.chain import Draft, DraftBudget, propose
+from bulkhead.speculation.chain import NO_DRAFT, Draft, DraftBudget, propose
 from bulkhead.speculation.policy import DraftPolicy
+from bulkhead.speculation.throttle import DraftThrottle
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Drafter:
         self.lookahead = model.MAX_GUESSES + 1 if draft_runner else 0
         proposers = [*settings.proposers, *(["model"] if draft_runner else [])]
         self._policy = DraftPolicy(proposers, settings.max_draft_tokens, capacity.free_rows)
+        self.throttle = DraftThrottle()
         self._capacity = capacity
         self._draft_runner = draft_runner
         self._drafting_share = 0.0
@@ -51,6 +53,8 @@ class Drafter:
         self._budgets.clear()
 
     def budget(self, generation: Generation) -> DraftBudget:
+        if generation.matcher and not self.awaits_drafts and not self.throttle.allows(generation.arrival):
+            return NO_DRAFT
         group, looks_up = key = generation.draft_group, self._looks_up(generation)
         if (budget := self._budgets.get(key)) is None:
             budget = self._policy.budget(group, self._running, self._capacity.context, late=not self.awaits_drafts)

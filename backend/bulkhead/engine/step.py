@@ -6,6 +6,7 @@ that part wrote lies past the sequence's end, and the device runs steps in order
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from bulkhead.engine.sequence import MaskState
 from bulkhead.errors import InternalError
 from bulkhead.model.batch import Batch, Sampled
 from bulkhead.model.runner import DeviceLostError, Runner, StepFuture
+from bulkhead.speculation.throttle import StepTimes
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class _Step:
     rows: int
     future: StepFuture | None = None
     read: Callable[[], Sampled] | None = None
+    mask_wait: float = 0
+    device_wait: float = 0
     error: Exception | None = None
     """What the model raised. Any other exception in a step is a fault of the engine, and stops it."""
 
@@ -70,7 +74,7 @@ class StepExecutor:
 
     def step(self) -> bool:
         """False if nothing could run."""
-        last, self._in_flight = self._in_flight, None
+        last, self._in_flight, started = self._in_flight, None, time.monotonic()
         if last:
             self._sample(last)
         overlaps = self._overlaps and not self._drafter.awaits_drafts
@@ -80,6 +84,8 @@ class StepExecutor:
         self._drafter.plan_step(len(self._scheduler.running))
 
         suspects = {generation: last.plan[generation] for generation in self._finish(last)} if last else {}
+        if last:
+            self._drafter.throttle.record(StepTimes(time.monotonic() - started, last.mask_wait, last.device_wait))
         if step and overlaps and not step.error and not suspects:
             self._in_flight = step
         elif step:
@@ -111,7 +117,9 @@ class StepExecutor:
     def _sample(self, step: _Step) -> None:
         if not step.future or not step.rows:
             return
+        started = time.monotonic()
         self._await_masks()
+        step.mask_wait = time.monotonic() - started
         discarded = set()
         for generation, span in step.plan.items():
             if span.sampled and generation.mask_state is not MaskState.READY:
@@ -125,10 +133,11 @@ class StepExecutor:
 
     def _finish(self, step: _Step) -> Failures:
         """Returns the generations that failed, which are left as they were."""
-        sampled = Sampled([], [], {})
+        sampled, started = Sampled([], [], {}), time.monotonic()
         if step.read:
             with step.in_model():
                 sampled = step.read()
+        step.device_wait = time.monotonic() - started
         if not step.error:
             self._budget = min(self._budget + 1, self._full_budget)
             return self._committer.commit(step.plan, sampled)

@@ -1,6 +1,5 @@
 """The decoupled `llm` model. `execute` only copies each request out and returns; nothing escapes its guard."""
 
-import gc
 import json
 import os
 import threading
@@ -27,7 +26,7 @@ from bulkhead.server.request_log import RequestLog
 from bulkhead.server.startup import loading, model_settings
 from bulkhead.server.submission import Submission
 from bulkhead.server.tensors import RequestInputs, Sender, strings
-from bulkhead.system import return_freed_memory
+from bulkhead.system import return_freed_memory, tune_collector
 from bulkhead_render import ChatRequest
 
 _DRAIN_SECONDS = 20
@@ -52,8 +51,7 @@ class TritonPythonModel:
         self._relay = RelayServer(self._instance, self._outbox, self._accept)
         if stop_file := os.environ.get(STOP_FILE_VARIABLE):
             threading.Thread(target=self._stop_when_told, args=[stop_file], name="stop-watch", daemon=True).start()
-        gc.collect()
-        gc.freeze()  # or every full collection would stop the engine to walk torch and transformers
+        tune_collector()
         return_freed_memory()
 
     def execute(self, requests: Sequence[Any]) -> None:

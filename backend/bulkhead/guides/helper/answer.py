@@ -145,6 +145,8 @@ class Answer:
             self._matcher.fill_mask(mask)
 
     def _draft(self, order: Advance) -> Draft:
+        if not order.budget.length:
+            return Draft()
         self._depth, self._draft_layout = 0, self._layout and self._layout.fork()
         draft = propose(order.budget, self._lookups, order.hint, self)
         if not self._depth:
