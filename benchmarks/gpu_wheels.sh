@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 packages=(
+  transformers huggingface-hub httpx2 httpcore2 truststore
   xgrammar apache-tvm-ffi llguidance lark cachetools openai-harmony
   pydantic pydantic-core annotated-types typing-inspection
   jsonschema jsonschema-specifications referencing rpds-py

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+_CLOSE_ON_EXEC = 1
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -62,6 +63,13 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="orphan-watch", daemon=True).start()
+
+
+def memory_file(name: str) -> int:
+    """Its descriptor. The Python of conda-forge lacks `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 def return_freed_memory() -> None:

@@ -53,7 +53,7 @@ def test_a_model_decodes_to_transformers_tokens(family, options):
 
 @pytest.mark.parametrize(("family", "quantization"), [("qwen3", "int8"), ("gpt_oss", "int4")])
 def test_quantised_weights_give_what_they_give_on_the_cpu(family, quantization):
-    settings, model = small_settings(quantization=quantization, kernels="torch"), small_model(family)
+    settings, model = small_settings(quantization=quantization, kernels="torch", dtype="float32"), small_model(family)
     on_cpu = build_runner(model, cpu_runners.Builder(settings, inspect("tiny", model.config)))
     tokens, logprobs = decode(build(small_model(family), quantization=quantization), PROMPTS, 2)
     expected = decode(on_cpu, PROMPTS, 2)

@@ -13,6 +13,7 @@ from bulkhead.guides.pool.compile_cache import DEADLINE_SECONDS, CachedGuide, Co
 from bulkhead.guides.pool.handles import MaskReplies, MaskRequest, Masks, MatcherHandle
 from bulkhead.guides.pool.process import Helper, Lost, Zygote
 from bulkhead.guides.pool.slow_helpers import SlowHelpers
+from bulkhead.system import memory_file
 
 # Each is multiplied by `Setup.time_scale`.
 _QUICK_CPU_SECONDS = 0.25
@@ -45,7 +46,7 @@ class GuidePool:
     def __init__(self, setup: Setup) -> None:
         """Starts the helpers in the background. Call `connect` before `send`."""
         self._setup = setup
-        self._descriptor = os.memfd_create("masks")
+        self._descriptor = memory_file("masks")
         self._shared = Shared(setup, self._descriptor)
         self.masks = self._shared.masks
         self._zygote = Zygote(setup, self._descriptor)

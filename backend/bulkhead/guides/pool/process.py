@@ -15,6 +15,7 @@ import psutil
 
 from bulkhead.fairness.queue import Flow
 from bulkhead.guides.helper.messages import Envelope, HelperReply, Order, Setup
+from bulkhead.system import memory_file
 from bulkhead_render.child import PythonChild
 
 log = logging.getLogger(__name__)
@@ -186,7 +187,7 @@ class Zygote:
     async def _start(self) -> socket.socket:
         # A fork copies no threads, so no library may start any.
         single = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        with open(os.memfd_create("setup"), "w+b") as setup:
+        with open(memory_file("setup"), "w+b") as setup:
             pickle.dump(self._setup, setup)
             setup.seek(0)
             self._child = PythonChild(
