@@ -4,6 +4,7 @@ The divergence is from the same kernels in float32, on the project's own manual 
 """
 
 import argparse
+import json
 import statistics
 import time
 from pathlib import Path
@@ -24,7 +25,7 @@ from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead_render import Renderer
 
 TYPES = {"bf16": {}, "int8": {"quantization": "int8"}, "int4": {"quantization": "int4"}}
-PAGES = ("guides", "rendering", "tenants", "deployment", "architecture", "errors")
+TEXTS = Path(__file__).with_name("divergence_texts.json")
 STEP = 160
 
 
@@ -78,8 +79,7 @@ def main() -> None:
     parser.add_argument("--long-prompt", type=int, default=8000, help="tokens; 0 leaves it out")
     args = parser.parse_args()
     tokenizer, architecture = Renderer.from_pretrained(args.model).tokenizer, load_architecture(args.model)
-    pages = (Path(__file__).parents[1] / "docs" / f"{page}.md" for page in PAGES)
-    texts = [tokenizer.encode(page.read_text()).ids[:STEP] for page in pages]
+    texts = [tokenizer.encode(text).ids[:STEP] for text in json.loads(TEXTS.read_text())]
     bandwidth, peak = machine_limits()
     print(f"{libraries()[0].name}: {bandwidth / 1e9:.1f} GB/s from memory, {peak / 1e9:.0f} GFLOP/s in float32")
     exact = logprobs_of(load_runner(Settings(model=args.model, dtype="float32")), texts)
