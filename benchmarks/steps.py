@@ -1,6 +1,6 @@
 """The runner alone, for each weight type: what rounding costs, and each kind of step beside the machine's limits.
 
-The divergence is from the same kernels in float32, on the project's own manual as text.
+The divergence is from the same kernels in float32, on a fixed sample of technical prose.
 """
 
 import argparse

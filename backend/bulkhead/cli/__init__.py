@@ -15,17 +15,40 @@ _COMMANDS = {
     "check": (check, "show how a JSON Schema will be enforced"),
     "init": (init, "write a model repository for any Triton"),
 }
+_EXAMPLES = {
+    "serve": "bulkhead serve --model HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8",
+    "gateway": "bulkhead gateway --model HuggingFaceTB/SmolLM2-360M-Instruct --worker localhost:8001",
+    "batch": "bulkhead batch requests.jsonl answers.jsonl --url http://localhost:9000",
+    "check": "bulkhead check schema.json answer.json",
+    "init": "bulkhead init models --model HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bulkhead",
+        description="Structured LLM output on Triton Inference Server.",
+        epilog="To begin, run `bulkhead serve`: it starts a small model and prints a request to try. "
+        "`bulkhead COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('triton-bulkhead')}")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, (module, summary) in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}. For example:\n\n  {_EXAMPLES[name]}"
+        command = commands.add_parser(
+            name, help=summary, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="bulkhead", description="Structured LLM output on Triton Inference Server.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('triton-bulkhead')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (module, summary) in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    parser = build_parser()
     args = parser.parse_args(argv)
+    if "run" not in args:
+        parser.print_help(sys.stderr)
+        return 2
     try:
         return int(args.run(args))
     except ConfigError as error:

@@ -23,16 +23,23 @@ _SOME_FAILED, _INTERRUPTED = 3, 130
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Run it again after an interruption, and it does only what OUT lacks. It exits with 0 if every request has an "
-        f"answer, with {_SOME_FAILED} if some have an error row, and with 1 if it could not finish."
+        "Run it again after an interruption, and it does only what OUT lacks.\n"
+        f"It exits with 0 if every request has an answer, with {_SOME_FAILED} if some have an error row,\n"
+        "and with 1 if it could not finish."
     )
     parser.add_argument("input", type=Path, metavar="IN", help="a line for each request: custom_id, method, url, body")
     parser.add_argument("output", type=Path, metavar="OUT", help="gets a line for each: custom_id, response, error")
     parser.add_argument(
-        "--url", metavar="GATEWAY", help=f"(default: {_DEFAULT_URL}; with --model, a server of its own)"
+        "--url", metavar="GATEWAY", help=f"a running gateway (default: {_DEFAULT_URL}, unless --model starts a server)"
     )
-    parser.add_argument("--api-key", metavar="KEY", help=f"the gateway's (default: ${options.KEY_VARIABLE})")
-    parser.add_argument("--concurrency", type=int, default=512, metavar="N", help="open at once (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help=f"the gateway's key (default: ${options.KEY_VARIABLE})")
+    parser.add_argument(
+        "--concurrency",
+        type=int,
+        default=512,
+        metavar="N",
+        help="requests that are open at once (default: %(default)s)",
+    )
     parser.add_argument("--retry-errors", action="store_true", help="send again the requests that have an error row")
     options.add_engine_arguments(parser)
 
@@ -118,6 +125,7 @@ def _report(output: Path, results: "Results") -> int:
     print(f"{output}: {len(results.done) - failed} of {results.total} requests answered")
     if cut:
         print(f"{cut} of the answers were cut short at their limit of tokens, so JSON in them may not parse")
+        print("Raise their max_tokens, or set structured_outputs.on_max_tokens to close, which makes them parse")
     if failed:
         print(f"{failed} failed. The first is {results.first_error}")
         print("Mend their lines and run again; or, to send them again as they are, add --retry-errors")

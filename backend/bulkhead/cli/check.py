@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("schema", type=Path, metavar="SCHEMA.json")
+    parser.add_argument("schema", type=Path, metavar="SCHEMA.json", help="a file that holds the JSON Schema")
     parser.add_argument("instances", type=Path, nargs="*", metavar="INSTANCE.json", help="answers to try against it")
     parser.add_argument(
         "--model", help="whose tokenizer to use (default: a small one; the verdicts rarely depend on it)"

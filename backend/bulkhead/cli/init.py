@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 from pathlib import Path
 
 from bulkhead.errors import ConfigError
@@ -13,7 +14,9 @@ _MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="made if need be; no model in it is overwritten")
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="the repository to write; no model in it is overwritten"
+    )
     parser.add_argument("--model", help="a Hugging Face name or a folder")
     parser.add_argument(
         "--model-json", type=Path, metavar="FILE", help="settings to start from, also the vLLM backend's"
@@ -67,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None
     print(f"Wrote {', '.join(models)} to {args.folder}. The settings are in llm/1/model.json.")
+    print(f"Next, give it to your Triton, or run: bulkhead serve --model-repository {shlex.quote(str(args.folder))}")
     return 0
 
 

@@ -39,7 +39,7 @@ class LocalServer:
         self, endpoints: Endpoints, gateway: Options, on_stopping: Callable[[], None] = lambda: None
     ) -> AsyncIterator[Callable[[], Awaitable[NoReturn]]]:
         """Gives the function that keeps Triton alive. `on_stopping` is called if there may be requests to wait for."""
-        print(f"Loading {self.settings.model}", flush=True)
+        print(f"Loading {self.settings.model}. This takes from seconds to minutes, by its size.", flush=True)
         supervisor = Supervisor(lambda: Triton(self.repository, endpoints, self.overrides))
         pool = WorkerPool([(endpoints.local_host, endpoints.grpc)], self.engine)
         try:

@@ -29,15 +29,35 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("model", "These override model.json.")
     group.add_argument("--model", metavar="NAME", help="a Hugging Face name or a folder")
     group.add_argument("--revision", help="a branch, tag or commit of the model")
-    group.add_argument("--served-model-name", nargs="+", action="extend", metavar="ALIAS")
+    group.add_argument(
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="ALIAS",
+        help="other names that requests may give as `model`",
+    )
     group.add_argument("--model-repository", type=Path, metavar="DIR", help="your own Triton model repository")
     group.add_argument("--worker-model", metavar="NAME", help="the engine's name in Triton (default: llm)")
-    group.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any key of model.json")
+    group.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set any key of model.json; docs/configuration.md lists them",
+    )
 
     render = parser.add_argument_group("rendering")
-    render.add_argument("--chat-template", metavar="FILE", help="in place of the tokenizer's; a file or the text")
-    render.add_argument("--family", help="a family profile in place of the one that the model's type selects")
-    render.add_argument("--tool-call-format", metavar="FORMAT", help="in place of the one that the template writes")
+    render.add_argument(
+        "--chat-template",
+        metavar="FILE",
+        help="a Jinja template to use in place of the tokenizer's, as a file or as text",
+    )
+    render.add_argument("--family", help="the model family, such as qwen3 (default: by the model's type)")
+    render.add_argument(
+        "--tool-call-format",
+        metavar="FORMAT",
+        help="how the model writes tool calls, such as hermes (default: by its template)",
+    )
     for name, meaning in _SWITCHES.items():
         render.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=meaning)
     return group
@@ -48,16 +68,22 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     model = add_model_arguments(parser)
     model.add_argument("--device", help="auto, cpu or cuda")
     model.add_argument("--dtype", help="auto, bfloat16, float16 or float32")
-    model.add_argument("--quantization", metavar="TYPE", help="int8 or int4, to round the weights at load")
+    model.add_argument(
+        "--quantization", metavar="TYPE", help="int8 or int4, to quantise the weights at load; int8 is faster on a CPU"
+    )
     model.add_argument("--tensor-parallel-size", metavar="N", help="share the model among N GPUs (default: 1)")
-    model.add_argument("--max-model-len", metavar="TOKENS", help="the context's length")
-    model.add_argument("--draft-model", metavar="NAME", help="a small model with the same vocabulary")
+    model.add_argument(
+        "--max-model-len", metavar="TOKENS", help="the most tokens of prompt plus answer (default: the model's)"
+    )
+    model.add_argument(
+        "--draft-model", metavar="NAME", help="a small model with the same vocabulary, for speculative decoding"
+    )
 
 
 def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("gateway")
     group.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    group.add_argument("--port", type=int, default=9000, help="(default: %(default)s)")
+    group.add_argument("--port", type=int, default=9000, help="the port to listen on (default: %(default)s)")
     group.add_argument("--api-key", metavar="KEY", help=f"require this key (default: ${KEY_VARIABLE}, or none)")
     group.add_argument(
         "--api-keys",
@@ -72,13 +98,19 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
         metavar="ORIGIN",
         help="let web pages of this origin call the gateway, or * for all; give it once for each",
     )
-    group.add_argument("--max-body-mb", type=int, default=16, metavar="N", help="1 to 32 (default: %(default)s)")
+    group.add_argument(
+        "--max-body-mb",
+        type=int,
+        default=16,
+        metavar="N",
+        help="the largest request body, 1 to 32 (default: %(default)s)",
+    )
     group.add_argument(
         "--keep-alive-seconds",
         type=float,
         default=20,
         metavar="N",
-        help="the longest silence of a stream; until the first ends, errors have their status (default: %(default)s)",
+        help="send a keep-alive on a stream that has been silent for this long (default: %(default)s)",
     )
     group.add_argument(
         "--response-store-mb",
@@ -89,7 +121,10 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
     )
     group.add_argument("--trace", action="store_true", help="export OpenTelemetry spans, as the OTEL_* variables say")
     group.add_argument(
-        "--log-level", choices=("info", "warning", "error"), default="info", help="info logs each request"
+        "--log-level",
+        choices=("info", "warning", "error"),
+        default="info",
+        help="info logs a line for each request (default: %(default)s)",
     )
     return group
 
@@ -172,6 +207,7 @@ def announce(options: "Options", details: str) -> None:
     body = {"model": "llm", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if options.api_keys else ""
     print(f"Ready: {options.names[0]} on {url} ({details})")
+    print("Give that URL to an OpenAI client, with the model name llm. Ctrl-C stops the server. To try it now:")
     print(
         f"  curl {url}/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
         flush=True,

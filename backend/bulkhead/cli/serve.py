@@ -9,9 +9,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_engine_arguments(parser)
     options.add_gateway_arguments(parser)
     triton = parser.add_argument_group("Triton's own ports", "They take no API key, so with one they stay on loopback.")
-    triton.add_argument("--triton-host", metavar="HOST", help="(default: --host, or 127.0.0.1 with an API key)")
+    triton.add_argument(
+        "--triton-host",
+        metavar="HOST",
+        help="the address that Triton listens on (default: --host, or 127.0.0.1 with an API key)",
+    )
     for kind, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
-        triton.add_argument(f"--{kind}-port", type=int, default=port, metavar="PORT", help="(default: %(default)s)")
+        triton.add_argument(
+            f"--{kind}-port",
+            type=int,
+            default=port,
+            metavar="PORT",
+            help=f"Triton's {kind} port (default: %(default)s)",
+        )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -122,6 +122,7 @@ class Settings(BaseModel):
             raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error
 
 
+_SEE_KEYS = "; docs/configuration.md lists the keys"
 _KEYS = (*Settings.model_fields, *(f"structured_outputs.{key}" for key in StructuredOutputs.model_fields))
 
 
@@ -197,5 +198,5 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{key!r} is missing"
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(key, _KEYS, n=1)
-        return f"unknown key {shown(key)}" + (f"; did you mean {close[0]!r}?" if close else "")
+        return f"unknown key {shown(key)}" + (f"; did you mean {close[0]!r}?" if close else _SEE_KEYS)
     return f"{key} is {shown(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}"

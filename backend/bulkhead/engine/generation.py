@@ -223,7 +223,8 @@ def _check(request: Request, banned: list[int], vocabulary: int, context: int) -
     if len(prompt) >= context:
         raise ContextLengthError(  # in the words that Anthropic's and OpenAI's clients look for
             f"{ContextLengthError.topic}{len(prompt)} tokens > {context - 1} maximum. This model's maximum context "
-            f"length is {context} tokens, and the answer needs room too"
+            f"length is {context} tokens, and the answer needs room too. Shorten the prompt, or raise max_model_len "
+            "if the model allows"
         )
     named: dict[str, Iterable[int]] = {
         "the prompt": (min(prompt), max(prompt)),

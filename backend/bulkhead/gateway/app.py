@@ -97,5 +97,17 @@ def create_app(
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
-    http_error = HttpError(error.status_code, "no_such_route", f"{error.detail}: {request.method} {shown(path)}")
-    return http_error.response(path, error.headers)
+    message = f"{error.detail}: {request.method} {shown(path)}; {_advice(path, error)}"
+    return HttpError(error.status_code, "no_such_route", message).response(path, error.headers)
+
+
+def _advice(path: str, error: HTTPException) -> str:
+    if allowed := (error.headers or {}).get("Allow"):
+        return f"use {allowed}"
+    if path.startswith("/v1/v1/"):
+        return "leave /v1 out of this client's base URL"
+    if path.startswith("/v2"):
+        return "this is the gateway, so send that to Triton's own HTTP port"
+    if not path.startswith("/v1/"):
+        return "the API is under /v1, so end an OpenAI client's base URL with /v1"
+    return "the APIs are /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"

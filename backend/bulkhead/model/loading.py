@@ -82,7 +82,8 @@ def load_draft_architecture(name: str, vocabulary: int) -> Architecture:
     architecture = load_architecture(name)
     if architecture.vocabulary != vocabulary:
         raise ConfigError(
-            f"the draft model {name!r} has {architecture.vocabulary} tokens, but the model has {vocabulary}"
+            f"the draft model {name!r} has {architecture.vocabulary} tokens, but the model has {vocabulary}; "
+            "choose one with the same tokenizer"
         )
     if architecture.recurrent_modules:
         raise ConfigError(f"the draft model {name!r} has recurrent layers, which only the model itself may have")

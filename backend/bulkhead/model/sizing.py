@@ -56,7 +56,8 @@ def cache_layout(settings: Settings, architecture: Architecture, keeps_latents: 
     if (settings.max_model_len or 0) > architecture.context:
         raise ConfigError(
             f"max_model_len is {settings.max_model_len}, "
-            f"but {settings.model!r} has only {architecture.context} positions"
+            f"but {settings.model!r} has only {architecture.context} positions; "
+            "lower it, or leave it out"
         )
     layout = CacheLayout.of(architecture.attention, settings.max_model_len or architecture.context, keeps_latents)
     if settings.draft_model and any(layout.windows):

@@ -93,7 +93,7 @@ class EngineMetrics:
         try:
             self._create_all()
         except pb_utils.TritonModelException as error:
-            log.warning("EngineMetrics are off: %s", error)
+            log.warning("Metrics are off: %s", error)
             self._closing.set()
         self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
         self._thread.start()

@@ -39,7 +39,11 @@ class Dispatcher:
         while True:
             workers = [worker for worker in self._pool.healthy if not failed or worker is not failed[0]]
             if not workers:
-                raise failed[1] if failed else StoppedError("no worker is healthy; try again later")
+                raise (
+                    failed[1]
+                    if failed
+                    else StoppedError("no worker is healthy; try again later, or see /health for the cause")
+                )
             placement = self._router.place(workers, ids)
             worker, sent = placement.worker, {**inputs, "tenant": request.tenant.key, "user": request.tenant.user}
             sent[TIMING_PARAMETER] = "true"

@@ -97,7 +97,7 @@ class GuidePool:
         for request in requests:
             if request.matcher not in self._matchers:
                 if not self._free_slots:
-                    self._reply(request.matcher, BusyError("too many guided answers are open"))
+                    self._reply(request.matcher, BusyError("too many guided answers are open; try again later"))
                     continue
                 self._matchers[request.matcher] = _MatcherState(self._free_slots.pop())
             state = self._matchers[request.matcher]
@@ -137,7 +137,7 @@ class GuidePool:
         except (GuideError, BusyError, InternalError) as error:
             self._conclude(request, state, error)
         except TimeoutError:
-            self._conclude(request, state, BusyError("too many slow guides are in use"))
+            self._conclude(request, state, BusyError("too many slow guides are in use; try again later"))
         except Exception as error:
             self._conclude(request, state, InternalError(f"the guide helpers failed: {error}"))
         else:
