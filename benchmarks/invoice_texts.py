@@ -42,7 +42,9 @@ def _table(p: Parts) -> str:
     rows = "".join(f"| {item} | {count} | {price} | {amount} |\n" for item, count, price, amount in p.lines)
     head = f"# Invoice {p.number}\n\nFrom: {p.seller}\nTo: {p.buyer}\nIssued on {p.issued}\n"
     table = f"| Item | Qty | Unit price | Amount |\n|---|---|---|---|\n{rows}"
-    return head + _if(p.order, "Purchase order: {}\n") + f"\n{table}\nAmount due: {p.total}\n" + _if(p.due, "Pay by {}\n")
+    return (
+        head + _if(p.order, "Purchase order: {}\n") + f"\n{table}\nAmount due: {p.total}\n" + _if(p.due, "Pay by {}\n")
+    )
 
 
 def _columns(p: Parts) -> str:

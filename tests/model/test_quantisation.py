@@ -16,7 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.batch import Batch, Span
-from bulkhead.model.loading import load_runner
+from bulkhead.model.loading import check_models, load_runner
 from bulkhead.model.quantisation.formats import fp8_values, take_matrices
 from support.models import VOCABULARY, tiny_config, tiny_model
 from support.parity import check_against, mixed_prompts
@@ -221,3 +221,9 @@ def test_another_scheme_is_refused_by_name_before_any_weight_is_read(config, cau
     tiny_config("llama", quantization_config=config).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=cause):
         load_runner(Settings(model=str(tmp_path)))
+
+
+def test_a_checkpoints_method_is_refused_for_weights_that_are_not_quantised(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=r"quantization is 'fp8', but .* is not a quantised checkpoint"):
+        check_models(Settings(model=str(tmp_path), quantization="fp8"))

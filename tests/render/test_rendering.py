@@ -115,6 +115,13 @@ def test_reasoning_effort_derives_kwargs_that_explicit_ones_outrank():
     assert renderer_for("{{ reasoning_effort }}", family="mistral").render(chat(reasoning_effort="low")).text == "high"
 
 
+@pytest.mark.parametrize("field", ["enable_thinking", "think"])
+def test_a_thinking_switch_at_the_top_of_the_body_reaches_the_template(field):
+    renderer = renderer_for("{{ enable_thinking }}")
+    assert renderer.render(chat(**{field: "false"})).text == "False"
+    assert renderer.render(chat(**{field: False}, chat_template_kwargs={"enable_thinking": True})).text == "True"
+
+
 def test_no_second_bos():
     tokenizer = Tokenizer.from_str(byte_tokenizer().to_str())
     bos = tokenizer.token_to_id("<s>")

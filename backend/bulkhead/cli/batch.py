@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, metavar="IN", help="a line for each request: custom_id, method, url, body")
     parser.add_argument("output", type=Path, metavar="OUT", help="gets a line for each: custom_id, response, error")
     parser.add_argument(
-        "--url", metavar="GATEWAY", help=f"a running gateway (default: {_DEFAULT_URL}, unless --model starts a server)"
+        "--url",
+        metavar="GATEWAY",
+        help=f"a running gateway (default: {_DEFAULT_URL}, unless --model starts a server on free ports)",
     )
     parser.add_argument("--api-key", metavar="KEY", help=f"the gateway's key (default: ${options.KEY_VARIABLE})")
     parser.add_argument(

@@ -45,7 +45,7 @@ class Settings(BaseModel):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8", "int4"] | None = None
+    quantization: str | None = None
     kernels: Literal["auto", "torch"] = "auto"
     num_threads: int | None = Field(None, ge=1, le=1024)
     enforce_eager: bool = False

@@ -70,9 +70,7 @@ def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
             raise ValueError(f"{key} is {shown(value)}: it must equal {other}, whose own tokenizer is always used")
     if (method := values.get("quantization", "int8")) in (*_OFF, "none"):
         del values["quantization"]
-    elif str(method).startswith(_CHECKPOINT_METHODS):
-        ignored.append("quantization")
-    elif method not in ("int8", "int4"):
+    elif method not in ("int8", "int4") and not str(method).startswith(_CHECKPOINT_METHODS):
         raise ValueError(
             f"quantization is {shown(method)}: use int8 or int4, or leave it out for a quantised checkpoint"
         )

@@ -49,7 +49,7 @@ CHAT_FIELDS = {
     "system": Unsupported("put it in a message with the role system", _EMPTY),
     "echo": Unsupported(harmless=(False,)),
     "mm_processor_kwargs": Unsupported("it is a setting of the server", _EMPTY),
-    **dict.fromkeys(("reasoning", "thinking", "think", "enable_thinking"), Unsupported(_THINKING, _EMPTY)),
+    **dict.fromkeys(("reasoning", "thinking"), Unsupported(_THINKING, _EMPTY)),
 }
 MESSAGES_FIELDS = {
     **_OTHER_SAMPLERS,

@@ -16,6 +16,7 @@ from bulkhead_render.request.tools import Tool, ToolChoice, parse_tools
 MAX_TEMPLATE_LENGTH = 256 << 10
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+_TOP_LEVEL_SWITCHES = ("enable_thinking", "think")  # as DashScope's and Ollama's clients send them
 
 _RESERVED_KWARGS = ("chat_template", "messages", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
 
@@ -94,6 +95,9 @@ def _template_kwargs(fields: dict[str, Any]) -> dict[str, Any]:
             value = as_bool(value, name)
         if value is not None:
             kwargs[name] = value
+    for name in _TOP_LEVEL_SWITCHES:
+        if fields.get(name) is not None:
+            kwargs = dict.fromkeys(THINKING_SWITCHES, as_bool(fields[name], name)) | kwargs
     if fields.get("documents"):
         kwargs["documents"] = fields["documents"]
     return kwargs

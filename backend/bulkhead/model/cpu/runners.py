@@ -108,7 +108,7 @@ class Builder:
             return GenericRunner(FlatForward(model, architecture, plain, _CPU), capacity)
 
         weights = f"int{self.quantiser.bits}" if self.quantiser.bits else self.dtype
-        log.info("CPU kernels: %s, %s, %d threads", library.name, weights, self._threads)
+        log.info("CPU kernels: %s, %s, threads: %d", library.name, weights, self._threads)
         library.call("set_threads", self._threads)
         runner: Runner
         if self._fused:

@@ -45,6 +45,7 @@ class ParallelRunner:
         self._folder = tempfile.TemporaryDirectory(prefix="bulkhead-ranks-")
         self._children = [PythonChild(follower.__name__) for _ in others]
         self._connections = [Connection(os.dup(child.socket.fileno())) for child in self._children]
+        log.info("The other ranks' process ids: %s", ", ".join(str(child.process.pid) for child in self._children))
         try:
             for ranks, connection in zip(others, self._connections, strict=True):
                 threading.Thread(target=self._watch, args=[ranks.rank, connection], name="rank", daemon=True).start()
@@ -91,7 +92,9 @@ class ParallelRunner:
         except Exception as error:
             with self._changed:  # the cause may be another rank's death, which its watcher is about to name
                 self._changed.wait_for(lambda: self._fault or self._closed, 4 * _TICK_SECONDS)
-            raise DeviceLostError(self._fault or f"rank 0 failed ({first_line(error)})") from error
+            if self._fault:
+                raise DeviceLostError(self._fault) from None
+            raise DeviceLostError(f"rank 0 failed ({first_line(error)})") from error
 
     def _await(self, stage: Report) -> None:
         with self._changed:

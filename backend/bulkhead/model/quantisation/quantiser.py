@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from bulkhead.config.settings import Settings
+from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.linear import Linear, Role
 from bulkhead.model.quantisation.formats import stored_bits
@@ -17,7 +18,12 @@ class Quantiser:
     def __init__(self, settings: Settings, architecture: Architecture) -> None:
         self.references = References(architecture.ranks)
         self._architecture = architecture
-        self._bits = {None: 0, "int8": 8, "int4": 4}[settings.quantization]
+        self._bits = {"int8": 8, "int4": 4}.get(settings.quantization or "", 0)
+        if settings.quantization and not self._bits and not architecture.quantisation:
+            raise ConfigError(
+                f"quantization is {settings.quantization!r}, but {settings.model!r} is not a quantised checkpoint; "
+                "to quantise it at load, use int8 or int4"
+            )
         self._stored_bits = stored_bits(architecture.quantisation) if architecture.quantisation else 0
 
     @property
