@@ -4,6 +4,7 @@ import http.server
 import json
 import re
 import threading
+import urllib.request
 
 import anthropic
 import openai
@@ -13,6 +14,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from bulkhead.protocol.timing import PHASES
 from support import eventually
 from support.commands import chat, data_of, started
+from support.pages import row_names
 from support.responses import checked_events
 
 SECRET = "The quince is under the stairs. "
@@ -117,3 +119,24 @@ def test_spans_join_the_callers_trace(watched):
     attributes = {each.key: each.value for each in root.attributes}
     assert attributes["gen_ai.usage.input_tokens"].int_value == body["usage"]["prompt_tokens"]
     assert "quince" not in str(spans)
+
+
+def test_every_metric_is_in_the_reference_and_no_other(gateway, server):
+    url = f"http://127.0.0.1:{server.endpoints.metrics}/metrics"
+    with gateway.open("/metrics") as own, urllib.request.urlopen(url) as workers:
+        names = re.findall(r"^# TYPE ((?:bulkhead|vllm)\S+)", (own.read() + workers.read()).decode(), re.MULTILINE)
+    documented = {name for name in row_names("metrics.md") if name.startswith(("bulkhead", "vllm"))}
+    assert {name for name in names if not name.endswith("_created")} == documented
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/chat/completions", "end an OpenAI client's base URL with /v1"),
+        ("/v1/v1/messages", "leave /v1 out"),
+        ("/v2/health/ready", "Triton's own HTTP port"),
+        ("/v1/chat/completions", "use POST"),
+    ],
+)
+def test_a_wrong_route_says_what_to_change(gateway, path, advice):
+    assert advice in gateway.call(path)[1]["error"]["message"]

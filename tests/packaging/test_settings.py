@@ -1,8 +1,6 @@
 """`model.json` as people write it, also for Triton's vLLM backend."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 
@@ -97,11 +95,6 @@ def test_the_environment_overrides_the_file_and_flags_both(load, monkeypatch):
         2,
         30,
     )
-
-
-def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert Settings.model_fields.keys() <= set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE))
 
 
 def test_an_empty_template_file_is_refused(load, tmp_path):

@@ -36,10 +36,10 @@ def data_of(lines):
 
 
 class Command:
-    def __init__(self, process, port, log_path, key):
+    def __init__(self, process, ports, log_path, key):
         self.process = process
-        self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.ports, self.port = ports, ports[0]
+        self.url = f"http://127.0.0.1:{self.port}"
         self.key = key
         self._log_path = log_path
 
@@ -85,21 +85,22 @@ class Command:
 
 
 @contextmanager
-def started(command, *flags, key=None):
+def started(command, *flags, key=None, model=SMOL, folder=None):
     """In a process group of its own, as in a terminal."""
     names = ("--port", "--http-port", "--grpc-port", "--metrics-port")[: 4 if command == "serve" else 1]
     ports = free_ports(len(names))
     port_flags = [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*BULKHEAD, command, f"--model={SMOL}", *port_flags, *flags],
+            [*BULKHEAD, command, *([f"--model={model}"] if model else []), *port_flags, *flags],
+            cwd=folder,
             stdout=log,
             stderr=log,
             env=os.environ | {"BULKHEAD_API_KEY": key or ""},
             process_group=0,
         )
         try:
-            yield Command(process, ports[0], Path(log.name), key)
+            yield Command(process, ports, Path(log.name), key)
         finally:
             process.terminate()
             process.wait(90)

@@ -1,0 +1,36 @@
+import re
+from contextlib import closing
+
+import pytest
+
+from support.pages import ROOT, Reader, blocks_of
+
+pytestmark = pytest.mark.slow
+
+# In an order that lets the first four share a server, and with what each must print besides its `text` blocks.
+PAGES = {
+    "README.md": [r'ada +ok +\{"name": "Ada Lovelace", "age": 36\}', "bad-schema +error +Guided decoding error"],
+    "docs/how-to/extract-records.md": ["2 of 2 requests answered", '"customer":"Nia Eriksen"', '"due":"2026-03-11"'],
+    "docs/how-to/call-tools.md": [],
+    "docs/how-to/troubleshoot.md": ["prefill;dur=", "bulkhead:waiting_sequences", '"num_input_tokens"'],
+    "docs/how-to/build-an-ensemble.md": [],
+    "docs/how-to/choose-a-model.md": [r"8 at once: \d+ tokens/s"],
+    "docs/how-to/read-an-image.md": [],
+    "docs/how-to/several-teams.md": ['"finish_reason"'],
+}
+
+
+@pytest.fixture(scope="module")
+def reader():
+    with closing(Reader()) as reader:
+        yield reader
+
+
+def test_no_page_is_left_out():
+    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/how-to/*.md")} == PAGES.keys() - {"README.md"}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_works_as_written(page, reader, tmp_path):
+    output = reader.follow(blocks_of(ROOT / page), tmp_path)
+    assert [pattern for pattern in PAGES[page] if not re.search(pattern, output)] == [], output

@@ -1,0 +1,65 @@
+"""The reference has a row for each setting, flag and route, and no link leads nowhere. tests/gateway checks metrics."""
+
+import argparse
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from bulkhead.cli import build_parser
+from bulkhead.config.settings import Settings
+from bulkhead.gateway.app import create_app
+from support.pages import ROOT, row_names
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+
+
+def commands():
+    (subparsers,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    return subparsers.choices
+
+
+def test_every_setting():
+    assert Settings.model_fields.keys() - row_names("configuration.md") == set()
+
+
+def test_every_command_and_flag_and_no_other():
+    rows = row_names("commands.md")
+    assert {row.split()[1] for row in rows if row.startswith("bulkhead ")} == commands().keys()
+    flags = {flag for command in commands().values() for flag in command._option_string_actions} - {"-h", "--help"}
+    documented = {row.split()[0] for row in rows if row.startswith("--")}
+    assert {flag.replace("--no-", "--") for flag in flags} == {flag.replace("--no-", "--") for flag in documented}
+
+
+def test_every_argument_has_help():
+    assert [action.dest for command in commands().values() for action in command._actions if not action.help] == []
+
+
+def test_every_route_and_no_other():
+    app = create_app(["llm"], SimpleNamespace(fingerprint=""), SimpleNamespace(workers=[]), None, None)
+    routes = [f"{method} {route.path}" for route in app.routes for method in route.methods - {"HEAD"}]
+    served = {re.sub(r"\{.*\}", "X", route) for route in routes}
+    rows = (row for row in row_names("gateway.md", "## Routes") if " /" in row)
+    assert served == {re.sub("(ID|NAME)$", "X", row) for row in rows}
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES if page.name != "README.md" and f"({page.relative_to(ROOT)})" not in readme] == []
