@@ -49,7 +49,7 @@ def main() -> None:
         choices = follow_page(texts, args.model, args.serve_flags, Path(folder))
         record = runpy.run_path(f"{folder}/invoice.py")["Invoice"]
 
-    right, missing, doubted, whole = [], [], {True: [], False: []}, 0
+    right, optional, doubted, whole = [], {True: [], False: []}, {True: [], False: []}, 0
     for name, (_, truth) in cases.items():
         choice, expected = choices[name], dict(leaves(truth))
         found = dict(leaves(record.model_validate_json(choice["message"]["content"]).model_dump()))
@@ -57,13 +57,14 @@ def main() -> None:
         for pointer in expected.keys() | found.keys():
             right.append(is_right := expected.get(pointer, ...) == found.get(pointer, ...))
             doubted[is_right].append(choice["confidence"].get(pointer, 1) < DOUBTFUL)
-            if expected.get(pointer, ...) is None:
-                missing.append(is_right)
+            if pointer in ("/due", "/purchase_order"):
+                optional[expected[pointer] is None].append(is_right)
     closed = sum(choices[name]["finish_reason"] == "length" for name in cases)
     print(f"All {len(cases)} parse; {closed} were closed, and {whole} are wholly right")
     for what, among in {
         "values are right": right,
-        "missing fields are null": missing,
+        "missing fields are null": optional[True],
+        "optional fields that are present are right": optional[False],
         f"wrong values have a confidence under {DOUBTFUL}": doubted[False],
         f"right values have a confidence under {DOUBTFUL}": doubted[True],
     }.items():

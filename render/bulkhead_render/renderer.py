@@ -32,7 +32,7 @@ Body = ChatRequest | Mapping[str, Any] | str | bytes
 
 _ANSWER_TOKENS = 512
 """A schema is shown unasked only if it leaves this much of the context."""
-_PIPELINE_VERSION = 3
+_PIPELINE_VERSION = 4
 """In the fingerprint: raise it with any change to the ids that a request gets in every family."""
 
 

@@ -56,6 +56,7 @@ class Reader:
         """Returns all that they printed."""
         outputs = []
         for language, text in blocks:
+            text = re.sub(r"localhost:(\d+)", lambda match: f"localhost:{self._ports[int(match[1])]}", text)
             if name := _FILE.match(text):
                 (folder / name[1]).write_text(text)
             elif text.startswith("bulkhead serve"):
@@ -74,7 +75,6 @@ class Reader:
             self._flags, self._ports = flags, dict(zip(_USUAL_PORTS, server.ports, strict=True))
 
     def _run(self, language, text, folder):
-        text = re.sub(r"localhost:(\d+)", lambda match: f"localhost:{self._ports[int(match[1])]}", text)
         command = {"sh": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}[language]
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         run = subprocess.run(

@@ -180,6 +180,9 @@ def with_tools_described(messages: Messages, functions: list[dict[str, Any]], sp
         *map(dumps, functions),
         "To call a tool, answer in this form:",
         spelling.spell([("tool_name", {"parameter": "value"})]),
+        # Without this, SmolLM2-1.7B echoed each of ten results with its tags. Stronger words stop second calls.
+        "Call tools until you have all that the user asked for. "
+        "Then answer in plain words. Never repeat a result as it is.",
     )
     first = messages[0]
     if first.role in ("assistant", "tool"):
