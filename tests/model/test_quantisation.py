@@ -166,11 +166,12 @@ def test_a_checkpoint_runs_as_its_expanded_values_do(family, name, quantised, tm
     make, options = SCHEMES[name]
     save_both(tmp_path, tiny_model(family), quantised, make, **options)
     expected = top_logprobs(tmp_path / "plain")
-    torch.testing.assert_close(
-        top_logprobs(tmp_path, kernels="torch"), expected, atol=0.1 if name == "fp8" else 1e-3, rtol=0
-    )
+    one_rank = top_logprobs(tmp_path, kernels="torch")
+    torch.testing.assert_close(one_rank, expected, atol=0.1 if name == "fp8" else 1e-3, rtol=0)
     assert (top_logprobs(tmp_path) - expected).abs().mean() < 0.04  # the kernels also round the activations
-    assert (top_logprobs(tmp_path, ThreadedRunner, kernels="torch") - expected).abs().mean() < 0.02
+    two_ranks = top_logprobs(tmp_path, ThreadedRunner, kernels="torch")
+    # A rank's columns have no whole groups of an activation order, so they are rounded again.
+    torch.testing.assert_close(two_ranks, one_rank, atol=0.1 if "activation order" in name else 1e-3, rtol=0)
 
 
 @pytest.mark.slow
