@@ -92,7 +92,7 @@ def test_an_output_of_other_requests_is_left_alone(source):
     with opened(source) as results:
         results.write(next(read_requests(source)), ANSWER, None)
     source.write_text(line("a", body={"prompt": "another"}))
-    with pytest.raises(ConfigError, match="an answer for 'a', but the input no longer"):
+    with pytest.raises(ConfigError, match="an answer for 'a', but that request has since been changed"):
         opened(source)
     with pytest.raises(ConfigError, match="is not the output of a batch"):
         opened(source, name=source.name)

@@ -169,9 +169,25 @@ def test_a_checkpoint_runs_as_its_expanded_values_do(family, name, quantised, tm
     one_rank = top_logprobs(tmp_path, kernels="torch")
     torch.testing.assert_close(one_rank, expected, atol=0.1 if name == "fp8" else 1e-3, rtol=0)
     assert (top_logprobs(tmp_path) - expected).abs().mean() < 0.04  # the kernels also round the activations
-    two_ranks = top_logprobs(tmp_path, ThreadedRunner, kernels="torch")
-    # A rank's columns have no whole groups of an activation order, so they are rounded again.
-    torch.testing.assert_close(two_ranks, one_rank, atol=0.1 if "activation order" in name else 1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "name", "width", "tolerance"),
+    [
+        ("llama", "awq", 128, 1e-3),
+        ("mixtral", "gptq", 128, 1e-3),
+        ("qwen3", "fp8", 128, 1e-3),
+        # These shares cut through groups, so they are rounded again.
+        ("qwen3", "W4A16, asymmetric", 96, 0.05),
+        ("llama", "gptq, activation order", 96, 0.1),
+    ],
+)
+def test_two_ranks_share_a_checkpoint(family, name, width, tolerance, tmp_path):
+    make, options = SCHEMES[name]
+    save_both(tmp_path, tiny_model(family, intermediate_size=width), is_projection, make, **options)
+    two_ranks, one_rank = (top_logprobs(tmp_path, load, kernels="torch") for load in (ThreadedRunner, load_runner))
+    torch.testing.assert_close(two_ranks, one_rank, atol=tolerance, rtol=0)
 
 
 @pytest.mark.slow

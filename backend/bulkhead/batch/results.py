@@ -35,8 +35,8 @@ class Results:
         for line, row in self._rows():
             if row["id"] not in wanted and not row.get("error"):
                 raise ConfigError(
-                    f"{path} has an answer for {shown(row.get('custom_id'))}, but the input no longer has the request "
-                    "that it answers; name another output file, or delete that row"
+                    f"{path} has an answer for {shown(row.get('custom_id'))}, but that request has since been changed "
+                    "or removed; name another output file, or delete the rows of all such requests"
                 )
             if row["id"] in wanted and row["id"] not in self.done and not (row.get("error") and retry_errors):
                 self._count(row)

@@ -1,6 +1,7 @@
 """The `bulkhead` command. Each subcommand has `add_arguments` and `run`, and imports what is heavy only in `run`."""
 
 import argparse
+import difflib
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -43,9 +44,19 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _advice(word: str, args: argparse.Namespace) -> str:
+    flags = [f"--{name.replace('_', '-')}" for name in vars(args)]
+    if not word.startswith("-") and "--model" in flags and not args.model:
+        return f"did you mean --model {word}?"
+    close = difflib.get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.8)
+    return f"did you mean {close[0]}?" if close else "add --help to see the flags"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}; {_advice(unknown[0], args)}")
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2

@@ -126,8 +126,10 @@ def _report(output: Path, results: "Results") -> int:
     cut, failed = results.outcomes["cut"], results.outcomes["failed"]
     print(f"{output}: {len(results.done) - failed} of {results.total} requests answered")
     if cut:
-        print(f"{cut} of the answers were cut short at their limit of tokens, so JSON in them may not parse")
-        print("Raise their max_tokens, or set structured_outputs.on_max_tokens to close, which makes them parse")
+        print(
+            f"{cut} of the answers were cut short at their limit of tokens. To redo them, raise it and name a new file"
+        )
+        print("JSON in such an answer parses only if its request set structured_outputs.on_max_tokens to close")
     if failed:
         print(f"{failed} failed. The first is {results.first_error}")
         print("Mend their lines and run again; or, to send them again as they are, add --retry-errors")

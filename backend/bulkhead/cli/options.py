@@ -206,8 +206,9 @@ def announce(options: "Options", details: str) -> None:
     url = f"http://{with_port(Endpoints(options.host).local_host, options.port)}/v1"
     body = {"model": "llm", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if options.api_keys else ""
+    with_key = f", with a key in ${KEY_VARIABLE}" if key else ""
     print(f"Ready: {options.names[0]} on {url} ({details})")
-    print("Give that URL to an OpenAI client, with the model name llm. Ctrl-C stops the server. To try it now:")
+    print(f"Give that URL and the model name llm to an OpenAI client. Ctrl-C stops the server. Try it{with_key}:")
     print(
         f"  curl {url}/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
         flush=True,

@@ -83,6 +83,8 @@ def _hub_errors(name: str) -> Iterator[None]:
         raise ConfigError(f"{name!r} is gated: accept its terms on the Hugging Face Hub and set HF_TOKEN") from None
     except (HfHubHTTPError, OSError, ValueError) as error:
         reason = f"{name!r} is not a folder, and not a model that the Hugging Face Hub lets us download"
+        if "/" not in name:
+            raise ConfigError(f"{reason}; a model's name there usually has the form OWNER/NAME") from None
         raise ConfigError(f"{reason} ({first_line(error)}); check its name, the network and HF_TOKEN") from None
 
 

@@ -16,7 +16,7 @@ def find_engine(repository: Path, name: str | None) -> tuple[str, Path]:
         raise ConfigError(f"{repository} has several models ({', '.join(sorted(found))}); choose with --worker-model")
     name = name or ("llm" if "llm" in found else next(iter(found), "MODEL"))
     if name not in found:
-        raise ConfigError(f"{repository} has no {name}/1/model.json")
+        raise ConfigError(f"{repository} has no {name}/1/model.json; `bulkhead init` writes a model repository")
     return name, found[name]
 
 
