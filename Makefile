@@ -31,6 +31,7 @@ lint: install
 quick: install
 	$(BIN)/pytest --quiet -m "not slow"
 
+# Three processes even on two cores, since many tests wait for a server.
 test: lint
-	$(BIN)/pytest -m "not serial" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile
 	$(BIN)/pytest -m serial

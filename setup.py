@@ -1,9 +1,12 @@
 """Builds the CPU kernels, once for each instruction set. Without a compiler the engine falls back to PyTorch."""
 
+import copy
+import os
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("backend/bulkhead/model/cpu/kernels")
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -17,7 +20,22 @@ X86 = {
 }
 COMMON = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread", "-w"]
 
+
+class ParallelBuild(build_ext):
+    """All builds compile one source file, so each needs its own folder for the object file."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = os.cpu_count()
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(own, extension)
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         Extension(
             f"bulkhead.model.cpu._{name}",
@@ -28,5 +46,5 @@ setup(
             optional=True,
         )
         for name, flags in (X86 if platform.machine() == "x86_64" else {"portable": []}).items()
-    ]
+    ],
 )

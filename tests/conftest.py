@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-_PARALLEL = ("fairness", "gpu", "guides", "images", "launch", "model", "packaging", "render")
+_PARALLEL = ("docs", "fairness", "gpu", "guides", "images", "launch", "model", "packaging", "render")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,7 +7,7 @@ from support.pages import ROOT, Reader, blocks_of
 
 pytestmark = pytest.mark.slow
 
-# In an order that lets the first four share a server, and with what each must print besides its `text` blocks.
+# With what each must print besides its `text` blocks.
 PAGES = {
     "README.md": [r'ada +ok +\{"name": "Ada Lovelace", "age": 36\}', "bad-schema +error +Guided decoding error"],
     "docs/how-to/extract-records.md": ["2 of 2 requests answered", '"customer":"Nia Eriksen"', '"due":"2026-03-11"'],
@@ -20,6 +20,10 @@ PAGES = {
 }
 
 
+# These share a server. An invoice's schema may be moved to low priority, so they run with no other test beside them.
+SERIAL = list(PAGES)[:4]
+
+
 @pytest.fixture(scope="module")
 def reader():
     with closing(Reader()) as reader:
@@ -30,7 +34,9 @@ def test_no_page_is_left_out():
     assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/how-to/*.md")} == PAGES.keys() - {"README.md"}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=pytest.mark.serial if page in SERIAL else ()) for page in PAGES]
+)
 def test_a_page_works_as_written(page, reader, tmp_path):
     output = reader.follow(blocks_of(ROOT / page), tmp_path)
     assert [pattern for pattern in PAGES[page] if not re.search(pattern, output)] == [], output

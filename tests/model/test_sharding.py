@@ -1,4 +1,4 @@
-"""Each rank's share of a model, with threads as the ranks. tests/server runs them as processes."""
+"""Each rank's share of a model, with threads as the ranks. tests/launch runs them as processes."""
 
 from dataclasses import replace
 from types import SimpleNamespace
