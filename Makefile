@@ -31,7 +31,7 @@ lint: install
 quick: install
 	$(BIN)/pytest --quiet -m "not slow"
 
-# Three processes even on two cores, since many tests wait for a server.
+# Three processes even on two cores, since many tests wait for a server. Their idle threads must not spin.
 test: lint
-	$(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile
 	$(BIN)/pytest -m serial

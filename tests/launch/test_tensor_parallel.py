@@ -22,7 +22,7 @@ def two_ranks(family, folder):
     """The server, and the second rank, once it has given one rank's greedy answers."""
     (model := tiny_model(family, max_position_embeddings=8192)).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
-    with running(model=str(folder), dtype="float32", tensor_parallel_size=2, step_timeout_seconds=8) as server:
+    with running(model=str(folder), dtype="float32", tensor_parallel_size=2, step_timeout_seconds=16) as server:
         with ThreadPoolExecutor() as pool:
             answers = list(pool.map(lambda prompt: answer_to(server, prompt), mixed_prompts()))
         assert answers == [generate(model, prompt, 12) for prompt in mixed_prompts()]
