@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from bulkhead.engine.commit import Committer, Failures
 from bulkhead.engine.drafts import Drafter
@@ -128,8 +127,7 @@ class StepExecutor:
                 discarded.add(generation)
         if len(discarded) < len(step.plan):
             with step.in_model():
-                rows, future = sample_rows(step.plan, discarded, self._masks.rows), step.future
-                step.read = future.queue(rows) if future.queue else partial(future.result, rows)
+                step.read = step.future.begin(sample_rows(step.plan, discarded, self._masks.rows))
 
     def _finish(self, step: _Step) -> Failures:
         """Returns the generations that failed, which are left as they were."""

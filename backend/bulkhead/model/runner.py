@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -84,6 +85,10 @@ class StepFuture:
     @classmethod
     def queued(cls, queue: Callable[[SampleRows], Callable[[], Sampled]]) -> "StepFuture":
         return cls(lambda rows: queue(rows)(), queue)
+
+    def begin(self, rows: SampleRows) -> Callable[[], Sampled]:
+        """Queues the sampling, where the runner can. The function waits for the result."""
+        return self.queue(rows) if self.queue else partial(self.result, rows)
 
 
 class Tower(Protocol):

@@ -40,7 +40,7 @@ class GuardedRunner:
     def _queue(self, future: StepFuture, rows: SampleRows) -> Callable[[], Sampled]:
         _check("token", rows.adjust_tokens, self.capacity.vocabulary)
         with self._device.in_use():
-            read = future.queue(rows) if future.queue else partial(future.result, rows)
+            read = future.begin(rows)
         return self._device.in_use()(read)
 
     def warm_up(self) -> None:
