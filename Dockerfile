@@ -11,30 +11,29 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends curl g++ python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-# Triton's stub embeds the system's Python, and finds our packages through these.
-ENV PATH=/opt/bulkhead/bin:$PATH \
-    PYTHONPATH=/opt/bulkhead/site-packages \
-    PIP_NO_CACHE_DIR=1
-
 # torch is the large layer, so it comes before the source.
-COPY constraints.txt /src/
-RUN python3 -m venv /opt/bulkhead \
-    && ln -s /opt/bulkhead/lib/python3.*/site-packages /opt/bulkhead/site-packages \
-    && pip install --constraint /src/constraints.txt torch
+COPY constraints.txt docker/environment.sh /src/
+RUN /src/environment.sh /opt/bulkhead /src/constraints.txt
 
-ARG MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
 COPY . /src
-RUN pip install --constraint /src/constraints.txt "/src[engine]" \
-    && bulkhead init /models --model "$MODEL" \
+RUN /opt/bulkhead/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[engine]" \
+    && ln -s /opt/bulkhead/bin/bulkhead /usr/local/bin/ \
     && useradd --uid 10001 --user-group --create-home bulkhead \
     && install -d -o bulkhead -g bulkhead /home/bulkhead/.cache
+
+ARG MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+# With WEIGHTS=true the image holds the model's files, and starts without a network.
+ARG WEIGHTS=false
+RUN --mount=type=secret,id=hf_token --mount=type=cache,target=/tmp/hub \
+    HF_HOME=/tmp/hub HF_TOKEN_PATH=/run/secrets/hf_token \
+    bulkhead init /models --model "$MODEL" "$([ "$WEIGHTS" = false ] && echo --no-weights || echo --weights)"
 
 USER 10001:10001
 ENV HOME=/home/bulkhead
 WORKDIR /home/bulkhead
 EXPOSE 8000 8001 8002 9000
 
-# Triton's own health routes stay good after a model's process has died. An answer to this needs a live engine.
+# Before release 26.03, Triton calls a model ready whose engine has stopped. An answer to this needs a live one.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=15m \
     CMD ["curl", "-fsS", "-o", "/dev/null", "-d", "{\"probe\": true}", "http://127.0.0.1:8000/v2/models/llm/generate"]
 

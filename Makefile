@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(wildcard backend/bulkhead/model/cpu/kernels/*)
+# PyTorch's build: cpu, or cuda where NVIDIA's driver shows a GPU.
+TORCH ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda,cpu)
 
 # Modules are compiled when they are first imported, and not all at install. The tests' many processes need that kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint quick test
+.PHONY: install pins demo lint quick test
 
 install: .venv/installed
 
@@ -13,11 +15,23 @@ install: .venv/installed
 .venv/installed: pyproject.toml setup.py constraints.txt $(wildcard tests/*-packages.txt) $(KERNELS)
 	@echo "Installing into .venv; the first time takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+ifeq ($(TORCH),cpu)
+	$(BIN)/pip install --quiet --no-compile --no-deps --retries 1 --timeout 20 \
+		--index-url https://download.pytorch.org/whl/cpu "$$(grep '^torch==' constraints.txt)+cpu" \
+		|| echo "PyTorch's CPU build is out of reach, so this takes the one from PyPI, with 3 GB of CUDA."
+endif
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
 	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/data-packages.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/reference-packages.txt \
 		--upgrade --target .venv/references --only-binary :all: --python-version 3.11
 	touch $@
+
+# It keeps the versions that are there; add UPGRADE='--upgrade-package NAME' to move one.
+# Each build of PyTorch names its own CUDA libraries, so those are left out.
+pins: install
+	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --no-annotate --custom-compile-command 'make pins' \
+		--python-version 3.11 --python-platform x86_64-manylinux_2_35 --output-file constraints.txt $(UPGRADE)
+	sed -i -E '/^(cuda-|nvidia-(cu|nccl|nv))/d' constraints.txt
 
 demo: install
 	$(BIN)/python client_examples/demo.py

@@ -15,15 +15,15 @@ from bulkhead_render.families.vision import VISION_FAMILIES
 OWN_CODE = (
     "it needs Python code from its checkpoint, which Bulkhead never runs; look for a release in transformers' format"
 )
-_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
+"""Conversions of their tokenizers before transformers 5 split text unlike Mistral's own."""
 
 
 @dataclass(frozen=True)
 class Vision:
     """Of a model whose images are served."""
 
-    name: str
-    revision: str | None
+    folder: str
     model_type: str
     image_token_id: int
     processor_files: list[dict[str, Any]]
@@ -75,32 +75,28 @@ def main(parent: socket.socket, name: str, revision: str) -> None:
 
 def _read(name: str, revision: str | None) -> Checkpoint:
     from transformers import AutoConfig, AutoTokenizer
-    from transformers.utils import cached_file
+
+    from bulkhead_render.hub import model_folder
+
+    folder = model_folder(name, revision)
 
     def optional_json(filename: str) -> dict[str, Any]:
-        path = cached_file(
-            name,
-            filename,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return json.loads(Path(path).read_bytes()) if path else {}
+        path = Path(folder, filename)
+        return json.loads(path.read_bytes()) if path.exists() else {}
 
     def vision(model_type: str) -> Vision | None:
         files = [optional_json("preprocessor_config.json"), optional_json("processor_config.json")]
         if not files[0] and "image_processor" not in files[1]:
             return None
-        image_token_id = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).image_token_id
-        return Vision(name, revision, model_type, image_token_id, files)
+        image_token_id = AutoConfig.from_pretrained(folder, trust_remote_code=False).image_token_id
+        return Vision(folder, model_type, image_token_id, files)
 
     try:
-        # Where mistral-common is installed, transformers would otherwise wrap that, which has no `backend_tokenizer`.
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False, mistral_format=False
-        )
-        backend = tokenizer.backend_tokenizer
         config, generation = optional_json("config.json"), optional_json("generation_config.json")
+        mended = {"fix_mistral_regex": True} if config.get("model_type") in _MISTRAL_TYPES else {}
+        # Where mistral-common is installed, transformers would otherwise wrap that, which has no `backend_tokenizer`.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False, **mended)
+        backend = tokenizer.backend_tokenizer
         multimodal = "vision_config" in config or "audio_config" in config
         templates = tokenizer.chat_template
         if not templates and multimodal:
@@ -130,7 +126,9 @@ def _read(name: str, revision: str | None) -> Checkpoint:
 
 def _reason(name: str, error: Exception) -> str:
     """transformers' own words would send the user after a package or a flag that cannot help."""
-    if os.path.isdir(name) and not any(any(Path(name).glob(files)) for files in _VOCABULARY_FILES):
+    from bulkhead_render.hub import VOCABULARY_FILES
+
+    if os.path.isdir(name) and not any(any(Path(name).glob(files)) for files in VOCABULARY_FILES):
         return "the folder has no tokenizer.json; copy the tokenizer's files into it"
     if "trust_remote_code" in str(error):
         return OWN_CODE

@@ -118,7 +118,9 @@ class Settings(BaseModel):
             return Renderer.from_pretrained(self.model, revision=self.revision, **options)
         except RenderError as error:
             raise ConfigError(first_line(error)) from error
-        except (OSError, ValueError) as error:
+        except OSError as error:
+            raise ConfigError(first_line(error)) from error
+        except ValueError as error:
             raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error
 
 

@@ -12,10 +12,11 @@ from bulkhead.guides.checking import Verdict
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.matcher import CompiledGuide, has
 from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead_render.hub import model_folder
 
 
 def load_vocabulary(model: str) -> Vocabulary:
-    tokenizer = AutoTokenizer.from_pretrained(model, mistral_format=False)
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(model), mistral_format=False)
     if tokenizer.eos_token_id is None:
         raise ValueError("its tokenizer has no EOS token")
     return Vocabulary(tokenizer.backend_tokenizer.to_str(), len(tokenizer), (tokenizer.eos_token_id,))

@@ -2,26 +2,19 @@
 
 import json
 import logging
-import os
 import socket
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import DryRunError, GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.gateway.http.listener import listen
 from bulkhead_render.child import PythonChild
-
-_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-_UNWANTED = ["original/*", "onnx/*", "metal/*", "runs/*", "consolidated*"]  # other runtimes' copies of the weights
-_FILES: dict[str, Any] = {"allow_patterns": _WANTED, "ignore_patterns": _UNWANTED}
+from bulkhead_render.hub import cached_folder, model_folder
 
 
 def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
@@ -45,47 +38,30 @@ def fetch_models(settings: Settings) -> None:
     """Download here, where the progress can be seen, and only what can be served."""
     disable_progress_bars()
     models = [(settings.model, settings.revision), *([(settings.draft_model, None)] if settings.draft_model else [])]
-    sizes = {model: _bytes_missing(*model) for model in models}
-    if any(size is None or size for size in sizes.values()):
+    for name, revision in models:
+        _check_config(name, _fetch(name, revision, weights=False))
+    if missing := [model for model in models if not cached_folder(*model, weights=True)]:
         print(f"Checking that {settings.model} can be served", file=sys.stderr)
         _check_in_child(settings)  # otherwise the engine's own check comes soon enough
-    for (name, revision), size in sizes.items():
-        if size:
-            print(f"Downloading {name} ({size / 1e6:,.0f} MB)", file=sys.stderr)
-            enable_progress_bars()
-            with _hub_errors(name):
-                huggingface_hub.snapshot_download(name, revision=revision, **_FILES)
-            disable_progress_bars()
+    for name, revision in missing:
+        print(f"Downloading {name}", file=sys.stderr)
+        enable_progress_bars()
+        _fetch(name, revision, weights=True)
+        disable_progress_bars()
 
 
-def _bytes_missing(name: str, revision: str | None) -> int | None:
-    """None where the Hub does not say, and the weights are not in the cache either."""
-    if os.path.isdir(name):
-        try:
-            json.loads(Path(name, "config.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"the folder {name!r} has no usable config.json: {first_line(error)}") from None
-        return 0
-    with _hub_errors(name):
-        config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
-        try:
-            files = huggingface_hub.snapshot_download(name, revision=revision, dry_run=True, **_FILES)
-        except DryRunError:
-            return 0 if any(config.parent.glob("*.safetensors")) else None
-        return sum(file.file_size for file in files if file.will_download)
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _fetch(name: str, revision: str | None, weights: bool) -> str:
     try:
-        yield
-    except GatedRepoError:
-        raise ConfigError(f"{name!r} is gated: accept its terms on the Hugging Face Hub and set HF_TOKEN") from None
-    except (HfHubHTTPError, OSError, ValueError) as error:
-        reason = f"{name!r} is not a folder, and not a model that the Hugging Face Hub lets us download"
-        if "/" not in name:
-            raise ConfigError(f"{reason}; a model's name there usually has the form OWNER/NAME") from None
-        raise ConfigError(f"{reason} ({first_line(error)}); check its name, the network and HF_TOKEN") from None
+        return model_folder(name, revision, weights)
+    except OSError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _check_config(name: str, folder: str) -> None:
+    try:
+        json.loads(Path(folder, "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"the model {name!r} has no usable config.json: {first_line(error)}") from None
 
 
 def _check_in_child(settings: Settings) -> None:

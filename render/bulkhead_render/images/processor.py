@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 
 class ImageProcessor:
-    def __init__(self, name: str, revision: str | None, model_type: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, folder: str, model_type: str, options: Mapping[str, Any]) -> None:
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -36,11 +36,10 @@ class ImageProcessor:
             def get_attributes(cls) -> list[str]:
                 return ["image_processor", "tokenizer"]
 
-        where = {"revision": revision or "main", "trust_remote_code": False}
-        pixels = AutoImageProcessor.from_pretrained(name, backend="pil", **where, **options)
+        pixels = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False, **options)
         if unknown := sorted(options.keys() - pixels.valid_kwargs.__annotations__.keys()):
             raise ValueError(f"mm_processor_kwargs has {unknown[0]!r}, which {type(pixels).__name__} does not take")
-        self._processor = ImagesOnly.from_pretrained(name, image_processor=pixels, **where)
+        self._processor = ImagesOnly.from_pretrained(folder, image_processor=pixels, trust_remote_code=False)
         self._row_token = getattr(self._processor.tokenizer, "image_token", self._processor.image_token)
         self.placeholder: str = self._processor.image_token
         """What the chat template writes for an image."""

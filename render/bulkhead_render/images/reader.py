@@ -39,7 +39,7 @@ class ImageReader:
         with self._lock:
             if not self._processor:
                 options = self._options.mm_processor_kwargs
-                self._processor = ImageProcessor(vision.name, vision.revision, vision.model_type, options)
+                self._processor = ImageProcessor(vision.folder, vision.model_type, options)
             return self._processor
 
     def read(self, sources: Sequence[ImageSource]) -> list[PromptImage]:
