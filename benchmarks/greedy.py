@@ -1,11 +1,9 @@
-"""How long a small request takes beside one client whose requests are legal but greedy.
-
-Each greedy client runs twice: once when both clients give a `user`, and once when neither does.
-"""
+"""The time of a small request, and the memory of the server, beside one client whose requests are legal but greedy."""
 
 import argparse
 import contextlib
 import json
+import os
 import random
 import resource
 import socket
@@ -14,17 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
+import heavy
 import servers
 import workloads
+from heavy import TEXT, Requests, say
 from workloads import Job, guided
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
-Requests = list[tuple[str, dict]]
-
-
-def say(text: str, **fields: object) -> tuple[str, dict]:
-    return CHAT, {"messages": [{"role": "user", "content": text}], **fields}
 
 
 def ids(count: int, **fields: object) -> tuple[str, dict]:
@@ -39,6 +34,11 @@ def ambiguous(**fields: object) -> tuple[str, dict]:
 
 def new_enum(size: int) -> dict:
     return guided({"enum": [f"{random.getrandbits(40):x}" for _ in range(size)]})
+
+
+def new_choice() -> dict:
+    """Only the value that is not chosen is new, so that each answer takes as many steps."""
+    return guided({"enum": ["4f0c9a17be", "a81d3e55c2", "c7720b94fd", f"~{random.getrandbits(40):x}"]})
 
 
 HEAVY_SAMPLING = {
@@ -68,7 +68,7 @@ GREEDY: dict[str, Callable[[], Requests]] = {
 }
 SMALL = {
     "plain": lambda: say("Name a fruit.", max_tokens=8, ignore_eos=True)[1],
-    "new schema": lambda: say("Pick one.", max_tokens=8, **new_enum(3))[1],
+    "new schema": lambda: say("Pick one.", max_tokens=8, temperature=0, **new_choice())[1],
 }
 
 
@@ -79,38 +79,57 @@ def held_open(url: str, requests: Requests, name: dict) -> Iterator[None]:
         for path, body in requests:
             data = json.dumps(name | body).encode()
             connection = stack.enter_context(socket.create_connection((servers.HOST, urlsplit(url).port)))
-            connection.sendall(b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (path.encode(), len(data), data))
+            head = f"POST {path} HTTP/1.1\r\nx-api-key: greedy\r\nContent-Length: {len(data)}\r\n\r\n"
+            connection.sendall(head.encode() + data)
         yield
 
 
 def seconds(url: str, body: dict) -> float:
     start = time.perf_counter()
-    result = workloads.send(url, Job(body))
+    result = workloads.send(url, Job(body), key="small")
     return float("inf") if result.status != 200 else time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CLIENT", help=f"of {', '.join(GREEDY)} (default: all)")
-    parser.add_argument("--model", default=servers.MODEL)
+    names = ", ".join([*GREEDY, *heavy.TEXTS, *heavy.IMAGES])
+    parser.add_argument("names", nargs="*", metavar="CLIENT", help=f"of {names} (default: all that suit the model)")
+    parser.add_argument("--images", action="store_true", help=f"serve {VISION_MODEL}, and send images")
+    parser.add_argument("--model")
     parser.add_argument("--settle", type=float, default=6, help="seconds that a greedy client gets to itself")
+    parser.add_argument("--apart", choices=("users", "keys", "no"), default="users", help="how the two clients differ")
     args = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with servers.bulkhead(args.model) as server:
-        idle = {kind: statistics.median(seconds(server.url, body()) for _ in range(7)) for kind, body in SMALL.items()}
-        print("Idle: " + ", ".join(f"{kind} {value:.2f} s" for kind, value in idle.items()))
-        print("The slowest of three, as a multiple of that:")
-        for name in args.names or GREEDY:
-            for named in (True, False):
-                with held_open(server.url, GREEDY[name](), {"user": "greedy"} if named else {}):
-                    time.sleep(args.settle)
-                    user = {"user": "small"} if named else {}
-                    worst = {kind: max(seconds(server.url, SMALL[kind]() | user) for _ in range(3)) for kind in SMALL}
-                ratios = ", ".join(f"{kind} {worst[kind] / idle[kind]:.0f}x" for kind in SMALL)
-                print(f"  {name}, {'with' if named else 'without'} user: {ratios}", flush=True)
-                while server.status()["senders"]:
-                    time.sleep(0.5)
-                time.sleep(2)
+
+    host = heavy.start_image_host()
+    clients = {name: lambda *_, make=make: make() for name, make in GREEDY.items()} | heavy.TEXTS | heavy.IMAGES
+    small, model = SMALL, args.model or (VISION_MODEL if args.images else servers.MODEL)
+    if args.images:
+        small = small | {"image": lambda: heavy.show(heavy.picture(64, 64), "low")[1]}
+        small = small | {"URL": lambda: heavy.show(f"http://{host}/small", "low")[1]}
+    greedy_user, small_user = ({"user": name} if args.apart == "users" else {} for name in ("greedy", "small"))
+    if args.apart == "keys":
+        os.environ["BULKHEAD_API_KEYS"] = json.dumps({"greedy": "greedy", "small": "small"})
+
+    with servers.bulkhead(model, [f"--set=allowed_media_domains={host}"]) as server:
+
+        def times(kind: str, count: int) -> list[float]:
+            return [seconds(server.url, small[kind]() | small_user) for _ in range(count)]
+
+        idle = {kind: statistics.median(times(kind, 7)) for kind in small}
+        idle_mb = servers.memory_mb(server.pid)
+        print("Idle: " + ", ".join(f"{kind} {value:.2f} s" for kind, value in idle.items()) + f"; {idle_mb:,.0f} MB")
+        print("The slowest of three, and the most memory, as multiples of that:")
+        for name in args.names or (heavy.IMAGES if args.images else [*GREEDY, *heavy.TEXTS]):
+            requests = clients[name](server.url, host)
+            with servers.memory_samples(server.pid, 1) as memory, held_open(server.url, requests, greedy_user):
+                time.sleep(args.settle)
+                worst = {kind: max(times(kind, 3)) for kind in small}
+            ratios = ", ".join(f"{kind} {worst[kind] / idle[kind]:.1f}x" for kind in small)
+            print(f"  {name}: {ratios}; memory {max(memory) / idle_mb:.2f}x", flush=True)
+            while server.status("small")["senders"]:
+                time.sleep(0.5)
+            time.sleep(2)
 
 
 if __name__ == "__main__":

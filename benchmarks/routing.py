@@ -20,7 +20,8 @@ from typing import Any
 
 from servers import HOST, MODEL, free_ports
 
-from bulkhead.launch.triton import REPOSITORY, Endpoints, Triton
+from bulkhead.launch.endpoints import Endpoints
+from bulkhead.launch.triton import REPOSITORY, Triton
 
 Json = dict[str, Any]
 

@@ -27,8 +27,9 @@ class Bulkhead:
     grpc_address: str
     start_seconds: float
 
-    def status(self) -> dict:
-        with urllib.request.urlopen(f"{self.triton_url}/v2/models/llm/generate", b'{"probe": true}') as response:
+    def status(self, key: str = "none") -> dict:
+        url, headers = f"{self.triton_url}/v2/models/llm/generate", {"x-api-key": key}
+        with urllib.request.urlopen(urllib.request.Request(url, b'{"probe": true}', headers)) as response:
             return json.loads(json.load(response)["status"])
 
 
@@ -85,6 +86,6 @@ def memory_samples(pid: int, seconds: float = 3) -> Iterator[list[float]]:
 def _answers(url: str) -> bool:
     try:
         urllib.request.urlopen(url, timeout=5).close()
-    except (OSError, http.client.HTTPException):
-        return False
+    except (OSError, http.client.HTTPException) as error:
+        return getattr(error, "code", None) == http.HTTPStatus.UNAUTHORIZED
     return True

@@ -83,11 +83,10 @@ WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
 }
 
 
-def send(url: str, job: Job, model: str = "llm") -> Result:
+def send(url: str, job: Job, model: str = "llm", key: str = "none") -> Result:
     body = job.body | {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    request = urllib.request.Request(
-        f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     result = Result(job, times=[time.perf_counter()])
     try:
         with urllib.request.urlopen(request, timeout=300) as response:

@@ -51,7 +51,7 @@ class PythonChild(Child):
             f"main(socket.socket(fileno={theirs.fileno()}), *sys.argv[1:])"
         )
         with theirs:
-            super().__init__([sys.executable, "-c", script, *arguments], [theirs.fileno(), *pass_fds], **options)
+            super().__init__([sys.executable, "-P", "-c", script, *arguments], [theirs.fileno(), *pass_fds], **options)
 
     def kill(self) -> None:
         super().kill()

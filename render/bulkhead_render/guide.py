@@ -59,6 +59,9 @@ class Guide:
     closes: bool = False
     """As `max_tokens` nears, the answer is steered to a valid ending, if this kind of guide allows that."""
 
+    scope: bytes = b""
+    """Guides of different scopes share no compiled work, so that its speed tells one nothing of another."""
+
     # These concern one answer, and not the compiled grammar:
     must_close: bool = False
     """It is an error if the guide cannot close its answer."""

@@ -4,15 +4,23 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkhead_render.answers import with_chat_answer, with_filters, with_leading_space
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
-from bulkhead_render.errors import ContextLengthError, HarmonyConversionError, ImageError, RequestError, TemplateError
+from bulkhead_render.errors import (
+    ContextLengthError,
+    HarmonyConversionError,
+    ImageError,
+    RenderError,
+    RequestError,
+    TemplateError,
+)
 from bulkhead_render.families.profiles import PROFILES, choose_profile
 from bulkhead_render.guide import Guide
 from bulkhead_render.images.marks import MARK, numbers_in, with_marks
@@ -22,6 +30,7 @@ from bulkhead_render.options import RenderOptions
 from bulkhead_render.prompt import Prompt, PromptImage
 from bulkhead_render.request.chat import ChatRequest, parse_request
 from bulkhead_render.request.images import IMAGE_TYPES, ImageSource
+from bulkhead_render.request.messages import Message
 from bulkhead_render.request.schema_listing import full_listing, missing_listing, with_listing
 from bulkhead_render.templates.templated import TemplatedChat
 
@@ -32,6 +41,8 @@ Body = ChatRequest | Mapping[str, Any] | str | bytes
 
 _ANSWER_TOKENS = 512
 """A schema is shown unasked only if it leaves this much of the context."""
+_ANYONE = Message("user", "\N{LINEAR B SYLLABLE B008 A}")
+"""Stands for a conversation. No real one begins like it."""
 _PIPELINE_VERSION = 4
 """In the fingerprint: raise it with any change to the ids that a request gets in every family."""
 
@@ -94,12 +105,15 @@ class Renderer:
         render_options = RenderOptions(chat_template=chat_template, **options)
         return cls(load_checkpoint(os.fspath(name), revision), render_options)
 
-    def render(self, body: Body) -> Prompt:
-        """The exact prompt, with the guide and the parser for its answer."""
+    def render(self, body: Body, scope: Hashable = None) -> Prompt:
+        """The exact prompt, with the guide and the parser for its answer.
+
+        What it has worked out for an image is reused only within one `scope`, so that its speed tells others nothing.
+        """
         request = self._admitted(body)
         self._check_servable(request)
         if self.images and request.images:
-            images = self.images.read([part.source() for part in request.images])
+            images = self.images.read([part.source() for part in request.images], scope)
             written = self._with_schema(with_marks(request), partial(self._with_images, self.images, images))
         else:
             written = self._with_schema(request, self._exact)
@@ -110,11 +124,11 @@ class Renderer:
         text, token_ids, _ = self._with_schema(self._admitted(body), self._estimated)
         return Prompt(text, token_ids, exact=False)
 
-    def count(self, body: Body) -> Prompt:
+    def count(self, body: Body, scope: Hashable = None) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
         request = self._admitted(body)
         try:
-            return self.render(request)
+            return self.render(request, scope)
         except ImageError:
             raise
         except RequestError:
@@ -135,19 +149,34 @@ class Renderer:
         text = self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
         return self._prompt(request, text, ids)
 
+    def shared_length(self, request: ChatRequest, token_ids: Sequence[int]) -> int:
+        """How many of a prompt's first ids follow from only its tools and leading system and developer messages."""
+        if request.chat_template is not None:
+            return 0
+        leading = takewhile(lambda message: message.role in ("system", "developer"), request.messages)
+        # A kwarg with text, such as `documents`, may be the user's.
+        switches = {key: value for key, value in request.template_kwargs.items() if isinstance(value, bool)}
+        bare = replace(request, messages=(*leading, _ANYONE), template_kwargs=switches, continue_final_message=False)
+        try:
+            pairs = zip(self._exact(bare).token_ids, token_ids, strict=False)
+        except RenderError:
+            return 0
+        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
     def complete(
         self,
         prompt: str | list[int],
         guide: Guide | None = None,
         show_schema: str | None = None,
         images: Sequence[ImageSource] = (),
+        scope: Hashable = None,
     ) -> Prompt:
         """A raw completion prompt, as text or ids. It is the client's own, so only "always" adds the schema to it.
 
         For each of `images`, the text has the model's placeholder.
         """
         if images:
-            return self._complete_with_images(prompt, guide, show_schema, images)
+            return self._complete_with_images(prompt, guide, show_schema, images, scope)
         listing = full_listing(guide) + "\n\n" if guide and show_schema == "always" else ""
         if isinstance(prompt, str):
             text, ids = clean_text(prompt), self.encode(listing + prompt)
@@ -173,7 +202,12 @@ class Renderer:
         self._templated.close()
 
     def _complete_with_images(
-        self, prompt: str | list[int], guide: Guide | None, show_schema: str | None, sources: Sequence[ImageSource]
+        self,
+        prompt: str | list[int],
+        guide: Guide | None,
+        show_schema: str | None,
+        sources: Sequence[ImageSource],
+        scope: Hashable,
     ) -> Prompt:
         if not self.images:
             raise RequestError("image was given, but this model takes only text")
@@ -184,7 +218,7 @@ class Renderer:
             raise ImageError(
                 f"the prompt must have {placeholder} once for each image: it has {len(pieces)}, for {len(sources)}"
             )
-        images = self.images.read(sources)
+        images = self.images.read(sources, scope)
         text = first + "".join(image.text + piece for image, piece in zip(images, pieces, strict=True))
         completed = self.complete(text, guide, show_schema)
         return replace(completed, images=self.images.placed(images, completed.token_ids))

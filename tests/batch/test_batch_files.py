@@ -88,6 +88,42 @@ def test_a_second_run_keeps_whole_rows_and_redoes_the_rest(source):
         assert (results.missing, written(source)) == (1, ["b", "a"])
 
 
+def test_a_second_run_needs_no_room_on_the_disk(source):
+    first, second, third = read_requests(source)
+    with opened(source) as results:
+        for request, error in ((first, ERROR), (second, None), (third, ERROR)):
+            results.write(request, ANSWER, error)
+    with (output := source.with_name("out.jsonl")).open("ab") as file:
+        file.write(b'{"id":"batch_req_0')
+    before = output.stat().st_ino
+    with opened(source, retry_errors=True) as results:
+        assert (results.missing, written(source), output.stat().st_ino) == (2, ["b"], before)
+
+
+def test_answers_of_two_fingerprints_never_share_a_file(source):
+    first, second, _ = read_requests(source)
+    with opened(source) as results:
+        results.write(first, ANSWER, None, "fp_1")
+    with opened(source) as results:
+        results.check_server({"llm"}, {"fp_1"})
+        with pytest.raises(ConfigError, match="fp_1 and fp_2"):
+            results.check_server({"llm"}, {"fp_2"})
+        with pytest.raises(ConfigError, match="fp_1 and fp_2"):
+            results.write(second, ANSWER, None, "fp_2")
+    assert written(source) == ["a"]
+
+
+def test_an_output_of_format_1_resumes_with_the_model_that_it_names(source):
+    answer = ANSWER | {"body": ANSWER["body"] | {"model": "small"}}
+    row = {"id": next(read_requests(source)).row_id, "custom_id": "a", "response": answer, "error": None}
+    source.with_name("out.jsonl").write_text(json.dumps(row, separators=(",", ":")) + "\n")
+    with opened(source) as results:
+        results.check_server({"small", "llm"}, {"fp_1"})
+        assert results.missing == 2
+        with pytest.raises(ConfigError, match="has answers of 'small'"):
+            results.check_server({"large", "llm"}, {"fp_1"})
+
+
 def test_an_output_of_other_requests_is_left_alone(source):
     with opened(source) as results:
         results.write(next(read_requests(source)), ANSWER, None)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from bulkhead.errors import RequestError
 from bulkhead.protocol.confidence import ConfidenceMeter
 from bulkhead.protocol.request import Logprobs
 
@@ -46,3 +47,9 @@ def test_a_prefills_own_values_and_a_cut_value_have_none():
 
 def test_an_answer_that_is_not_json_is_one_value():
     assert meter({"<think>": 0.5, "no": 0.5}, "</think>", {"yes": 0.7, "no": 0.3}).of_text("yes") == {"": 0.7}
+
+
+def test_pointers_that_far_outgrow_the_answer_are_refused():
+    text = '{"' + "k" * 20_000 + '": [' + "1, " * 999 + "1]}"
+    with pytest.raises(RequestError, match="pointers of the confidence are over the limit"):
+        meter(text).of_documents([("", text)])

@@ -128,8 +128,8 @@ def test_priority_gains_nothing_against_another_tenant():
     assert world.steps_until_done(world.add([3] * 10, 50, NEIGHBOUR, priority=100)) <= 52
 
 
-@pytest.mark.parametrize("neighbour", [NEIGHBOUR, GREEDY])
-def test_a_step_is_shorter_deep_in_a_context_and_beside_a_small_request(neighbour):
+@pytest.mark.parametrize(("neighbour", "tokens"), [(NEIGHBOUR, 2), (GREEDY, 6)])
+def test_a_step_is_shorter_deep_in_a_context_and_beside_a_small_request(neighbour, tokens):
     world = World(blocks=128, max_running=4, budget=64, attention_tokens=200)
     long = world.add([4] * 1500, 1, GREEDY)
     assert len(world.step()[long].tokens) == 64
@@ -138,17 +138,17 @@ def test_a_step_is_shorter_deep_in_a_context_and_beside_a_small_request(neighbou
     assert len(world.step()[long].tokens) == 16
     world.add([3], 20, neighbour)
     world.step()
-    assert len(world.step()[long].tokens) == 6
+    assert len(world.step()[long].tokens) == tokens
 
 
 def test_costly_sampling_slows_its_own_request_and_its_samples_take_turns():
     world = World(blocks=256, max_running=32, budget=32)
     samples = [world.add([5], 100, GREEDY, samples=24, sampling_cost=1) for _ in range(24)]
-    neighbour = world.add([3], 100, NEIGHBOUR)
+    neighbour = world.add([3], 200, NEIGHBOUR)
     for _ in range(30):
         world.step()
     turns = Counter()
-    for _ in range(32):
+    for _ in range(96):
         turns.update(list(plan := world.step()))
-        assert neighbour in plan and len(plan) == 1 + 6
+        assert neighbour in plan and len(plan) == 1 + 2
     assert {turns[each] for each in samples} == {8}

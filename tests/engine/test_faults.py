@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from bulkhead.config.settings import Settings
 from bulkhead.errors import BusyError, StoppedError
 from bulkhead.guides.pool import compile_cache, process, slow_helpers
+from bulkhead.guides.pool.handles import guide_key
+from bulkhead.guides.pool.pool import GuidePool
 from bulkhead.model.loading import load_runner
 from bulkhead.model.runner import DeviceLostError
 from bulkhead_render import Guide
@@ -160,6 +163,40 @@ def test_one_clients_slow_guides_do_not_shut_out_anothers(engine, expected, monk
     assert Call(engine, PROMPT, guide(f"compile slow {tenant}"), tenant).text == expected[0]
     assert not any(call.ended for call in hogs)
     end_slow_calls(engine, hogs)
+
+
+def test_more_users_than_places_can_follow_one_slow_guide(engine, monkeypatch):
+    monkeypatch.setattr(slow_helpers, "MAX_HELPERS", 1)
+    monkeypatch.setattr(slow_helpers, "_TIME_SLICE_SECONDS", 600)
+    slow = Guide("regex", '(a b )*"title": "compile slow"')
+    endless = {"max_tokens": 400, "logit_bias": dict.fromkeys(smol_renderer().encode("a b "), 100)}
+    with monkeypatch.context() as held:
+        held.setattr(GuidePool, "_leave_helper", lambda *_: None)  # as if the first answer went on
+        Call(engine, PROMPT, replace(slow, scope=b"ada"), ("key", "ada"), **endless).wait()
+        assert Call(engine, PROMPT, replace(slow, scope=b"eve"), ("key", "eve"), **endless).tokens()
+    for helper in low_priority_helpers():
+        helper.kill()
+
+
+def low_priority_helpers():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.nice() >= process.SLOW_NICENESS and child.status() != psutil.STATUS_ZOMBIE:
+                found.append(child)
+    return found
+
+
+def test_an_idle_slow_helper_is_ended(engine, monkeypatch):
+    assert Call(engine, PROMPT, guide("compile slow and then idle")).reason == "stop" and low_priority_helpers()
+    monkeypatch.setattr(slow_helpers, "IDLE_SECONDS", 0.1)
+    eventually(lambda: not low_priority_helpers())
+
+
+def test_a_long_input_or_another_scope_is_judged_apart():
+    quoting = Guide("json_schema", '{"type": "string", "x-quote": true}', sources=("A short note.",))
+    others = [replace(quoting, sources=("word " * 9000,)), replace(quoting, scope=b"another key")]
+    assert guide_key(replace(quoting, sources=("Another note.",))) == guide_key(quoting) not in map(guide_key, others)
 
 
 def test_slowness_is_logged_and_counted_and_expires(engine, monkeypatch, caplog):

@@ -5,6 +5,7 @@ import pytest
 
 from bulkhead.errors import BusyError
 from bulkhead.fairness.executor import FairExecutor
+from bulkhead.fairness.memory import MemoryBudget
 from bulkhead.fairness.queue import FairLock, FairQueue
 from bulkhead.fairness.tenant import Tenant, user_name
 
@@ -63,3 +64,32 @@ def test_a_panic_reaches_its_future():
 def test_any_value_names_a_user():
     assert user_name(17) == user_name("17") != user_name("18")
     assert user_name(None) == user_name("") == "" and len(user_name("\ud800" * 99999)) == 24
+
+
+def test_slow_jobs_of_one_key_leave_threads_to_other_users_and_keys():
+    executor, gate = FairExecutor(threads=8, capacity=100, leaves_room=True), threading.Event()
+    try:
+        slow = [executor.submit(Tenant("a", "slow"), gate.wait) for _ in range(20)]
+        assert executor.submit(Tenant("a", "quick"), lambda: "served").result(10) == "served"
+        slow += [executor.submit(Tenant("a", f"invented {number}"), gate.wait) for number in range(20)]
+        assert executor.submit(Tenant("b"), lambda: "served").result(10) == "served"
+    finally:
+        gate.set()
+    assert all(each.result(10) for each in slow)
+
+
+def test_memory_is_refused_only_to_those_that_hold_more_than_their_part():
+    budget, large = MemoryBudget(256 << 20), 30 << 20
+
+    def taken(tenants):
+        for count, tenant in enumerate(tenants):
+            try:
+                budget.take(tenant, large)
+            except BusyError:
+                return count
+
+    assert taken([Tenant("a", "greedy")] * 9) == 3
+    assert taken([Tenant("a", "neighbour")]) is None
+    assert taken(Tenant("a", f"invented {number}") for number in range(9)) == 1
+    assert taken([Tenant("b")]) is None
+    budget.take(Tenant("a", "greedy"), 1000)

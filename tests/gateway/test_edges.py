@@ -32,7 +32,8 @@ def test_prefixes_are_reused_within_a_key_and_a_salt_only(gateway, path):
 
     text, salt = "My PIN is 4711. " * 5, uuid.uuid4().hex
     assert [cached(key, cache_salt=salt) for key in ("red-key", "blue-key")] == [0, 0]
-    assert cached("red-key", cache_salt=salt, user="another", metadata={"user_id": "another"}) >= 32
+    assert cached("red-key", cache_salt=salt, user="another", metadata={"user_id": "another"}) < 32
+    assert cached("red-key", cache_salt=salt) >= 32
     assert cached("red-key", cache_salt=salt + "2") == 0
     assert "key=red" in gateway.log and "red-key" not in gateway.log
 
@@ -59,6 +60,9 @@ def test_a_user_passes_another_who_has_filled_the_queue(gateway, server, path):
         ({"Origin": "null"}, 403),
         ({"Host": "evil.example:9000", "Content-Type": "text/plain"}, 403),
         ({"Host": "evil.example", "Sec-Fetch-Site": "same-origin"}, 403),
+        ({"Host": "evil.example", "User-Agent": "Mozilla/5.0"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "script"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
         ({"Host": "behind-a-proxy.example", "Content-Type": "application/json"}, 200),
         ({"Content-Type": "text/plain"}, 200),
         ({"Origin": APP}, 200),

@@ -5,6 +5,7 @@ import openai
 import pytest
 from pydantic import BaseModel, ConfigDict
 
+from support import eventually
 from support.commands import chat
 from support.responses import checked, checked_events
 
@@ -95,3 +96,24 @@ def test_a_stored_response_belongs_to_its_key_until_it_is_deleted(gateway, opena
         with pytest.raises(openai.BadRequestError) as refusal:
             openai_client.responses.create(**request, previous_response_id=gone.id)
         assert refusal.value.code == "previous_response_not_found"
+
+
+def test_a_request_counts_as_large_as_the_conversation_that_it_recalls(gateway, server):
+    padded = [{"role": "user", "content": "Hi", "padding": "x" * 3_000_000}]
+    previous = None
+    for _ in range(3):
+        body = GREEDY | {"input": padded, "max_output_tokens": 1, "previous_response_id": previous}
+        previous = gateway.call("/v1/responses", body)[1]["id"]
+    tiny = {"input": "Go on.", "previous_response_id": previous, "ignore_eos": True, "stream": True, "user": "greedy"}
+    replies = [gateway.open("/v1/responses", tiny) for _ in range(3)]
+    assert [reply.status for reply in replies] == [200, 200, 503]
+    assert gateway.call("/v1/responses", GREEDY | tiny | {"stream": False, "user": "neighbour"})[0] == 200
+    for reply in replies:
+        reply.close()
+    eventually(server.is_idle)
+
+
+def test_the_settings_of_a_completion_count_for_each_of_its_prompts(gateway):
+    body = {"prompt": ["a"] * 128, "max_tokens": 1, "structured_outputs": {"choice": ["x" * 40_000]}}
+    status, answer = gateway.call("/v1/completions", body)
+    assert status == 400 and "count for each of the 128 prompts" in answer["error"]["message"]

@@ -149,6 +149,20 @@ def test_one_key_cannot_read_or_displace_the_responses_of_another():
             store.get(key, response_id)
 
 
+def test_one_users_large_responses_displace_only_its_own():
+    store = ResponseStore(8000)
+    store.put("", "resp_ada", turn(None, "mine"), "ada")
+    for number in range(50):
+        assert store.put("", f"resp_{number}", turn(None, "x" * 2000), f"invented {number % 7}")
+    assert store.get("", "resp_ada")
+
+
+def test_metadata_has_a_limit():
+    assert said(metadata={f"key {number}": "x" * 512 for number in range(16)})
+    with pytest.raises(RequestError, match=r"metadata has \d+ bytes; the limit is 65536"):
+        said(metadata={"note": "x" * 70_000})
+
+
 def test_a_conversation_lasts_while_it_is_used_and_is_never_given_in_part():
     now = [0]
     store = ResponseStore(1 << 20, lambda: now[0])

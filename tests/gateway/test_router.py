@@ -7,6 +7,7 @@ import pytest
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead.gateway.routing.prefixes import PrefixIndex
 from bulkhead.gateway.routing.router import RoutedPrompt, Router
+from bulkhead.protocol.prompt import TokenPrompt
 from support.server import free_ports
 
 
@@ -20,7 +21,7 @@ class Known:
 
 
 def ids(length, first=0, exact=True):
-    return RoutedPrompt.of(range(first, first + length), exact)
+    return RoutedPrompt.of(TokenPrompt(range(first, first + length)), exact)
 
 
 @pytest.mark.parametrize(

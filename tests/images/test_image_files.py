@@ -10,12 +10,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from bulkhead.fairness.executor import lane_for
 from bulkhead_render import ImageError, RenderOptions, parse_request
-from bulkhead_render.images import fetching, sources
-from bulkhead_render.images.decoding import decode
+from bulkhead_render.images import decoding, fetching, sources
+from bulkhead_render.images.decoding import decode, measure
 from bulkhead_render.images.sources import read_files
 from bulkhead_render.request.images import ImageSource
-from support.pictures import asking, bad_files, blank_png, file_of, in_base64, noise, plain, serving
+from support.pictures import (
+    asking,
+    bad_files,
+    blank_png,
+    file_of,
+    in_base64,
+    jpeg_with_scans,
+    noise,
+    plain,
+    png_with_chunks,
+    serving,
+)
 
 PICTURE = file_of(noise(9, 7))
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
@@ -64,12 +76,35 @@ def test_a_photo_is_turned_upright(orientation):
         ("has 9000 by 9000 pixels", blank_png(9000, 9000)),
         ("is not a PNG", file_of(plain("red"), "TIFF")),
         ("is not a PNG", b""),
+        ("has 1 by 70000 pixels; the limit of a side", blank_png(1, 70_000)),
+        ("is cut into too many chunks", png_with_chunks(50_000)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_with_its_position(words, data):
     with pytest.raises(ImageError, match=rf"^Invalid request: image\[3\] {words}"):
         decode(data, "image[3]")
+
+
+def test_a_jpegs_scans_are_limited_and_count_as_work():
+    assert measure(jpeg_with_scans(10), "image").work * 8 == measure(jpeg_with_scans(64), "image").work
+    with pytest.raises(ImageError, match="progressive JPEG of over 64 scans"):
+        measure(jpeg_with_scans(300), "image")
+    with_video = file_of(plain("red"), "JPEG", comment=b"\xff\xda" * 99) + b"\xff\xda" * 99
+    assert measure(with_video, "image").work == 64 * 64
+
+
+def test_images_queue_by_their_pixels_and_not_by_their_bytes():
+    files = [blank_png(8000, 8000), file_of(noise(500, 500))]
+    assert [lane_for([ImageSource("image", in_base64(file))]) for file in files] == ["large images", "images"]
+
+
+def test_a_large_image_is_halved_in_bands_as_if_whole(monkeypatch):
+    picture = noise(33, 601).convert("RGBA")
+    picture.putalpha(noise(33, 601, 1).convert("L"))
+    whole = decode(file_of(picture), "image")
+    monkeypatch.setattr(decoding, "_HALVED_ABOVE", 1)
+    assert np.array_equal(decode(file_of(picture), "image"), whole.reduce(2))
 
 
 @settings(max_examples=150)

@@ -92,7 +92,7 @@ def test_block_hashes_differ_from_the_image_on(smolvlm):
     assert red.token_ids == blue.token_ids
     hashes = [TokenPrompt(each.token_ids, images=each.images).block_hashes() for each in (red, again, blue)]
     shared = red.images[0].runs[0].start // BLOCK_SIZE
-    assert hashes[0] == hashes[1] == RoutedPrompt.of(red.token_ids, True, images=red.images).hashes
+    assert hashes[0] == hashes[1] == RoutedPrompt.of(TokenPrompt(red.token_ids, images=red.images), True).hashes
     assert shared and {*hashes[0]} & {*hashes[2]} == {*hashes[0][:shared]}
 
 

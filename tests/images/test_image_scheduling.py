@@ -12,6 +12,7 @@ from bulkhead.errors import BusyError
 from bulkhead.model.loading import load_runner
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead_render import Renderer
+from bulkhead_render.images import decoding
 from support import eventually
 from support.engines import Call, assert_nothing_left, make_engine
 from support.pictures import asking, noise
@@ -48,9 +49,9 @@ def engine(folder, renderer, runner):
 
 @pytest.fixture
 def ask(engine, renderer):
-    def ask(*content, salt=b"", **options):
-        prompt = renderer.render(asking(*content))
-        return Call(engine, TokenPrompt(prompt.token_ids, salt, prompt.images), **{"max_tokens": 2} | options)
+    def ask(*content, salt=b"", user="", detail="auto", **options):
+        prompt = renderer.render(asking(*content, detail=detail))
+        return Call(engine, TokenPrompt(prompt.token_ids, salt, prompt.images, user), **{"max_tokens": 2} | options)
 
     return ask
 
@@ -63,6 +64,31 @@ def test_an_image_is_encoded_once_for_those_who_share_prefixes(engine, ask):
     assert engine.stats().encoded_images == 1
     ask("Later: ", picture, salt=b"another key").tokens()
     assert engine.stats().encoded_images == 2
+    ask("Later: ", picture, user="another user").tokens()
+    assert engine.stats().encoded_images == 3
+
+
+def test_an_image_is_decoded_anew_in_each_scope(renderer, monkeypatch):
+    decode, decoded = decoding.decode, []
+    monkeypatch.setattr(decoding, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    for scope in (b"ada", b"ada", b"eve"):
+        renderer.render(asking(noise(40, 40, 99)), scope)
+    assert len(decoded) == 2
+
+
+def test_invented_users_leave_the_tower_to_another_key_and_to_smaller_images(engine, ask, monkeypatch):
+    advance = ImageEncoder.advance
+
+    def only_for_the_others(self, sequence, tokens):
+        return None if sequence.tenant.user.startswith("invented") else advance(self, sequence, tokens)
+
+    with monkeypatch.context() as stalled:
+        stalled.setattr(ImageEncoder, "advance", only_for_the_others)
+        flood = [ask(noise(40, 40, seed), tenant=("greedy", f"invented {seed}")) for seed in range(12)]
+        eventually(lambda: engine.stats().running == 12)
+        others = [ask(noise(40, 40, 50), tenant=("other",)), ask(noise(9, 9), tenant=("greedy", "real"), detail="low")]
+        eventually(lambda: all(call.ended for call in others))
+    assert all(call.tokens() for call in flood + others)
 
 
 def test_the_cache_keeps_to_its_bound(engine, ask):

@@ -119,7 +119,7 @@ def test_sigterm_drains_and_leaves_nothing(serve):
     family, folder = serve.family(), folder_of(triton_of(serve))
     url = f"http://{re.search('Triton: HTTP ([^,]+)', serve.log)[1]}/v2/models/vllm_model/generate_stream"
     request = {"chat_request": json.dumps(chat(max_tokens=250, ignore_eos=True, stream=True))}
-    direct = urllib.request.urlopen(url, json.dumps(request).encode())
+    direct = urllib.request.urlopen(urllib.request.Request(url, json.dumps(request).encode(), {"x-api-key": serve.key}))
     stream = serve.open(CHAT, chat(max_tokens=80, ignore_eos=True, stream=True))
     serve.process.terminate()
     *_, last, done = data_of(stream)

@@ -61,6 +61,24 @@ def test_a_checkpoint_with_a_missing_tensor_is_refused(tmp_path):
         load_runner(Settings(model=str(tmp_path)))
 
 
+def save_with(folder, extra):
+    tiny_model("qwen3", num_nextn_predict_layers=1).save_pretrained(folder)
+    save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors")
+    return Settings(model=str(folder))
+
+
+@pytest.mark.parametrize("key", ["mlp.act.scales", "mlp.up_proj.weight_scale", "mlp.up_proj.bias"])
+def test_a_tensor_that_the_code_does_not_use_is_refused(key, tmp_path):
+    with pytest.raises(ConfigError, match=rf"has no use for model\.layers\.1\.{key}"):
+        load_runner(save_with(tmp_path, {f"model.layers.1.{key}": torch.ones(96)}))
+
+
+def test_tensors_that_are_known_to_be_harmless_are_left(tmp_path):
+    keys = ["mtp.fc.weight", "model.layers.2.eh_proj.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    extra = {key: torch.ones(4) for key in keys} | {"model.layers.1.mlp.up_proj.bias": torch.zeros(96)}
+    assert load_runner(save_with(tmp_path, extra)).capacity.context == 512
+
+
 def test_a_context_that_the_cache_cannot_hold_is_refused(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="holds only 64 tokens"):

@@ -18,10 +18,12 @@ from bulkhead.errors import ConfigError
 from bulkhead.model.batch import Batch, Span
 from bulkhead.model.loading import check_models, load_runner
 from bulkhead.model.quantisation.formats import fp8_values, take_matrices
+from bulkhead.model.quantisation.rounding import quantise
 from support.models import VOCABULARY, tiny_config, tiny_model
 from support.parity import check_against, mixed_prompts
 from support.ranks import ThreadedRunner
 from support.rows import rows_for
+from support.vision import save_tiny
 
 
 def module_of(package, path):
@@ -36,6 +38,12 @@ def words(*shape):
     return torch.randint(-(2**31), 2**31, shape, dtype=torch.int64).int()
 
 
+def packed(fields, bits=4):
+    """The lowest field first."""
+    shifts = torch.arange(0, 32, bits)
+    return (fields.long().unflatten(-1, (-1, len(shifts))) << shifts).sum(-1).int()
+
+
 def scales(*shape, bits=4):
     return ((torch.rand(shape) + 0.5) / 2 ** (bits + 1)).half()
 
@@ -43,7 +51,9 @@ def scales(*shape, bits=4):
 # Each takes a matrix's shape, and gives the config, the tensors, and the library's own values for them.
 def gptq(rows, depth, bits=4, group=32, shuffled=False):
     layer = module_of("auto_gptq", "nn_modules/qlinear/qlinear_cuda.py").QuantLinear(bits, group, depth, rows, False)
-    layer.qweight, layer.qzeros = words(*layer.qweight.shape), words(*layer.qzeros.shape)
+    layer.qweight = words(*layer.qweight.shape)
+    fields = words(*layer.qzeros.shape)[..., None] >> torch.arange(0, 32, bits) & 2**bits - 1
+    layer.qzeros = packed(fields.flatten(1).clamp(max=2**bits - 2), bits)  # all ones would be a zero point of 0
     layer.scales = scales(*layer.scales.shape, bits=bits).float()
     if shuffled:
         layer.g_idx = layer.g_idx[torch.randperm(depth, generator=torch.Generator().manual_seed(depth + rows))]
@@ -120,6 +130,38 @@ def test_a_matrix_has_its_librarys_values_and_stays_packed(name, tmp_path):
         assert ((matrix.dense() - values).unflatten(1, (-1, 32)).abs() <= 0.51 * matrix.scales[..., None]).all()
     else:
         torch.testing.assert_close(matrix.dense(), values)
+
+
+def gptq_with_zeros(folder, qzeros, bits=4, **config):
+    """What we read, with the codes and the scales that were stored."""
+    codes, scale = torch.randint(2**bits, (8, 32)), scales(1, 8, bits=bits)
+    tensors = {"layer.qweight": packed(codes, bits).T, "layer.qzeros": qzeros, "layer.scales": scale}
+    return stored(folder, {"quant_method": "gptq", "bits": bits, **config}, tensors).dense(), codes, scale.T.float()
+
+
+@pytest.mark.parametrize("zero", [7, 8])
+@pytest.mark.parametrize("form", ["gptq", "gptq_v2"])
+def test_a_symmetric_matrix_is_centred_whichever_zero_point_it_stores(form, zero, tmp_path):
+    values, codes, scale = gptq_with_zeros(tmp_path, packed(torch.full((1, 8), zero)), sym=True, checkpoint_format=form)
+    torch.testing.assert_close(values, (codes - 8) * scale)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_zero_point_of_0_gives_back_what_it_borrowed(bits, tmp_path):
+    """GPTQModel writes the first format by subtracting from whole words."""
+    zeros = torch.tensor([[5, 0, 9, 3, 0, 0, 1, 0]])
+    qzeros = packed(zeros, bits) - packed(torch.ones(1, 8), bits)
+    values, codes, scale = gptq_with_zeros(tmp_path, qzeros, bits, sym=False, meta={"quantizer": ["gptqmodel:5.0"]})
+    torch.testing.assert_close(values, (codes - zeros.T) * scale)
+
+
+def test_zero_points_that_autogptq_overwrote_are_refused(tmp_path):
+    layer = module_of("auto_gptq", "nn_modules/qlinear/qlinear_cuda.py").QuantLinear(4, 32, 32, 32, False)
+    zeros = torch.full((32, 1), 6.0).index_fill(0, torch.tensor([2]), 0)
+    layer.pack(torch.nn.Linear(32, 32, bias=False), torch.ones(32, 1), zeros, layer.g_idx)
+    tensors = {f"layer.{key}": tensor for key, tensor in layer.state_dict().items()}
+    with pytest.raises(ValueError, match="zero points of layer were lost"):
+        stored(tmp_path, {"quant_method": "gptq", "bits": 4, "sym": False}, tensors)
 
 
 def test_an_fp8_matrix_may_end_in_part_of_a_block():
@@ -229,6 +271,8 @@ def test_quantising_at_load_gives_the_same_model_on_the_kernels_and_on_pytorch(f
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "groups of 16"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "pack_dtype": "int16"}, "'int16'"),
         ({"quant_method": "awq", "version": "gemv"}, "'gemv'"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized", "transform_config": {"a": 1}}, "transform"),
@@ -238,6 +282,45 @@ def test_another_scheme_is_refused_by_name_before_any_weight_is_read(config, cau
     tiny_config("llama", quantization_config=config).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=cause):
         load_runner(Settings(model=str(tmp_path)))
+
+
+def test_a_quantisation_that_config_json_does_not_mention_is_refused_before_the_download(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(ConfigError, match=r"described only by hf_quant_config\.json"):
+        check_models(Settings(model=str(tmp_path)))
+
+
+def test_quantised_experts_that_the_model_cannot_take_are_refused_before_the_download(tmp_path):
+    tiny_config("llama4_text", quantization_config={"quant_method": "gptq", "bits": 4}).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="each expert as a linear layer"):
+        check_models(Settings(model=str(tmp_path)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_vl_moe"])
+def test_fp8_that_is_stored_by_expert(family, tmp_path):
+    if family == "qwen3_vl_moe":
+        reference = save_tiny(family, tmp_path / "plain")
+    else:
+        (reference := tiny_model(family, enable_moe_block=True, layer_types=["full_attention"] * 4)).save_pretrained(
+            tmp_path / "plain"
+        )
+    tensors = {key: value for key, value in reference.state_dict().items() if ".experts." not in key}
+    make, options = SCHEMES["FP8 by channel"]
+    for module, experts in ((name, each) for name, each in reference.named_modules() if name.endswith(".experts")):
+        for number in range(len(experts.down_proj)):
+            gate, up = experts.gate_up_proj.data[number].chunk(2)
+            for name, matrix in {"gate": gate, "up": up, "down": experts.down_proj.data[number]}.items():
+                config, parts, values = make(*matrix.shape, **options)
+                matrix[:] = quantise(values, 8).dense()  # as we hold FP8
+                tensors |= {f"{module}.{number}.{name}_proj.{key}": part for key, part in parts.items()}
+    save_file(reference.state_dict(), tmp_path / "plain" / "model.safetensors")
+    save_file(tensors, tmp_path / "model.safetensors")
+    reference.config.quantization_config = config
+    reference.config.save_pretrained(tmp_path)
+    ours, expected = (top_logprobs(folder, kernels="torch") for folder in (tmp_path, tmp_path / "plain"))
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
 
 
 def test_a_checkpoints_method_is_refused_for_weights_that_are_not_quantised(tmp_path):

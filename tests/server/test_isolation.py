@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tritonclient.grpc as grpc
 
 from support import eventually
 from support.chats import PET, assert_valid, chat, guided
-from support.server import inputs_of
+from support.server import inputs_of, stub_of
 
 GUIDE, TEMPLATE, REQUEST = "Guided decoding error: ", "Chat template error: ", "Invalid request: "
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
@@ -137,3 +138,27 @@ def test_a_client_that_stops_reading_and_then_vanishes_costs_the_others_nothing(
         eventually(its_socket_is_full, 90)
         assert_valid(server.chat(guided())[1])
         assert server.status()["running"] == 32
+
+
+def test_cancelling_a_call_of_chat_ends_the_generation(server):
+    with server.stream(cancel=True) as (client, _):
+        client.async_stream_infer("chat", inputs_of({"chat_request": ENDLESS}))
+        eventually(lambda: server.status()["running"])
+    eventually(server.is_idle)
+
+
+def test_no_file_holds_the_memory_through_which_prompts_pass(server):
+    for model in ("llm", "render", "ensemble"):
+        (region,) = {each.path for each in stub_of(server, model).memory_maps() if each.path.startswith("/dev/shm/")}
+        assert not Path(region.removesuffix(" (deleted)")).exists()
+
+
+def test_front_models_make_no_call_to_llm_through_triton(server):
+    def calls():
+        with grpc.InferenceServerClient(server.grpc_address) as client:
+            return client.get_inference_statistics("llm").model_stats[0].inference_count
+
+    before = calls()
+    for model in ("llm_infer", "ensemble"):
+        assert server.generate({"text_input": "Hi", "max_tokens": 1}, model)[0] == 200
+    assert calls() == before

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import SMOL, eventually
 from support.server import free_ports
 
-BULKHEAD = [sys.executable, "-m", "bulkhead"]
+BULKHEAD = [sys.executable, "-P", "-m", "bulkhead"]
 
 
 def alive(process):

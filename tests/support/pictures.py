@@ -59,6 +59,18 @@ def blank_png(width, height):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
 
 
+def jpeg_with_scans(count, size=(64, 64)):
+    """A progressive file whose last scan is repeated, which decoders take with a warning."""
+    data = file_of(plain("red", size), "JPEG", progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    return data[:-2] + last_scan * (count - data.count(b"\xff\xda")) + data[-2:]
+
+
+def png_with_chunks(count):
+    data, empty = blank_png(8, 8), b"\0\0\0\0tIMe" + struct.pack(">I", zlib.crc32(b"tIMe"))
+    return data[:33] + empty * count + data[33:]
+
+
 def bad_files():
     """By the words of their refusals."""
     return {

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ import psutil
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
+from bulkhead.launch.endpoints import Endpoints
 from bulkhead.launch.preflight import free_ports
-from bulkhead.launch.triton import REPOSITORY, Endpoints, Triton
+from bulkhead.launch.triton import REPOSITORY, Triton
 from support import SMOL
 
 
@@ -108,4 +110,4 @@ def running(repository=REPOSITORY, flags=(), **settings):
 
 def stub_of(server, model):
     stubs = psutil.Process(server.triton.process.pid).children()
-    return next(stub for stub in stubs if f"/{model}/1/model.py" in " ".join(stub.cmdline()))
+    return next(stub for stub in stubs if re.search(rf"/{model}/\d+/model\.py", " ".join(stub.cmdline())))

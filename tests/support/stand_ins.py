@@ -124,6 +124,9 @@ class DelayedGuides:
     def connect(self, deliver, quick_helpers):
         self._deliver = deliver
 
+    def precompile(self, matchers):
+        pass
+
     def send(self, requests, closed):
         for matcher, tokens, *_ in requests:
             row, position = self._open.get(matcher) or (next(self._rows), 0)

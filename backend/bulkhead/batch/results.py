@@ -3,9 +3,9 @@
 import fcntl
 import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Set
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,39 +17,56 @@ from bulkhead_render.inputs import shown
 Json = dict[str, Any]
 
 _ROW_START = b'{"id":"' + ROW_PREFIX.encode()
+_ADVICE = "serve the model as it was, or name another output file"
 
 
 class Results:
-    def __init__(self, path: Path, wanted: Set[str], retry_errors: bool) -> None:
-        """`wanted` are the ids of the input's rows. Raises ConfigError rather than touch a file of another batch."""
-        self.total = len(wanted)
+    def __init__(self, path: Path, wanted: Set[str], retry_errors: bool, mode: int = 0o600) -> None:
+        """`wanted` are the ids of the input's rows, and `mode` is for a new file.
+
+        Raises ConfigError rather than touch a file of another batch.
+        """
+        self.wanted = wanted
         self.done: set[str] = set()
         self.outcomes: Counter[str] = Counter()
         """How many rows are "answered", "cut" at a limit of tokens, or "failed"."""
         self.first_error = ""
         self._path = path
+        self._fingerprint: str | None = None
+        self._unmarked_models: set[str] = set()
+        """Those that the answers without a fingerprint name."""
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a file")
-        self._file = _locked(path)
-        kept_bytes = 0
-        for line, row in self._rows():
-            if row["id"] not in wanted and not row.get("error"):
-                raise ConfigError(
-                    f"{path} has an answer for {shown(row.get('custom_id'))}, but that request has since been changed "
-                    "or removed; name another output file, or delete the rows of all such requests"
-                )
-            if row["id"] in wanted and row["id"] not in self.done and not (row.get("error") and retry_errors):
-                self._count(row)
-                kept_bytes += len(line)
-        if kept_bytes != path.stat().st_size:
-            self._drop_other_rows()
+        self._file = _locked(path, mode)
+        try:
+            self._keep_only(list(self._kept_rows(retry_errors)))
+        except BaseException:
+            self._file.close()
+            raise
+
+    @property
+    def total(self) -> int:
+        return len(self.wanted)
 
     @property
     def missing(self) -> int:
         return self.total - len(self.done)
 
-    def write(self, request: BatchRequest, response: Json | None, error: Json | None) -> None:
+    def check_server(self, names: Set[str], fingerprints: Set[str]) -> None:
+        """Raises ConfigError unless a server with these model names and workers would answer as the file's did."""
+        if others := sorted(self._unmarked_models - names):
+            raise ConfigError(f"{self._path} has answers of {shown(others[0])}, which is not this model; {_ADVICE}")
+        for fingerprint in fingerprints:
+            self._check_fingerprint(fingerprint)
+
+    def write(
+        self, request: BatchRequest, response: Json | None, error: Json | None, fingerprint: str | None = None
+    ) -> None:
+        """`fingerprint` is that of the engine that answered."""
         row = {"id": request.row_id, "custom_id": request.custom_id, "response": response, "error": error}
+        if fingerprint and not error:
+            self._check_fingerprint(fingerprint)
+            row["system_fingerprint"] = fingerprint
         self._file.write(encoded(row) + b"\n")
         self._file.flush()
         self._count(row)
@@ -57,35 +74,60 @@ class Results:
     def close(self) -> None:
         self._file.close()
 
-    def _rows(self) -> Iterator[tuple[bytes, Json]]:
-        """Without a last one that an interruption cut short. A line is as it would have been written."""
-        self._file.seek(0)
-        for line in self._file:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                if not line.strip() or (not line.endswith(b"\n") and line[: len(_ROW_START)] in _ROW_START):
-                    continue
-                row = None
-            if not isinstance(row, dict) or not str(row.get("id")).startswith(ROW_PREFIX):
-                raise ConfigError(f"{self._path} is not the output of a batch; name another output file")
-            yield line.rstrip() + b"\n", row
+    def _check_fingerprint(self, fingerprint: str) -> None:
+        self._fingerprint = self._fingerprint or fingerprint
+        if fingerprint != self._fingerprint:
+            raise ConfigError(
+                f"the answers in {self._path} would come from two models, or two settings of one (the system "
+                f"fingerprints {self._fingerprint} and {fingerprint}); {_ADVICE}"
+            )
 
-    def _drop_other_rows(self) -> None:
-        """Through a second file, so that an interruption meanwhile loses nothing."""
-        path = self._path.resolve()
-        replacement, unwritten = _locked(draft := path.with_name(f".{path.name}.new")), set(self.done)
-        replacement.truncate(0)
-        for line, row in self._rows():
-            if row["id"] in unwritten:
-                unwritten.remove(row["id"])
-                replacement.write(line)
-        replacement.flush()
-        os.fsync(replacement)
-        shutil.copymode(path, draft)
-        draft.replace(path)
-        self._file.close()
-        self._file = replacement
+    def _kept_rows(self, retry_errors: bool) -> Iterator[range]:
+        """Counts them, and gives their places in the file, without the ends of their lines."""
+        end = 0
+        for line in self._file:
+            start, end = end, end + len(line)
+            if not (row := self._parsed(line)):
+                continue
+            if row["id"] not in self.wanted and not row.get("error"):
+                raise ConfigError(
+                    f"{self._path} has an answer for {shown(row.get('custom_id'))}, but that request has since been "
+                    "changed or removed; name another output file, or delete the rows of all such requests"
+                )
+            if row["id"] in self.wanted and row["id"] not in self.done and not (row.get("error") and retry_errors):
+                self._count(row)
+                if fingerprint := row.get("system_fingerprint"):
+                    self._check_fingerprint(fingerprint)
+                elif not row.get("error") and (model := row["response"]["body"].get("model")):
+                    self._unmarked_models.add(model)
+                yield range(start, start + len(line.removesuffix(b"\n")))
+
+    def _parsed(self, line: bytes) -> Json | None:
+        """None for a blank line, and for a last one that an interruption cut short."""
+        try:
+            row = json.loads(line)
+        except ValueError:
+            if not line.strip() or (not line.endswith(b"\n") and line.lstrip()[: len(_ROW_START)] in _ROW_START):
+                return None
+            row = None
+        if not isinstance(row, dict) or not str(row.get("id")).startswith(ROW_PREFIX):
+            raise ConfigError(f"{self._path} is not the output of a batch; name another output file")
+        return row
+
+    def _keep_only(self, rows: list[range]) -> None:
+        """In place, since the disk may be full. What is dropped becomes spaces, which JSON allows around a row."""
+        file = self._file
+        if rows and rows[0].start:
+            os.pwrite(file.fileno(), b" " * rows[0].start, 0)
+        for row, following in pairwise(rows):
+            if gap := following.start - row.stop - 1:
+                os.pwrite(file.fileno(), b" " * gap + b"\n", row.stop)
+        end = rows[-1].stop + 1 if rows else 0
+        if rows and os.pread(file.fileno(), 1, end - 1) != b"\n":
+            os.pwrite(file.fileno(), b"\n", end - 1)
+        if file.seek(0, os.SEEK_END) > end:
+            file.truncate(end)
+        file.seek(end)
 
     def _count(self, row: Json) -> None:
         self.done.add(row["id"])
@@ -95,8 +137,8 @@ class Results:
         self.outcomes["failed" if error else "cut" if _is_cut(row["response"]["body"]) else "answered"] += 1
 
 
-def _locked(path: Path) -> BinaryIO:
-    file = path.open("a+b")
+def _locked(path: Path, mode: int) -> BinaryIO:
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, mode), "r+b")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -15,6 +15,7 @@ from bulkhead.batch.progress import show_progress
 from bulkhead.batch.requests import BatchRequest
 from bulkhead.batch.results import Json, Results
 from bulkhead.errors import ConfigError, first_line
+from bulkhead.protocol.identity import FINGERPRINT_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -65,20 +66,26 @@ class _Sender:
         self._ended = asyncio.Event()
 
     async def check(self) -> None:
-        """A wrong address or key is said at once."""
+        """A wrong address, key or model is said at once."""
         try:
             async with self._http.get(f"{self._url}/v1/models", allow_redirects=False) as response:
-                status = response.status
+                status, listing = response.status, _parsed(await response.read())
         except (aiohttp.ClientError, TimeoutError) as error:
             advice = "start one with bulkhead serve, or give --model"
             raise ConfigError(f"no gateway answers at {self._url} ({first_line(error)}); {advice}") from None
         self._check_access(status)
         if status != 200 and status not in _RETRIED:
             raise ConfigError(f"{self._url} is not a gateway: /v1/models has the status {status}")
+        if status == 200:
+            models = (listing or {}).get("data", ())
+            fingerprints = {each for model in models for each in model.get("system_fingerprints", ())}
+            self._results.check_server({model["id"] for model in models}, fingerprints)
 
     async def send_all(self, requests: Iterable[BatchRequest], concurrency: int) -> None:
         async with asyncio.TaskGroup() as group:
             for request in requests:
+                if request.row_id not in self._results.wanted:
+                    break  # the input has changed, which the command reports
                 if request.row_id in self._results.done:
                     continue
                 if request.fault:
@@ -115,7 +122,7 @@ class _Sender:
         """Writes its row, or returns why it should be sent again."""
         try:
             async with self._http.post(self._url + request.route, data=request.body, allow_redirects=False) as response:
-                status, request_id, text = response.status, response.headers.get("x-request-id"), await response.read()
+                status, headers, text = response.status, response.headers, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             return first_line(error)
         self._check_access(status)
@@ -123,7 +130,8 @@ class _Sender:
         error_row = None if status == 200 and body else _error(status, body)
         if error_row and status in _RETRIED:
             return str(error_row["message"])
-        self._results.write(request, {"status_code": status, "request_id": request_id, "body": body}, error_row)
+        answer = {"status_code": status, "request_id": headers.get("x-request-id"), "body": body}
+        self._results.write(request, answer, error_row, headers.get(FINGERPRINT_HEADER))
         return None
 
     def _check_access(self, status: int) -> None:

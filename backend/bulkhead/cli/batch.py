@@ -61,13 +61,20 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--concurrency must be between 1 and {_MAX_CONCURRENCY}, not {args.concurrency}")
     url = _gateway_url(args.url or _DEFAULT_URL)
     try:
-        with contextlib.closing(Results(args.output, row_ids(args.input), args.retry_errors)) as results:
+        wanted = row_ids(args.input)
+        mode = args.input.stat().st_mode & 0o666 | 0o600  # an answer may quote its request
+        with contextlib.closing(Results(args.output, wanted, args.retry_errors, mode)) as results:
             if results.done and results.missing:
                 print(f"{args.output} has {len(results.done)} of {results.total} rows already", file=sys.stderr)
-            if results.missing and is_local:
+            has_work = results.missing > 0
+            if has_work and is_local:
                 _with_own_server(args, results)
-            elif results.missing:
+            elif has_work:
                 _with_gateway(args, results, url)
+            elif is_local:
+                _check_finished(args, results)
+        if has_work and row_ids(args.input) != wanted:
+            raise ConfigError(f"{args.input} was changed during the run, so {args.output} is not its answer; run again")
     except OSError as error:
         raise ConfigError(f"{error.filename or args.output}: {error.strerror}") from None
     return _report(args.output, results)
@@ -90,6 +97,18 @@ def _with_gateway(args: argparse.Namespace, results: "Results", url: str) -> Non
     process.run(lambda: run_batch(read_requests(args.input), results, gateway, args.concurrency))
 
 
+def _check_finished(args: argparse.Namespace, results: "Results") -> None:
+    """Or another model's answers would be reported as this one's."""
+    from bulkhead.cli.local import LocalServer
+    from bulkhead.launch import preflight
+    from bulkhead.protocol.identity import system_fingerprint
+
+    server = LocalServer.of(args.model_repository, args.worker_model, options.overrides(args))
+    preflight.fetch_models(settings := server.settings)
+    names = options.model_names(args, settings, server.engine)
+    results.check_server(set(names), {system_fingerprint(settings, settings.renderer())})
+
+
 def _with_own_server(args: argparse.Namespace, results: "Results") -> None:
     from bulkhead.batch.requests import read_requests
     from bulkhead.batch.sender import Gateway, run_batch
@@ -97,17 +116,16 @@ def _with_own_server(args: argparse.Namespace, results: "Results") -> None:
     from bulkhead.gateway.http.keys import ApiKeys
     from bulkhead.gateway.service import Options
     from bulkhead.launch import preflight, process
-    from bulkhead.launch.triton import Endpoints
     from bulkhead_render.inputs import MAX_JSON_LENGTH
 
     server = LocalServer.of(args.model_repository, args.worker_model, options.overrides(args))
     server.prepare()
-    host, key, (port, *triton_ports) = "127.0.0.1", secrets.token_hex(16), preflight.free_ports(4)
+    host, key, (port,) = "127.0.0.1", secrets.token_hex(16), preflight.free_ports(1)
     names = options.model_names(args, server.settings, server.engine)
     gateway = Options(host, port, names, ApiKeys({"batch": key}), [], MAX_JSON_LENGTH, response_store_bytes=0)
 
     async def main() -> None:
-        async with server.running(Endpoints(host, *triton_ports), gateway) as keep_alive:
+        async with server.running(None, gateway) as keep_alive:
             batch = run_batch(
                 read_requests(args.input), results, Gateway(f"http://{host}:{port}", key), args.concurrency
             )

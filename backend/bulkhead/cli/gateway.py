@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     from bulkhead.launch import preflight
     from bulkhead.launch.repository import find_engine
     from bulkhead.launch.triton import REPOSITORY
+    from bulkhead.protocol.identity import ModelIdentity
 
     overrides = options.overrides(args)
     if args.model_repository:
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
     async def main() -> None:
         renderer = await process.load_renderer(settings)
-        pool = WorkerPool(args.worker, engine)
+        pool = WorkerPool(args.worker, engine, ModelIdentity.of(settings, renderer))
         try:
             await pool.open()
             for worker in pool.workers:

@@ -201,7 +201,7 @@ def _key_table(text: str, source: str) -> dict[str, Any]:
 
 
 def announce(options: "Options", details: str) -> None:
-    from bulkhead.launch.triton import Endpoints
+    from bulkhead.launch.endpoints import Endpoints
 
     url = f"http://{with_port(Endpoints(options.host).local_host, options.port)}/v1"
     body = {"model": "llm", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}

@@ -1,6 +1,7 @@
 """`bulkhead serve`: the local Triton server, kept alive, and the gateway in front of it."""
 
 import argparse
+from dataclasses import replace
 
 from bulkhead.cli import options
 
@@ -8,7 +9,7 @@ from bulkhead.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_engine_arguments(parser)
     options.add_gateway_arguments(parser)
-    triton = parser.add_argument_group("Triton's own ports", "They take no API key, so with one they stay on loopback.")
+    triton = parser.add_argument_group("Triton's own ports", "They take the gateway's API keys and origins.")
     triton.add_argument(
         "--triton-host",
         metavar="HOST",
@@ -31,10 +32,10 @@ def run(args: argparse.Namespace) -> int:
 
     from bulkhead.cli.local import LocalServer
     from bulkhead.launch import preflight
-    from bulkhead.launch.triton import Endpoints
+    from bulkhead.launch.endpoints import Endpoints
 
     server = LocalServer.of(args.model_repository, args.worker_model, options.overrides(args))
-    gateway = options.gateway_options(args, server.settings, server.engine)
+    gateway = replace(options.gateway_options(args, server.settings, server.engine), private_metrics=True)
     triton_host = args.triton_host or ("127.0.0.1" if gateway.api_keys else args.host)
     endpoints = Endpoints(triton_host, args.http_port, args.grpc_port, args.metrics_port)
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": args.metrics_port}

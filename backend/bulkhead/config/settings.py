@@ -144,6 +144,12 @@ def load_settings(
         raise ConfigError(f"{'settings' if key in outside else path}: {_explain(problem)}") from None
 
 
+def versions_of(model: Path) -> list[Path]:
+    """The `model.json` of each version in a Triton model's folder, the newest last."""
+    files = (file for file in model.glob("*/model.json") if file.parent.name.isdecimal())
+    return sorted(files, key=lambda file: int(file.parent.name))
+
+
 def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return _json_object(os.environ.get(OVERRIDES_VARIABLE, "").strip() or "{}", OVERRIDES_VARIABLE) | dict(overrides)
 

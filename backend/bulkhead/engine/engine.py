@@ -125,6 +125,10 @@ class Engine:
     def stopped(self) -> bool:
         return self._admission.stop_reason is not None
 
+    @property
+    def stop_reason(self) -> str | None:
+        return self._admission.stop_reason
+
     def check_capacity(self, sequences: int = 1) -> None:
         """Raises StoppedError, or RequestError for more sequences than could ever be open together."""
         self._admission.check(sequences)
@@ -140,6 +144,8 @@ class Engine:
         if not request.guide:
             request.timeline.end("guide")
         self._admission.admit(request, generations, add, self.cancel)
+        if request.guide:
+            self.guides.precompile([each.matcher for each in generations if each.matcher])
 
     def cancel(self, request: Request) -> None:
         self._inbox.put(partial(self._requests.cancel, request))

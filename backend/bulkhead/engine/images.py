@@ -16,15 +16,16 @@ from bulkhead_render import PromptImage
 
 MAX_ENCODINGS = 8
 """Each holds a thread, the image's pixels and the tower's activations."""
-_ENCODINGS_OF_A_TENANT = 2
+_ENCODINGS_OF_A_KEY, _ENCODINGS_OF_A_USER = 6, 2
 
-_Key = tuple[bytes, bytes]
-"""The prompt's salt and the image's digest: those who share no prefixes share no images."""
+_Key = tuple[bytes, str, bytes]
+"""The prompt's salt and user, and the image's digest."""
 
 
 class _Underway(NamedTuple):
     encoding: Encoding
     tenant: Tenant
+    tokens: int
 
 
 class ImageEncoder:
@@ -48,7 +49,7 @@ class ImageEncoder:
         needed = [image for image in sequence.prompt.images if image.runs[-1].stop > sequence.computed]
         held, sequence.features = sequence.features, {}
         for image in needed:
-            key, encoding = (sequence.prompt.salt, image.digest), sequence.encoding
+            key, encoding = _key(sequence, image.digest), sequence.encoding
             features = held.get(image.digest, self._cache.get(key))
             if features is None:
                 if not encoding or encoding.digest != image.digest:
@@ -63,7 +64,7 @@ class ImageEncoder:
         if not (encoding := sequence.encoding):
             return None
         encoding.advance(tokens)
-        key = sequence.prompt.salt, encoding.digest
+        key = _key(sequence, encoding.digest)
         if encoding.has_ended and key in self._underway and self._underway[key].encoding is encoding:
             del self._underway[key]
             if encoding.features is not None:
@@ -77,15 +78,26 @@ class ImageEncoder:
         if not self._underway:
             return
         wanted = {sequence.encoding for sequence in running}
-        for key, (encoding, _) in list(self._underway.items()):
+        for key, (encoding, *_) in list(self._underway.items()):
             if encoding.is_prepared and encoding not in wanted:
                 self._underway.pop(key).encoding.abandon()
 
     def _find_or_begin(self, key: _Key, image: PromptImage, tenant: Tenant) -> Encoding | None:
         if key not in self._underway:
-            own = sum(each.tenant == tenant for each in self._underway.values())
-            if own >= _ENCODINGS_OF_A_TENANT or len(self._underway) >= MAX_ENCODINGS:
+            if not self._has_place(image, tenant):
                 return None
             encoding = Encoding(image.digest, partial(self._prepare, image), self.tower, self._wake)
-            self._underway[key] = _Underway(encoding, tenant)
+            self._underway[key] = _Underway(encoding, tenant, image.tokens)
         return self._underway[key].encoding
+
+    def _has_place(self, image: PromptImage, tenant: Tenant) -> bool:
+        """A key leaves as many places free as it takes, whatever users it names. Far larger images do not count."""
+        of_key = [each for each in self._underway.values() if each.tenant.key == tenant.key]
+        rivals = [each for each in of_key if each.tokens < 2 * image.tokens]
+        if len(of_key) >= _ENCODINGS_OF_A_KEY or sum(each.tenant == tenant for each in rivals) >= _ENCODINGS_OF_A_USER:
+            return False
+        return len(rivals) < MAX_ENCODINGS - len(self._underway)
+
+
+def _key(sequence: Sequence, digest: bytes) -> _Key:
+    return sequence.prompt.salt, sequence.prompt.user, digest

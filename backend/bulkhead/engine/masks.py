@@ -36,6 +36,8 @@ class MaskTracker:
         hint: Sequence[int],
         awaits_draft: bool,
     ) -> None:
+        if matcher not in self._owners and matcher.is_quick and not self._asynchronous:
+            self._quick.add(generation)
         self._owners[matcher] = generation
         self._requests.append(MaskRequest(matcher, chosen, budget, hint))
         generation.mask_row = None

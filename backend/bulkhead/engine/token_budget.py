@@ -68,21 +68,35 @@ class TokenBudget(Generic[S]):
         busy = {tenant for tenant, queue in tenants.items() if any(self._runnable_of(queue))}
         turns = in_turn((t.key, queue) for t, queue in tenants.items() if t in busy or queue in self._admitting)
 
-        # A step takes as long for all who are in it. So beside another, no tenant fills more than a third of one.
         third = -(-self._total // 3)
-        key_limit = third if len({tenant.key for tenant in busy}) > 1 else self._total
+        demands = {tenants[tenant]: self._demand(tenants[tenant]) for tenant in tenants if len(tenants) > 1}
+        key_demands = {key: sum(demands.get(user, 0) for user in users) for key, users in keys.items()}
+        key_of = {queue: tenant.key for tenant, queue in tenants.items()}
+        all_demands = sum(demands.values())
         spent: Counter[TenantQueue[S]] = Counter()
 
+        def limit_beside(others: int) -> int:
+            """A step takes as long for all who are in it, so a tenant adds no more to it than the others do."""
+            return min(max(others, -(-self._total // 10)), third)
+
         def serve_user(queue: TenantQueue[S], share: int) -> int:
-            limit = third if len(busy) > 1 else self._limit_alone(queue, third)
+            others = all_demands - demands.get(queue, 0)
+            limit = limit_beside(others) if others else self._limit_alone(queue, third)
             spent[queue] += (cost := self._serve(queue, min(share, limit - spent[queue])))
             return cost
 
         def serve_key(users: list[TenantQueue[S]], share: int) -> int:
+            others = all_demands - key_demands[key_of[users[0]]]
+            key_limit = limit_beside(others) if others else self._total
             return share_out(min(share, key_limit - sum(spent[user] for user in users)), users, serve_user)
 
         share_out(self._total, turns, serve_key)
         return self._granted
+
+    def _demand(self, queue: TenantQueue[S]) -> int:
+        """The tokens that its running sequences could use, and the one that may start now."""
+        starting = queue.waiting_by_size[:1] if queue in self._admitting else ()
+        return sum(each.pending for each in chain(*self._runnable_of(queue), starting))
 
     def _limit_alone(self, queue: TenantQueue[S], third: int) -> int:
         """Clients that give no name are one tenant, so a far smaller request counts as a neighbour too."""

@@ -8,14 +8,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from bulkhead.errors import BusyError
-from bulkhead.fairness.queue import FairQueue
+from bulkhead.fairness.queue import FairQueue, Flow
 from bulkhead.fairness.tenant import Tenant, find_excess
 from bulkhead_render import ChatRequest
+from bulkhead_render.images.reader import are_large
 from bulkhead_render.request.images import ImageSource
 
 T = TypeVar("T")
 
-LARGE_BYTES = 64 << 10
+LARGE_BYTES, HUGE_BYTES = 64 << 10, 1 << 20
+_KEY_SHARE = 3
+"""A key takes at most this many threads for each that it leaves free."""
 _FREE_SECONDS = 0.02
 _LONGEST_REST_SECONDS = 3
 _REST_FACTOR = 4
@@ -32,13 +35,17 @@ class _Job(NamedTuple):
 class FairExecutor:
     """A thread pool whose tenants take turns. When it is full, the tenant with the most jobs loses its newest."""
 
-    def __init__(self, threads: int, capacity: int, rests: bool = False) -> None:
+    def __init__(self, threads: int, capacity: int, rests: bool = False, leaves_room: bool = False) -> None:
+        """With `leaves_room`, for jobs that take long: a user gets at most half of the threads that others leave."""
         self._threads = ThreadPoolExecutor(threads, "render")
+        self._thread_count = threads
         self._capacity = capacity
         self._rests = rests
+        self._leaves_room = leaves_room
         self._lock = threading.Lock()
         self._queue: FairQueue[_Job] = FairQueue()
         self._held: Counter[Tenant] = Counter()
+        self._running: list[Tenant] = []
         self._size = 0
 
     def submit(self, tenant: Tenant, function: Callable[[], T]) -> Future[T]:
@@ -46,9 +53,10 @@ class FairExecutor:
         job, evicted = _Job(tenant, function, Future()), None
         with self._lock:
             if self._size < self._capacity:
-                self._threads.submit(self._run_next)
+                self._threads.submit(self._run_jobs)
             elif excess := find_excess(self._held, tenant, 1):
                 evicted = self._removed(self._queue.pop_newest(excess.tenant))
+                self._threads.submit(self._run_jobs)
             else:
                 raise BusyError(_FULL)
             self._queue.push(tenant, job)
@@ -62,9 +70,25 @@ class FairExecutor:
         """Waits for the jobs that it has."""
         self._threads.shutdown()
 
-    def _run_next(self) -> None:
-        with self._lock:
-            job = self._removed(self._queue.pop())
+    def _run_jobs(self) -> None:
+        while True:
+            with self._lock:
+                if not (job := self._queue.pop_if(self._may_start)):
+                    return
+                self._running.append(self._removed(job).tenant)
+            self._run(job)
+            with self._lock:
+                self._running.remove(job.tenant)
+
+    def _may_start(self, flow: Flow) -> bool:
+        """`flow` is a key, or a key and a user."""
+        if not self._leaves_room:
+            return True
+        own = sum(tenant[: len(flow)] == flow for tenant in self._running)
+        free = self._thread_count - len(self._running)
+        return own < (_KEY_SHARE if len(flow) == 1 else 1) * free
+
+    def _run(self, job: _Job) -> None:
         if job.future.set_running_or_notify_cancel():
             started = time.thread_time()
             try:
@@ -82,13 +106,15 @@ class FairExecutor:
         return job
 
 
-Lane = Literal["images", "fetches", "templates"]
+Lane = Literal["images", "large images", "fetches", "templates"]
 
 
 def lane_for(images: Sequence[ImageSource], own_template: bool = False) -> Lane | None:
     """For work that may take long, whatever the request's size."""
     if any(image.is_remote for image in images):
         return "fetches"
+    if images and are_large(images):
+        return "large images"
     return "templates" if own_template else "images" if images else None
 
 
@@ -98,22 +124,24 @@ def lane_of(chat: ChatRequest, takes_images: bool) -> Lane | None:
 
 
 class RenderExecutors:
-    """Large requests and each lane queue apart, so ordinary requests never wait behind them."""
+    """Requests queue by their size and by their lane, so that none waits behind one that is far more work."""
 
     def __init__(self) -> None:
         self._ordinary = FairExecutor(2, 4096)
-        self._large = FairExecutor(2, 128, rests=True)
+        self._large = FairExecutor(2, 512, rests=True)
+        self._huge = FairExecutor(1, 128, rests=True)
         self._lanes: dict[Lane, FairExecutor] = {
-            "images": FairExecutor(3, 1024),
-            "fetches": FairExecutor(16, 1024),
+            "images": FairExecutor(3, 1024, leaves_room=True),
+            "large images": FairExecutor(1, 1024, rests=True),
+            "fetches": FairExecutor(32, 1024, leaves_room=True),
             "templates": FairExecutor(4, 128),
         }
 
     def submit(self, tenant: Tenant, function: Callable[[], T], size: int, lane: Lane | None = None) -> Future[T]:
-        """`size` is the request's, in bytes."""
-        executor = self._lanes[lane] if lane else self._large if size > LARGE_BYTES else self._ordinary
-        return executor.submit(tenant, function)
+        """`size` is that of all that the request makes us read, in bytes."""
+        by_size = self._huge if size > HUGE_BYTES else self._large if size > LARGE_BYTES else self._ordinary
+        return (self._lanes[lane] if lane else by_size).submit(tenant, function)
 
     def close(self) -> None:
-        for executor in (self._ordinary, self._large, *self._lanes.values()):  # the first two hand work on to the lanes
+        for executor in (self._ordinary, self._large, self._huge, *self._lanes.values()):  # those feed the lanes
             executor.close()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
 
@@ -38,6 +38,18 @@ class FairQueue(Generic[T]):
         if branch:
             self._branches[name] = branch
         return item
+
+    def pop_if(self, may_leave: Callable[[Flow], bool], flow: Flow = ()) -> T | None:
+        """As `pop`, but it passes over each flow, or beginning of flows, that `may_leave` refuses."""
+        if self._items:
+            return self._items.popleft()
+        for name, branch in self._branches.items():
+            if may_leave((*flow, name)) and (item := branch.pop_if(may_leave, (*flow, name))) is not None:
+                del self._branches[name]
+                if branch:
+                    self._branches[name] = branch
+                return item
+        return None
 
     def pop_newest(self, flow: Flow) -> T:
         if not flow:

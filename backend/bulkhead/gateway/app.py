@@ -43,7 +43,12 @@ _ROUTES = (
 
 
 def create_app(
-    names: Sequence[str], renderer: Renderer, pool: WorkerPool, front: Front, store: ResponseStore
+    names: Sequence[str],
+    renderer: Renderer,
+    pool: WorkerPool,
+    front: Front,
+    store: ResponseStore,
+    private_metrics: bool = False,
 ) -> Starlette:
     metrics = GatewayMetrics(WorkerCollector(pool))
     context = Context(
@@ -54,7 +59,8 @@ def create_app(
     def card(name: str) -> Json:
         """With the fields of both APIs, which share this path."""
         context_length = min((worker.status["max_model_len"] for worker in pool.healthy), default=None)
-        openai = {"object": "model", "created": started, "owned_by": "bulkhead", "max_model_len": context_length}
+        openai: Json = {"object": "model", "created": started, "owned_by": "bulkhead", "max_model_len": context_length}
+        openai["system_fingerprints"] = sorted({worker.status["system_fingerprint"] for worker in pool.healthy})
         since = datetime.fromtimestamp(started, UTC).isoformat()
         return {"id": name, **openai, "type": "model", "display_name": name, "created_at": since}
 
@@ -65,7 +71,16 @@ def create_app(
     async def model(request: HttpRequest) -> Answer:
         return encoded(card(context.model(request.path_parameters)))
 
+    def refusal(request: Request) -> Response | None:
+        try:
+            if private_metrics:
+                front.keys.name(dict(request.scope["headers"]))
+        except HttpError as error:
+            return error.response(request.scope["path"], {"WWW-Authenticate": "Bearer"})
+        return None
+
     async def health(request: Request) -> Response:
+        """A probe needs no key, and then learns only the status."""
         workers = [
             {
                 "address": worker.address,
@@ -76,12 +91,13 @@ def create_app(
             }
             for worker in pool.workers
         ]
+        details = {} if refusal(request) else {"workers": workers}
         if pool.healthy:
-            return JSONResponse({"status": "ok", "workers": workers})
-        return JSONResponse({"status": "unavailable", "workers": workers}, 503, {"Retry-After": "1"})
+            return JSONResponse({"status": "ok", **details})
+        return JSONResponse({"status": "unavailable", **details}, 503, {"Retry-After": "1"})
 
     async def scrape(request: Request) -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return refusal(request) or Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     def api(method: str, path: str, handler: Handler) -> Route:
         return Route(path, Endpoint(path, handler, front, metrics), methods=[method])

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from bulkhead.gateway.apis.responses.store import ResponseStore
 from bulkhead.gateway.app import create_app
@@ -36,9 +37,27 @@ class Options:
     keep_alive_seconds: float = 20
     response_store_bytes: int = 256 << 20
     trace: bool = False
+    private_metrics: bool = False
+    """Whether /metrics needs a key, where there are keys."""
 
 
-class _Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
+    """With the limits on headers, and the guard against web pages."""
+
+    def __init__(self, app: ASGIApp, host: str, options: Options) -> None:
+        config = uvicorn.Config(
+            OriginGuard(app, options.origins, local_only=is_loopback(host) and not options.api_keys),
+            http=LimitedProtocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that they close first
+        )
+        super().__init__(config)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command has more to stop than this server, and in order
@@ -55,19 +74,9 @@ async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> Asy
         tracer = Tracer(options.names[0])
     bodies = BodyReader(options.max_body_bytes, keys)
     front = Front(options.api_keys, bodies, options.keep_alive_seconds, tracer.record if tracer else None)
-    app = create_app(options.names, renderer, pool, front, ResponseStore(options.response_store_bytes // keys))
-    config = uvicorn.Config(
-        OriginGuard(app, options.origins, local_only=is_loopback(options.host) and not options.api_keys),
-        http=LimitedProtocol,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that they are first to close
-    )
-    server = _Server(config)
+    store = ResponseStore(options.response_store_bytes // keys)
+    app = create_app(options.names, renderer, pool, front, store, options.private_metrics)
+    server = HttpServer(app, options.host, options)
     running = asyncio.create_task(server.serve([listener]))
     gc.freeze()  # or each full collection would walk every imported module
     try:

@@ -13,8 +13,10 @@ from bulkhead.guides.backends.xgrammar import XgrammarEngine, XgrammarGrammar
 from bulkhead.guides.final_check import Check, check_parts, final_check
 from bulkhead.guides.ir.expressions import NOTHING, Expr, Grammar, Lexeme, Quoted, walk
 from bulkhead.guides.ir.lookahead import Lengths, Lookahead
+from bulkhead.guides.ir.memo import forget_all
 from bulkhead.guides.ir.parser import Parser
 from bulkhead.guides.ir.pruning import without_lexemes
+from bulkhead.guides.ir.regex import translate
 from bulkhead.guides.ir.shortest import NoText, shortest
 from bulkhead.guides.ir.widening import widened
 from bulkhead.guides.matcher import CompiledGuide, Matcher
@@ -54,11 +56,13 @@ class Compiler:
 
             self._llguidance = llguidance.LlguidanceEngine(self.tokens)
         self._read = lru_cache(1)(partial(read_guide, tokens=self.tokens))
+        self._scope = b""
         if HAS_VALIDATOR:
             self._warm_up()
 
     def prepare(self, guide: Guide) -> GuidePlan:
         """Check the guide and choose its engine. Raises GuideError."""
+        self._enter(guide.scope)
         subject = _subject(guide)
         try:
             return plan_guide(guide, self._read(guide))
@@ -67,16 +71,24 @@ class Compiler:
 
     def compile(self, plan: GuidePlan) -> CompiledGuide:
         """Raises GuideError."""
+        self._enter(plan.guide.scope)
         engine = self._llguidance if plan.engine == "llguidance" and self._llguidance else self._xgrammar
         # A plan passes between processes, which our grammars cannot, so the guide is read again.
         exact = self._read(plan.guide).grammar if plan.parsed else None
         return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), exact, self)
+
+    def _enter(self, scope: bytes) -> None:
+        if scope != self._scope:
+            self._scope = scope
+            forget_all()
 
     def _warm_up(self) -> None:
         """Fill xgrammar's rule cache with the masks inside strings, each of which is a walk over the vocabulary."""
         from bulkhead.guides.frontends.string_grammar import string_language
 
         string_language("lark", "start: INT\n%import common.INT")  # Lark builds its own parser at its first use
+        for in_schema in (False, True):  # each of these classes is a scan of all of Unicode, of 40 ms
+            translate(r"\d\D\w\W\s\S.", in_schema=in_schema)
         mask = np.empty_like(self.tokens.ordinary_mask)
         for bounds, length in (({}, 1), ({"maxLength": SHORT_STRING}, SHORT_STRING)):
             schema = {"properties": {"a": {"type": "string", **bounds}}, "required": ["a"]}

@@ -1,4 +1,4 @@
-"""Finds the `tritonserver` in NVIDIA's nvidia-pytriton wheel, and what its Python stub needs."""
+"""Finds a `tritonserver`, by default that of NVIDIA's nvidia-pytriton wheel, and what its Python stub needs."""
 
 import ctypes
 import importlib.util
@@ -15,27 +15,36 @@ from bulkhead.errors import ConfigError
 
 _VERSION = sysconfig.get_python_version()
 _INSTALL = "install the extra: pip install 'triton-bulkhead[local]'"
+TRITON_VARIABLE = "BULKHEAD_TRITON"
+"""Names another Triton's folder, laid out as /opt/tritonserver is in NGC's images."""
+_STUB = "triton_python_backend_stub"
 
 
 class Installation:
     def __init__(self) -> None:
-        specs = {name: importlib.util.find_spec(name) for name in ("pytriton", "torch", "xgrammar")}
-        if missing := [name for name, spec in specs.items() if not spec]:
+        if missing := [name for name in ("torch", "xgrammar") if not importlib.util.find_spec(name)]:
             raise ConfigError(f"serving needs {missing[0]}; {_INSTALL}")
-        if not np.__version__.startswith("1."):
-            raise ConfigError(f"the local Triton crashes under NumPy {np.__version__}; {_INSTALL}")
-        self._root = Path(getattr(specs["pytriton"], "origin", "")).parent / "tritonserver"
-        self._stub = self._root / "python_backend_stubs" / _VERSION / "triton_python_backend_stub"
+        if given := os.environ.get(TRITON_VARIABLE):
+            self._root = Path(given).resolve()
+            self._stub = self._root / "backends" / "python" / _STUB
+        else:
+            self._root = _wheels_folder()
+            self._stub = self._root / "python_backend_stubs" / _VERSION / _STUB
+        self.server = self._root / "bin" / "tritonserver"
+        if given and (lacking := [file for file in (self.server, self._stub) if not file.exists()]):
+            raise ConfigError(f"{TRITON_VARIABLE} is not a Triton with the Python backend: there is no {lacking[0]}")
         if not self._stub.exists():
             raise ConfigError(f"the local Triton has no stub for Python {_VERSION}")
         self._library_folder = _libpython_folder()
-        self.server = self._root / "bin" / "tritonserver"
 
     def link_backends(self, folder: Path) -> None:
         """Triton wants the stub beside the backend. Links keep each binary's relative library path intact."""
         (python := folder / "python").mkdir(parents=True)
         for file in (*(self._root / "backends" / "python").glob("*.*"), self._stub):
             (python / file.name).symlink_to(file)
+        for backend in (self._root / "backends").iterdir():
+            if backend.name != "python":
+                (folder / backend.name).symlink_to(backend)
 
     def environment(self) -> dict[str, str]:
         """The stub embeds Python, which takes the first `python3` on the PATH for its own."""
@@ -49,6 +58,14 @@ class Installation:
             name: os.pathsep.join(filter(None, [*paths, os.environ.get(name)])) for name, paths in in_front.items()
         }
         return os.environ | joined | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def _wheels_folder() -> Path:
+    if not (spec := importlib.util.find_spec("pytriton")) or not spec.origin:
+        raise ConfigError(f"serving needs a Triton; {_INSTALL}, or name one with {TRITON_VARIABLE}")
+    if not np.__version__.startswith("1."):
+        raise ConfigError(f"the local Triton crashes under NumPy {np.__version__}; {_INSTALL}")
+    return Path(spec.origin).parent / "tritonserver"
 
 
 def _libpython_folder() -> str:

@@ -3,15 +3,12 @@
 import contextlib
 import json
 import re
-import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +16,10 @@ import psutil
 
 from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, ConfigError
+from bulkhead.launch.endpoints import Endpoints, PrivateSockets
 from bulkhead.launch.installation import Installation
 from bulkhead.launch.repository import copy_folder, use_one_instance
-from bulkhead.launch.stub_health import keep_health_flag_set
+from bulkhead.launch.run_folder import RunFolder, remove_leftovers
 from bulkhead_render.child import Child
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
@@ -29,56 +27,47 @@ DRAIN_SECONDS = 30
 _EXIT_SECONDS = 10
 _IDLE_SECONDS = 3
 _IDLE_CPU_SECONDS = 0.1
-# Triton's complaints about a missing GPU, and a leak report that the kernel compiler prints whenever a stub exits.
+# Triton's complaints about a missing GPU and Unix sockets, and a leak report that the kernel compiler prints at exit.
 _NOISE = re.compile(
     r"CUDA driver|CudaDriverHelper|NVML|DCGM|pinned system memory|nanobind|^ - (leaked|\.\.\.)|^Signal \(15\)"
+    r"|NODELAY NOT SUPPORTED"
 )
-
-
-@dataclass(frozen=True)
-class Endpoints:
-    host: str = "127.0.0.1"
-    http: int = 8000
-    grpc: int = 8001
-    metrics: int = 8002
-
-    @property
-    def local_host(self) -> str:
-        """How this machine reaches the server."""
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
 
 
 class Triton:
     def __init__(
-        self, repository: Path, endpoints: Endpoints, overrides: Mapping[str, Any], flags: Sequence[str] = ()
+        self,
+        repository: Path,
+        endpoints: Endpoints | PrivateSockets,
+        overrides: Mapping[str, Any],
+        flags: Sequence[str] = (),
     ) -> None:
         """`overrides` are settings, and `flags` are tritonserver's own."""
         installation = Installation()
         self._endpoints = endpoints
-        self._folder = Path(tempfile.mkdtemp(prefix="bulkhead-"))
+        remove_leftovers()
+        self._folder = RunFolder()
         self._family: set[psutil.Process] = set()
         self._stubs: list[psutil.Process] = []
         self._early_lines: list[str] | None = []
-        installation.link_backends(self._folder)
+        installation.link_backends(self._folder.path)
         settings = with_environment(overrides)
         if repository == REPOSITORY and str(settings.get("tensor_parallel_size") or 1) != "1":
-            copy_folder(REPOSITORY, repository := self._folder / "models")
+            copy_folder(REPOSITORY, repository := self._folder.path / "models")
             use_one_instance(repository)
-        address = f"[{endpoints.host}]" if ":" in endpoints.host else endpoints.host
+        listening, variables = endpoints.prepare()
         options = [
             f"--model-repository={repository}",
-            f"--backend-directory={self._folder}",
-            f"--backend-config=python,shm-region-prefix-name={self._folder.name}",
-            *(f"--{kind}-port={getattr(endpoints, kind)}" for kind in ("http", "grpc", "metrics")),
-            f"--http-address={'ipv6:' if ':' in endpoints.host else ''}{endpoints.host}",
-            f"--grpc-address={address}",
+            f"--backend-directory={self._folder.path}",
+            f"--backend-config=python,shm-region-prefix-name={self._folder.path.name}",
+            *listening,
             f"--exit-timeout-secs={DRAIN_SECONDS + 2 * _EXIT_SECONDS}",
             "--disable-auto-complete-config",  # it would start every stub twice
             "--log-info=false",
         ]
-        environment = installation.environment()
+        environment = installation.environment() | variables
         environment[OVERRIDES_VARIABLE] = json.dumps(settings)
-        environment[STOP_FILE_VARIABLE] = str(self._folder / "stop")
+        environment[STOP_FILE_VARIABLE] = str(self._folder.path / "stop")
         self._child = Child(
             [installation.server, *options, *flags],
             env=environment,
@@ -101,7 +90,7 @@ class Triton:
                 raise ConfigError(reasons[0].strip())
             sys.stderr.writelines(lines)
             raise ConfigError(f"Triton exited with status {self.process.returncode}; its log is above")
-        with contextlib.closing(HTTPConnection(self._endpoints.local_host, self._endpoints.http, timeout=1)) as server:
+        with contextlib.closing(self._endpoints.http_connection()) as server:
             try:
                 server.request("GET", "/v2/health/ready")
                 if server.getresponse().status != 200:
@@ -110,8 +99,7 @@ class Triton:
                 return False
         with contextlib.suppress(psutil.Error):
             self._stubs = psutil.Process(self.process.pid).children()
-        for stub in self._stubs:
-            keep_health_flag_set(stub)
+        self._folder.unlink_regions()  # our own models have done so, but the repository may have others
         lines, self._early_lines = self._early_lines or [], None
         sys.stderr.writelines(lines)
         return True
@@ -136,7 +124,7 @@ class Triton:
             if drain and self._early_lines is None:
                 self.process.terminate()
                 self._wait_while_working(DRAIN_SECONDS)
-                (self._folder / "stop").touch()  # what is still open gets its error, and not a broken connection
+                (self._folder.path / "stop").touch()  # what is still open gets its error, and not a broken connection
                 self._wait_while_working(_EXIT_SECONDS)
         finally:
             self._note_family()
@@ -145,9 +133,7 @@ class Triton:
             for member in self._family:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
-            for region in Path("/dev/shm").glob(f"*{self._folder.name}*"):
-                region.unlink(missing_ok=True)
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.close()
 
     def _wait_while_working(self, seconds: float) -> None:
         """Triton 2.51 can leak a cancelled request, and then waits out its whole exit timeout with nothing to do.

@@ -57,6 +57,8 @@ class Architecture:
     active_weights: int
     """About how many weights a token passes through, without the embedding and the head."""
     vision: Vision | None = None
+    has_other_parts: bool = False
+    """Whether the checkpoint holds a multimodal model, of which only the decoder is loaded."""
     quantisation: dict[str, Any] | None = None
     """The checkpoint's `quantization_config`, which `config` lacks, so that transformers does not act on it."""
     ranks: Ranks = ALONE

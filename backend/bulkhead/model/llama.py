@@ -29,6 +29,8 @@ class Layer:
 
 def is_llama_shaped(architecture: Architecture, layout: CacheLayout) -> bool:
     config = architecture.config.get_text_config()
+    if config is not architecture.config and not architecture.vision:  # a wrapper whose other layers we do not know
+        return False
     if config.model_type not in _FAMILIES or config.hidden_act != "silu" or architecture.rope_scaling:
         return False
     return len(layout.windows) == 1 and architecture.attention[0].head_size == layout.layers[0].shape.head_size

@@ -1,25 +1,24 @@
 """Loads a checkpoint a layer at a time, so that each can be packed or moved to its device before the next is read."""
 
-import json
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch.nn.modules import module as modules
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from bulkhead.errors import LOAD_PROGRESS_PREFIX, ConfigError, first_line
+from bulkhead.model import checkpoint
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.quantisation.formats import take_matrices
 from bulkhead.model.quantisation.references import References
 from bulkhead.system import return_freed_memory
+from bulkhead_render.hub import model_folder
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +43,23 @@ def load_model(
     watcher = _LayerWatcher(architecture.model_class, prepare)
     try:
         with ExitStack() as stack:
-            tensors = _open_tensors(name, revision, files)
+            folder = model_folder(name, revision, weights=True)
+            tensors = checkpoint.open_tensors(folder, files)
+            if tensors and architecture.has_other_parts:
+                tensors = checkpoint.decoder_names(tensors)
             if architecture.quantisation:
                 if tensors is None:
                     raise ValueError("a quantised checkpoint must be in safetensors files")
                 for matrix in list(take_matrices(architecture.quantisation, tensors)):
                     tensors[matrix.key] = references.stand_in(matrix, dtype)
+            biases = {key: tensor for key, tensor in (tensors or {}).items() if key.endswith(".bias")}
+            if tensors:
+                checkpoint.stack_experts(tensors, architecture)
             stack.enter_context(modules.register_module_module_registration_hook(watcher.on_module))
             stack.enter_context(modules.register_module_parameter_registration_hook(watcher.on_parameter))
             model, report = architecture.model_class.from_pretrained(
-                None if tensors else name,
+                None if tensors else folder,
                 state_dict=tensors,
-                revision=revision,
                 config=architecture.config,
                 dtype=dtype,
                 attn_implementation="eager",
@@ -63,9 +67,14 @@ def load_model(
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise ConfigError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
     _check(name, report)
+    if needed := checkpoint.needed_tensors(report["unexpected_keys"], model, architecture, biases):
+        raise ConfigError(
+            f"cannot serve {name!r}: the model's code has no use for {needed[0]} of its checkpoint "
+            f"({len(needed)} tensors in all), so its answers would not be those of the model that was saved"
+        )
     watcher.prepare_loaded()
     return model.eval().requires_grad_(False)
 
@@ -79,30 +88,6 @@ def layers_of(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from layers_of(child, f"{prefix}{name}.")
 
 
-def _open_tensors(name: str, revision: str | None, stack: ExitStack) -> dict[str, Any] | None:
-    """Each is read when it is needed. transformers would map the files, which doubles the resident memory."""
-
-    def find(file: str) -> str | None:
-        found: str | None = cached_file(
-            name,
-            file,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return found
-
-    if single := find(SAFE_WEIGHTS_NAME):
-        paths = [single]
-    elif index := find(SAFE_WEIGHTS_INDEX_NAME):
-        shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        paths = [cached_file(name, shard, revision=revision) for shard in sorted(shards)]
-    else:
-        return None  # an older format, which transformers reads whole
-    files = [stack.enter_context(safe_open(path, framework="pt", backend="pread")) for path in paths]
-    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
-
-
 def _check(name: str, report: dict[str, Any]) -> None:
     """transformers fills in random numbers where a checkpoint does not suit its config."""
     if missing := sorted(report["missing_keys"]):
@@ -111,8 +96,6 @@ def _check(name: str, report: dict[str, Any]) -> None:
         raise ConfigError(
             f"cannot serve {name!r}: {key} has the shape {list(stored)}, but its config says {list(expected)}"
         )
-    if unused := sorted(report["unexpected_keys"]):
-        log.warning("The model's code has no use for %s of its checkpoint (%d tensors in all)", unused[0], len(unused))
 
 
 class _LayerWatcher:

@@ -56,6 +56,7 @@ class Reporting:
     logprobs: int | None = None
     confidence: Literal["values", "text"] | None = None
     """Of each value of the JSON content, or of the content as a whole. Tool calls have values either way."""
+    samples: int = 1
 
     def trimmed(self, output: Output) -> Output:
         if self.logprobs is None:
@@ -114,7 +115,9 @@ class AnswerReader:
     def _confidence(self) -> dict[str, float] | None:
         if not self._reporting.confidence:
             return None
-        meter = ConfidenceMeter(self._token_table.pieces, self._whole.token_ids, self._whole.logprobs)
+        meter = ConfidenceMeter(
+            self._token_table.pieces, self._whole.token_ids, self._whole.logprobs, self._reporting.samples
+        )
         content = "".join(self._texts.pop(None, ()))
         if self._called_tools and self._translator:
             return meter.of_translated_calls(self._translator(), len(self._texts))

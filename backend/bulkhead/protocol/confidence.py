@@ -12,11 +12,15 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from bulkhead.errors import RequestError
 from bulkhead.protocol.request import Logprobs
 from bulkhead_render import AnswerParser, CallArguments, CallStart
 
 ALTERNATIVES = 8
 """How many are asked of the sampler."""
+
+MAX_POINTER_BYTES = 16 << 20
+"""Of all a request's samples. Each pointer repeats the keys above its value, so they can far outgrow the answer."""
 
 _SPACE = b" \t\r\n"
 _TOKEN = re.compile(rb'\s*("(?:[^"\\]+|\\.)*+"|\{\s*\}|\[\s*\]|[\w.+-]+|[{}\[\],:])', re.DOTALL)
@@ -27,7 +31,10 @@ _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
 
 
 class ConfidenceMeter:
-    def __init__(self, pieces: Sequence[bytes], token_ids: Sequence[int], logprobs: Sequence[Logprobs]) -> None:
+    def __init__(
+        self, pieces: Sequence[bytes], token_ids: Sequence[int], logprobs: Sequence[Logprobs], samples: int = 1
+    ) -> None:
+        self._room = MAX_POINTER_BYTES // samples
         self._pieces = pieces
         self._logprobs = logprobs
         self._text = b"".join(pieces[token] for token in token_ids)
@@ -51,7 +58,7 @@ class ConfidenceMeter:
         confidence, before = {}, prefill.encode()
         for root, begin in reversed(found):
             shift = begin - len(before)
-            for pointer, lead, start, stop in _values(before + self._text[begin:], root):
+            for pointer, lead, start, stop in self._values(before + self._text[begin:], root):
                 if stop > len(before):
                     is_number = self._text[stop + shift - 1 : stop + shift].isdigit()
                     lead, start = (max(offset + shift, begin * (not before)) for offset in (lead, start))
@@ -62,12 +69,22 @@ class ConfidenceMeter:
         """For the first `count` calls, whose JSON the model did not write. A value lies where `parser` gave it."""
         confidence = {}
         for index, (arguments, ends) in enumerate(_replayed(parser, self._text)[:count]):
-            for pointer, lead, start, stop in _values(bytes(arguments), f"/{index}"):
+            for pointer, lead, start, stop in self._values(bytes(arguments), f"/{index}"):
                 begin, end = ends[lead - 1], ends[stop - 1]
                 if self._text[end - 1] in _AFTER_A_VALUE and arguments[start] not in b"[{":
                     end -= 1
                 confidence[pointer] = self._probability(begin, begin, end, self._text[end - 1 : end].isdigit())
         return confidence
+
+    def _values(self, text: bytes, root: str) -> Iterator[tuple[str, int, int, int]]:
+        for value in _values(text, root):
+            self._room -= len(value[0])
+            if self._room < 0:
+                raise RequestError(
+                    f"the pointers of the confidence are over the limit of {MAX_POINTER_BYTES >> 20} MiB for one "
+                    "request; use shorter keys, less nesting or a lower n"
+                )
+            yield value
 
     def _find(self, text: str, end: int) -> int:
         """The last place of `text` before `end`, counted in bytes that are not whitespace."""

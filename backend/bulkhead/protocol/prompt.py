@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from bulkhead.fairness.tenant import Tenant
 from bulkhead_render import PromptImage
 
 BLOCK_SIZE = 16
@@ -19,21 +20,28 @@ class TokenPrompt:
     salt: bytes = b""
     """Stands before the first block in the chain of hashes, so prompts with different salts share nothing."""
     images: Sequence[PromptImage] = ()
+    user: str = ""
+    shared_length: int = 0
+    """How many tokens the user shares with the other users of its key. The user's name enters the hashes after them."""
 
     def block(self, tokens: Sequence[int], index: int) -> list[int]:
-        """What tells a block of `tokens` from others: its ids, with an image's digest in place of its first token."""
+        """What tells a block of `tokens` from others: its ids, with each digest mixed into the token at its place."""
         block = list(tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
         for offset, digest in self._digests.get(index, ()):
-            block[offset] = -int.from_bytes(digest)
+            if offset < len(block):
+                block[offset] = -abs(block[offset]) - int.from_bytes(digest)
         return block
 
     @cached_property
     def _digests(self) -> dict[int, list[tuple[int, bytes]]]:
         """By block, with their offsets. The chain of hashes carries a digest on to all later blocks."""
+        places = [(image.runs[0].start, image.digest) for image in self.images]
+        if self.user:
+            places.append((self.shared_length, hashlib.sha256(self.user.encode()).digest()))
         digests: dict[int, list[tuple[int, bytes]]] = {}
-        for image in self.images:
-            index, offset = divmod(image.runs[0].start, BLOCK_SIZE)
-            digests.setdefault(index, []).append((offset, image.digest))
+        for position, digest in places:
+            index, offset = divmod(position, BLOCK_SIZE)
+            digests.setdefault(index, []).append((offset, digest))
         return digests
 
     def extend_hashes(self, hashes: list[bytes], tokens: Sequence[int], salt: bytes) -> list[bytes]:
@@ -52,6 +60,12 @@ class TokenPrompt:
         return self.extend_hashes([], self.token_ids, self.salt)
 
 
-def prefix_salt(key: str, cache_salt: str | None) -> bytes:
-    """From the name of the tenant's key, and the request's own `cache_salt`."""
-    return hashlib.blake2b(json.dumps([key, cache_salt]).encode(), digest_size=16, person=b"salt").digest()
+def prefix_salt(key: str, cache_salt: object) -> bytes:
+    """From the name of the tenant's key, and the request's own `cache_salt`, which need not have been checked."""
+    salt = str(cache_salt) if isinstance(cache_salt, str | int) else None
+    return hashlib.blake2b(json.dumps([key, salt]).encode(), digest_size=16, person=b"salt").digest()
+
+
+def cache_scope(tenant: Tenant, cache_salt: object = None) -> bytes:
+    """Requests find each other's images and guides in a cache only if this is the same."""
+    return prefix_salt(tenant.key, cache_salt) + tenant.user.encode()

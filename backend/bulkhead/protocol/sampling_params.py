@@ -7,6 +7,7 @@ from typing import Any
 from bulkhead.errors import RequestError
 from bulkhead_render.inputs import as_bool, as_float, as_int, clean_text, shown
 
+MAX_REPEATED_BYTES = 4 << 20
 MAX_SAMPLES = 64
 MAX_LOGPROBS = 20
 MAX_WORDS = 64
@@ -158,3 +159,12 @@ def _biases(value: Any) -> dict[int, float]:
         token = as_int(key, "a key of logit_bias")
         biases[token] = within(as_float(bias, f"logit_bias[{token}]"), f"logit_bias[{token}]", -100, 100)
     return biases
+
+
+def check_repeated_settings(prompts: int, size: int) -> None:
+    """The settings and the guide of a request with several prompts, `size` bytes, are read once for each."""
+    if prompts > 1 and prompts * size > MAX_REPEATED_BYTES:
+        raise RequestError(
+            f"the settings and the guide have {size} bytes, which count for each of the {prompts} prompts; "
+            f"the limit is {MAX_REPEATED_BYTES >> 20} MiB in all, so send fewer prompts at once"
+        )

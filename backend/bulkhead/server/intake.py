@@ -14,7 +14,9 @@ from bulkhead_render import ChatRequest, parse_request
 
 class Intake:
     def __init__(
-        self, handle: Callable[[RequestInputs, ChatRequest | None, OpenRequest], None], takes_images: bool
+        self,
+        handle: Callable[[RequestInputs, ChatRequest | None, OpenRequest], None],
+        takes_images: Callable[[], bool],
     ) -> None:
         self._handle = handle
         self._takes_images = takes_images
@@ -31,7 +33,9 @@ class Intake:
         chat = None if body is None else parse_request(body)
         if chat and not inputs.tenant.user:
             inputs = replace(inputs, tenant=inputs.tenant._replace(user=openai_user(chat.body)))
-        if lane := lane_of(chat, self._takes_images) if chat else lane_for(inputs.images()):
+        if request.owner and request.owner.identify(inputs.tenant.user):
+            request.cancel()
+        elif lane := lane_of(chat, self._takes_images()) if chat else lane_for(inputs.images()):
             self._queue(inputs, request, partial(self._handle, inputs, chat, request), lane)
         else:
             self._handle(inputs, chat, request)

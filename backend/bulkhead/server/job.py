@@ -22,6 +22,8 @@ class Job:
     chat: ChatRequest | None = None
     adopted: bool = False
     """Whether a chat's ids were taken as they came."""
+    shared_length: int = 0
+    """As in `TokenPrompt`."""
     sums_logprobs: bool = False
     reporting: Reporting = field(default_factory=Reporting)
 
@@ -45,7 +47,7 @@ def settled(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
     wanted = defaults.confidence if job.options.confidence is None else job.options.confidence
     if guide and wanted and can_report_confidence:
         content = job.chat.guide if job.chat else guide
-        reporting = Reporting(params.logprobs, "values" if content and content.is_json else "text")
+        reporting = Reporting(params.logprobs, "values" if content and content.is_json else "text", params.n)
         logprobs = max(logprobs or 0, ALTERNATIVES)
     prompt = replace(job.prompt, guide=guide)
     return replace(job, prompt=prompt, params=replace(params, logprobs=logprobs), reporting=reporting)

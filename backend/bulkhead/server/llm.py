@@ -9,21 +9,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from bulkhead.config.settings import STOP_FILE_VARIABLE
+from bulkhead.config.settings import STOP_FILE_VARIABLE, load_settings
 from bulkhead.engine.start import start_engine
 from bulkhead.errors import RequestError
 from bulkhead.protocol.answer import FORMAT_PARAMETER
+from bulkhead.protocol.identity import ModelIdentity, system_fingerprint
 from bulkhead.protocol.sampling_defaults import sampling_defaults
 from bulkhead.server.dialects import tensorrt, vllm
 from bulkhead.server.dialects.vllm_responses import VllmResponder
+from bulkhead.server.engines import Engines, repository_of
 from bulkhead.server.intake import Intake
 from bulkhead.server.job import settled
 from bulkhead.server.metrics import EngineMetrics
 from bulkhead.server.open_request import Built, OpenRequest, Responder
 from bulkhead.server.outbox import Outbox
-from bulkhead.server.relay import RelayServer
+from bulkhead.server.relay import Greeting, RelayServer
 from bulkhead.server.request_log import RequestLog
-from bulkhead.server.startup import loading, model_settings
+from bulkhead.server.startup import loading, settings_file
+from bulkhead.server.stopping import Owner
 from bulkhead.server.submission import Submission
 from bulkhead.server.tensors import RequestInputs, Sender, strings
 from bulkhead.system import return_freed_memory, tune_collector
@@ -35,22 +38,33 @@ _DRAIN_SECONDS = 20
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with loading():
-            settings = model_settings(args, warn=True)
-            settings = settings.on_instance(args["model_instance_kind"])
+            written = load_settings(settings_file(args), warn=True)
+            settings = written.on_instance(args["model_instance_kind"])
             self._settings = settings
             self._renderer = settings.renderer()
             self._defaults = sampling_defaults(settings, self._renderer.generation_config)
             self._engine = start_engine(settings, self._renderer, max(0, int(args["model_instance_device_id"])))
+            self._identity = ModelIdentity.of(settings, self._renderer)
+            self._system_fingerprint = system_fingerprint(settings, self._renderer)
         self._model_name = next(iter(settings.served_model_name), settings.model)
         self._instance = uuid.uuid4().hex
         self._adopted = 0
         self._outbox = Outbox()
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = EngineMetrics(labels, self._engine, self._outbox)
-        self._intake = Intake(self._submit, self._renderer.images is not None)
-        self._relay = RelayServer(self._instance, self._outbox, self._accept)
-        if stop_file := os.environ.get(STOP_FILE_VARIABLE):
-            threading.Thread(target=self._stop_when_told, args=[stop_file], name="stop-watch", daemon=True).start()
+        self._intake = Intake(self._submit, lambda: self._renderer.images is not None)
+        greeting = Greeting(
+            instance=self._instance,
+            model=args["model_name"],
+            repository=repository_of(args),
+            version=int(args["model_version"]),
+            instance_name=args["model_instance_name"],
+            started=time.monotonic(),
+            settings=written.model_dump_json(),
+        )
+        self._relay = RelayServer(greeting, self._outbox, self._accept)
+        self._engines = Engines(args)  # for stop orders, which Triton gives to one instance only
+        threading.Thread(target=self._watch_for_stop, name="stop-watch", daemon=True).start()
         tune_collector()
         return_freed_memory()
 
@@ -67,23 +81,30 @@ class TritonPythonModel:
     def finalize(self) -> None:
         """Triton waits for its own requests before it calls this, but not for those of the front models."""
         self._relay.close()
+        self._engines.close()
         self._intake.close()
         self._engine.close(_DRAIN_SECONDS)
         self._outbox.close()
         self._metrics.close()
         self._renderer.close()
 
-    def _stop_when_told(self, stop_file: str) -> None:
-        while not self._engine.stopped and not os.path.exists(stop_file):
-            time.sleep(0.5)
-        self._engine.stop()
+    def _watch_for_stop(self) -> None:
+        stop_file = os.environ.get(STOP_FILE_VARIABLE, "")
+        while not self._engine.stopped:
+            if os.path.exists(stop_file):
+                self._engine.stop()
+            time.sleep(0.25)
+        self._relay.retire(self._engine.stop_reason or "")
 
     def _accept(self, inputs: RequestInputs, request: OpenRequest) -> None:
         if inputs.flag("probe"):
             self._report_status(request)
         elif inputs.is_stop_order:
-            self._outbox.cancel_by_id(request)
+            self._engines.stop(inputs, request)
         else:
+            request.owner = Owner(inputs)
+            if inputs.caller.call in self._outbox.left_calls:
+                request.cancel()
             self._intake.submit(inputs, request)
 
     def _submit(self, inputs: RequestInputs, chat: ChatRequest | None, request: OpenRequest) -> None:
@@ -98,7 +119,9 @@ class TritonPythonModel:
             job = vllm.decode(inputs, chat, self._renderer, self._defaults)
             in_response = "chat_response" in wanted and (chat is not None or FORMAT_PARAMETER in inputs.parameters)
             jobs = [settled(job, self._settings, in_response or "confidence" in wanted)]
-            responder = VllmResponder(jobs[0], inputs, self._model_name, token_table, request.timeline)
+            responder = VllmResponder(
+                jobs[0], inputs, self._model_name, token_table, request.timeline, self._system_fingerprint
+            )
         if jobs[0].stream and not inputs.decoupled:
             raise RequestError("stream is true, but this model is not decoupled: it gives one response")
         self._adopted += jobs[0].adopted
@@ -113,6 +136,8 @@ class TritonPythonModel:
             "model": self._settings.model,
             "served_model_name": self._settings.served_model_name,
             "fingerprint": self._renderer.fingerprint,
+            "system_fingerprint": self._system_fingerprint,
+            "identity": self._identity,
             "instance": self._instance,
             "max_model_len": self._engine.capacity.context,
             "max_sequences": self._engine.max_sequences,

@@ -10,6 +10,7 @@ from typing import Protocol
 from bulkhead.errors import Failure, InternalError, RenderError, ServerError
 from bulkhead.protocol.request import Update
 from bulkhead.protocol.timing import Timeline
+from bulkhead.server.stopping import Owner
 from bulkhead.server.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class OpenRequest:
         self.id = request_id
         self.timeline = Timeline()
         self.cancelled = False
+        self.owner: Owner | None = None
+        """None for one that no order can stop."""
         self._wake = wake
         self._updates: deque[Update] = deque()
         self._responder: Responder = _BuiltResponder()

@@ -5,12 +5,13 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Protocol
 
-from bulkhead.errors import Failure, RequestError
-from bulkhead.server.open_request import Built, OpenRequest, as_failure
+from bulkhead.errors import Failure
+from bulkhead.server.open_request import OpenRequest, as_failure
+from bulkhead.server.stopping import StopOrder
 from bulkhead.server.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ class Outbox:
         self.failures: Counter[str] = Counter()
         """By the prefix of their tier."""
         self.cancellations = 0
+        self.left_calls: deque[str] = deque(maxlen=1024)
+        """The latest calls whose clients left. An ensemble may still send their requests on."""
         self._open: dict[OpenRequest, Channel] = {}
         self._woken: queue.SimpleQueue[OpenRequest | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
@@ -50,14 +53,12 @@ class Outbox:
         self._open[request] = channel
         return request
 
-    def cancel_by_id(self, order: OpenRequest) -> None:
-        """Cancel the open requests that have `order`'s id, and answer `order` with one empty response."""
-        if not order.id:
-            raise RequestError("stop needs the id of the request to stop")
+    def stop(self, order: StopOrder) -> None:
+        if order.left_call:
+            self.left_calls.append(order.left_call)
         for request in list(self._open):
-            if request.id == order.id and request is not order:
+            if request.owner and request.owner.gave(order):
                 request.cancel()
-        order.emit(Built(final=True, responses=[{}]))
 
     def close(self) -> None:
         """After everything that was emitted so far has been sent."""

@@ -1,99 +1,97 @@
-"""The private socket between a front model's stub and the stub of an `llm` instance.
+"""An engine's end of the private sockets between it and the other models of its Triton.
 
 Triton's own calls between models (BLS) cannot carry these requests. Each holds one of 32 server threads until its first
-response, cannot be cancelled before release 25.04, and waits for ever if the other stub dies.
-
-A front sends (key, RequestInputs) to open a request and (key, None) to cancel it. `llm` sends (key, Update).
+response, cannot be cancelled once `execute` has returned, and waits for ever if the other stub dies.
 """
 
-import contextlib
-import itertools
-import os
-import socket
-import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from multiprocessing.connection import Client, Connection
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from bulkhead.errors import Failure, StoppedError
+from bulkhead.errors import Failure
 from bulkhead.protocol.request import Update
 from bulkhead.server.open_request import Built, OpenRequest
 from bulkhead.server.outbox import Outbox
+from bulkhead.server.sockets import Listener, Peer
+from bulkhead.server.stopping import StopOrder
 from bulkhead.server.tensors import RequestInputs, Tensors
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+class Greeting(NamedTuple):
+    """An engine's first message."""
+
+    instance: str
+    """New at each start."""
+    model: str
+    repository: str
+    version: int
+    instance_name: str
+    """Triton's, which the instance that replaces this one in a reload has too."""
+    started: float
+    settings: str
+    """As JSON."""
 
 
-class RelayClient:
-    """A front's end."""
+class Retired(NamedTuple):
+    """From an engine that takes no more requests."""
 
-    def __init__(self, instance: str) -> None:
-        self.alive = True
-        self._connection = Client(_address(instance), "AF_UNIX")
-        self._keys = itertools.count()
-        self._open: dict[int, OpenRequest] = {}
-        self._sending = threading.Lock()
-        threading.Thread(target=self._read, name="relay", daemon=True).start()
+    reason: str
 
-    def forward(self, inputs: RequestInputs, request: OpenRequest) -> None:
-        key = next(self._keys)
-        self._open[key] = request
-        self._send(key, inputs)
-        request.on_cancel(partial(self._send, key, None))
-        if not self.alive:
-            self._fail_all()
 
-    def _send(self, key: int, inputs: RequestInputs | None) -> None:
-        with self._sending, contextlib.suppress(OSError):  # the reader sees the same loss, and reports it
-            self._connection.send((key, inputs))
+class Reply(NamedTuple):
+    key: int
+    update: Update
 
-    def _read(self) -> None:
-        for key, update in _messages(self._connection):
-            (self._open.pop(key) if update.final else self._open[key]).emit(update)
-        self.alive = False
-        self._fail_all()
 
-    def _fail_all(self) -> None:
-        for request in list(self._open.values()):
-            request.fail(StoppedError("the process of the model behind this one has ended"))
+class Open(NamedTuple):
+    key: int
+    inputs: RequestInputs
+
+
+class Cancel(NamedTuple):
+    key: int
 
 
 class RelayServer:
-    """The end of an `llm` instance. Messages are pickled, so only processes of our own user are let in."""
-
-    def __init__(self, instance: str, outbox: Outbox, accept: Callable[[RequestInputs, OpenRequest], None]) -> None:
+    def __init__(
+        self, greeting: Greeting, outbox: Outbox, accept: Callable[[RequestInputs, OpenRequest], None]
+    ) -> None:
         self._outbox = outbox
         self._accept = accept
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(_address(instance))
-        self._listener.listen()
-        threading.Thread(target=self._listen, name="relay", daemon=True).start()
+        self._news: list[Greeting | Retired] = [greeting]
+        self._fronts: set[Peer] = set()
+        self._lock = threading.Lock()
+        self._listener = Listener("engine", self._serve)
+
+    def retire(self, reason: str) -> None:
+        """The requests that are open go on."""
+        with self._lock:
+            self._news = [self._news[0], Retired(reason)]
+            for front in self._fronts:
+                front.send(Retired(reason))
 
     def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
+        self.retire("the model is being unloaded")
         self._listener.close()
 
-    def _listen(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                with self._listener.accept()[0] as peer:
-                    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-                    if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
-                        connection = Connection(peer.detach())
-                        threading.Thread(target=self._serve, args=[connection], name="relay", daemon=True).start()
-
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, front: Peer) -> None:
+        with self._lock:
+            self._fronts.add(front)
+            for message in self._news:
+                front.send(message)
         requests: dict[int, OpenRequest] = {}
-        for key, inputs in _messages(connection):
-            if inputs:
-                # Without its id: a request is stopped by id only on the model that it was sent to.
-                request = requests[key] = self._outbox.open(RelayChannel(connection, key, requests))
-                with request.guard():
-                    self._accept(inputs, request)
-            elif cancelled := requests.get(key):
-                cancelled.cancel()
+        for message in front.messages():
+            match message:
+                case Open(key, inputs):
+                    request = requests[key] = self._outbox.open(RelayChannel(front, key, requests), inputs.id)
+                    with request.guard():
+                        self._accept(inputs, request)
+                case Cancel(key) if cancelled := requests.get(key):
+                    cancelled.cancel()
+                case StopOrder():
+                    self._outbox.stop(message)
+        with self._lock:
+            self._fronts.remove(front)
         for request in list(requests.values()):
             request.cancel()
 
@@ -101,10 +99,10 @@ class RelayServer:
 class RelayChannel:
     """The channel of a request that came through the relay."""
 
-    def __init__(self, connection: Connection, key: int, requests: dict[int, OpenRequest]) -> None:
-        self._connection = connection
+    def __init__(self, front: Peer, key: int, requests: dict[int, OpenRequest]) -> None:
+        self._front = front
         self._key = key
-        self._exchanges = requests
+        self._requests = requests
 
     def send(self, responses: Sequence[Tensors], final: bool) -> None:
         self._send(Built(final=final, responses=responses))
@@ -117,17 +115,5 @@ class RelayChannel:
 
     def _send(self, update: Update) -> None:
         if update.final:
-            self._exchanges.pop(self._key, None)
-        with contextlib.suppress(OSError):  # the front is gone, and its requests are being cancelled
-            self._connection.send((self._key, update))
-
-
-def _address(instance: str) -> str:
-    """In Linux's abstract namespace, which leaves no file behind."""
-    return f"\0bulkhead-{instance}"
-
-
-def _messages(connection: Connection) -> Iterator[Any]:
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            yield connection.recv()
+            self._requests.pop(self._key, None)
+        self._front.send(Reply(self._key, update))

@@ -1,24 +1,46 @@
-"""The `render` model: a chat request in; its ids, their count and the renderer's fingerprint out."""
+"""The `render` model: a chat request in; its ids, their count and the renderer's fingerprint out.
 
+It renders with the settings of the engine that Triton would call, which that engine tells it through the relay.
+"""
+
+import contextlib
+import re
+import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bulkhead.config.settings import Settings, load_settings, versions_of
+from bulkhead.errors import ConfigError, StoppedError
+from bulkhead.protocol.prompt import cache_scope
+from bulkhead.server.engines import Engines, repository_of
 from bulkhead.server.intake import Intake
 from bulkhead.server.open_request import Built, OpenRequest
 from bulkhead.server.outbox import Outbox
-from bulkhead.server.startup import loading, model_settings
+from bulkhead.server.startup import config_parameters, loading, settings_file
 from bulkhead.server.tensors import RequestInputs, Sender, strings
-from bulkhead_render import ChatRequest
+from bulkhead_render import ChatRequest, Renderer
+
+_ANOTHER_MODELS_FILE = re.compile(r"\.\./\.\./([^/]+)/\d+/model\.json")
 
 
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
+        self._model = _followed_model(args)
+        self._loaded: tuple[str, Renderer] | None = None
+        """With the JSON of its settings."""
+        self._loading = threading.Lock()
         with loading():
-            self._renderer = model_settings(args).renderer()
+            # Until an engine runs, so that a server can count tokens without any weights.
+            files = versions_of(Path(repository_of(args), self._model)) if self._model else [settings_file(args)]
+            self._from_file = load_settings(files[-1]).model_dump_json() if files else None
+            self._engines = Engines(args, self._prepare)
+            if self._from_file:
+                self._renderer(self._engines)
         self._outbox = Outbox()
-        self._intake = Intake(self._render, self._renderer.images is not None)
+        self._intake = Intake(self._render, lambda: self._renderer(self._engines).images is not None)
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once, though the model is not decoupled, so that a slow template holds nobody up."""
@@ -27,18 +49,55 @@ class TritonPythonModel:
             with request.guard():
                 self._intake.submit(RequestInputs.of(incoming), request)
 
+    def is_ready(self) -> bool:
+        """Triton calls this from 26.03 on."""
+        return self._settings(self._engines) is not None
+
     def finalize(self) -> None:
+        self._engines.close()
         self._intake.close()
         self._outbox.close()
-        self._renderer.close()
+        if self._loaded:
+            self._loaded[1].close()
+
+    def _settings(self, engines: Engines) -> str | None:
+        serving = engines.serving(self._model) if self._model else []
+        return serving[-1].greeting.settings if serving else self._from_file
+
+    def _renderer(self, engines: Engines) -> Renderer:
+        with self._loading:
+            if not (text := self._settings(engines)):
+                raise StoppedError(f"the model {self._model!r}, whose prompts this one renders, is not running")
+            if not self._loaded or self._loaded[0] != text:
+                self._loaded = text, Settings.model_validate_json(text).renderer()
+            return self._loaded[1]
+
+    def _prepare(self, engines: Engines) -> None:
+        """Spares the next request the wait for a tokenizer. If this fails, that request gets the error."""
+        with contextlib.suppress(ConfigError, StoppedError):
+            self._renderer(engines)
 
     def _render(self, inputs: RequestInputs, chat: ChatRequest | None, request: OpenRequest) -> None:
-        render = self._renderer.estimate if inputs.flag("estimate") else self._renderer.render
-        prompt = render(chat or "")
+        renderer = self._renderer(self._engines)
+        if inputs.flag("estimate"):
+            prompt = renderer.estimate(chat or "")
+        else:
+            cache_salt = inputs.parameters.get("cache_salt") or (chat and chat.body.get("cache_salt"))
+            prompt = renderer.render(chat or "", cache_scope(inputs.tenant, cache_salt))
         tensors = {
             "input_ids": np.array(prompt.token_ids, dtype=np.int32),
             "num_input_tokens": np.array([len(prompt.token_ids)], dtype=np.uint32),
             "exact": np.array([prompt.exact]),
-            "fingerprint": strings(self._renderer.fingerprint),
+            "fingerprint": strings(renderer.fingerprint),
         }
         request.emit(Built(final=True, responses=[tensors]))
+
+
+def _followed_model(args: Mapping[str, str]) -> str | None:
+    """None where it has a settings file of its own."""
+    parameters = config_parameters(args)
+    if found := _ANOTHER_MODELS_FILE.fullmatch(parameters.get("settings", "")):
+        return found[1]
+    if "model" not in parameters and ("settings" in parameters or settings_file(args).exists()):
+        return None
+    return parameters.get("model", "llm")

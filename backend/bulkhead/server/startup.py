@@ -5,15 +5,12 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import LOAD_ERROR_PREFIX, ConfigError
+from bulkhead.server.region import secure_region
 from bulkhead.system import exit_with_parent
-
-if TYPE_CHECKING:
-    from bulkhead.config.settings import Settings
 
 
 def config_parameters(args: Mapping[str, str]) -> dict[str, str]:
@@ -21,17 +18,16 @@ def config_parameters(args: Mapping[str, str]) -> dict[str, str]:
     return {key: value["string_value"] for key, value in parameters.items()}
 
 
-def model_settings(args: Mapping[str, str], warn: bool = False) -> "Settings":
-    """From `model.json` in the version's folder, or wherever the config's `settings` parameter points from there."""
-    from bulkhead.config.settings import load_settings  # brings pydantic, which a front model does without
-
+def settings_file(args: Mapping[str, str]) -> Path:
+    """`model.json` in the version's folder, or wherever the config's `settings` parameter points from there."""
     name = config_parameters(args).get("settings", "model.json")
-    return load_settings(Path(args["model_repository"], args["model_version"], name).resolve(), warn=warn)
+    return Path(args["model_repository"], args["model_version"], name).resolve()
 
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Sets up logging, ties the stub's life to Triton's, and gives Triton a ConfigError as its one line."""
+    """Sets up the stub's process and its log, and gives Triton a ConfigError as its one line."""
+    secure_region()
     exit_with_parent()  # a stub whose server was killed in mid-request would go on generating
     logger = logging.getLogger("bulkhead")
     if not logger.handlers:

@@ -1,13 +1,13 @@
 """One request's jobs in the engine. It has several only if it is a TensorRT-LLM batch."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from bulkhead.engine.engine import Engine
 from bulkhead.fairness.tenant import Tenant
-from bulkhead.protocol.prompt import TokenPrompt, prefix_salt
+from bulkhead.protocol.prompt import TokenPrompt, cache_scope, prefix_salt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.server.job import Job
 from bulkhead.server.metrics import EngineMetrics, Record
@@ -37,16 +37,30 @@ class Submission:
             for job in self._jobs:
                 first_index = sum(request.params.n for request in requests)
                 emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)
-                salt = prefix_salt(tenant.key, job.params.cache_salt)
-                prompt = TokenPrompt(job.prompt.token_ids, salt, job.prompt.images)
-                guide, markers, reasoning = job.prompt.guide, job.prompt.markers, job.prompt.reasoning
-                request = Request(prompt, job.params, emit, guide, markers, tenant, reasoning, self._origin.timeline)
+                request = self._request(job, tenant, emit)
                 self._engine.submit(request)
                 requests.append(request)
         if self._failed or len(requests) < len(self._jobs):
             self._cancel(requests)
         else:
             self._origin.on_cancel(lambda: self._cancel(self._requests))
+
+    def _request(self, job: Job, tenant: Tenant, emit: Callable[[Update], None]) -> Request:
+        rendered, salt = job.prompt, prefix_salt(tenant.key, job.params.cache_salt)
+        if guide := rendered.guide:
+            # One that follows from the tools alone is the key holder's, as they are.
+            is_of_tools = job.chat and not job.chat.guide and guide.sources is None
+            guide = replace(guide, scope=salt if is_of_tools else cache_scope(tenant, job.params.cache_salt))
+        return Request(
+            prompt=TokenPrompt(rendered.token_ids, salt, rendered.images, tenant.user, job.shared_length),
+            params=job.params,
+            emit=emit,
+            guide=guide,
+            markers=rendered.markers,
+            tenant=tenant,
+            reasoning=rendered.reasoning,
+            timeline=self._origin.timeline,
+        )
 
     def _cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:

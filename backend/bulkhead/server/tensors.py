@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import TIERS, Failure, RequestError
 from bulkhead.fairness.tenant import Tenant, user_name
+from bulkhead.protocol.caller import CALLER_VARIABLE, Caller
 from bulkhead_render.inputs import shown
 from bulkhead_render.request.images import ImageSource
 
@@ -19,6 +21,7 @@ Tensors = dict[str, np.ndarray]
 
 MAX_TENANT_LENGTH = 256
 _SEPARATING = ("tenant", "cache_salt")
+_CALLER_PARAMETER = os.environ.get(CALLER_VARIABLE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class RequestInputs:
     parameters: Mapping[str, Any]
     wanted: frozenset[str]
     tenant: Tenant
+    caller: Caller
     dialect: str = "vllm"
     """Or "tensorrt_llm". Like `decoupled`, it comes from the config of the model that was called."""
     decoupled: bool = True
@@ -40,9 +44,10 @@ class RequestInputs:
         parameters = json.loads(request.parameters())
         # /generate sets the request's id from `id`, and passes it on as a parameter too.
         ours = {key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")}
+        caller = Caller.from_header(ours.pop(_CALLER_PARAMETER)) if _CALLER_PARAMETER in ours else Caller()
         _refuse_misspelt(ours)
-        tenant = Tenant(_key_name(ours.pop("tenant", "")), user_name(ours.pop("user", None)))
-        return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()), tenant)
+        tenant = Tenant(_key_name(ours.pop("tenant", caller.key), caller), user_name(ours.pop("user", None)))
+        return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()), tenant, caller)
 
     @property
     def size(self) -> int:
@@ -102,9 +107,11 @@ def _refuse_misspelt(parameters: Mapping[str, Any]) -> None:
             raise RequestError(f"unknown parameter {shown(key)}; did you mean {meant[0]!r}?")
 
 
-def _key_name(value: object) -> str:
+def _key_name(value: object, caller: Caller) -> str:
     if len(name := str(value)) > MAX_TENANT_LENGTH:
         raise RequestError(f"tenant has {len(name)} characters; the limit is {MAX_TENANT_LENGTH}")
+    if caller.key and name != caller.key:
+        raise RequestError(f"tenant is {shown(name)}, but the API key is that of {shown(caller.key)}; leave it out")
     return name
 
 

@@ -65,11 +65,20 @@ PROFILES = {
         ),
         Profile(
             "mistral",
-            ("mistral", "mixtral", "ministral", "ministral3"),
+            ("mistral", "mixtral", "ministral", "ministral3", "mistral3", "mistral4"),
             efforts=tuple((effort, "high") for effort in ("minimal", "low", "medium", "xhigh", "max")),
         ),
-        Profile("gemma", ("gemma", "gemma2", "gemma3", "gemma3_text"), end_tokens=("<end_of_turn>",)),
-        Profile("gemma4", ("gemma4", "gemma4_text"), end_tokens=("<turn|>", "<|tool_response>")),
+        Profile(
+            "gemma",
+            ("gemma", "gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text"),
+            end_tokens=("<end_of_turn>",),
+        ),
+        Profile(
+            "gemma4",
+            ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+            end_tokens=("<turn|>", "<|tool_response>"),
+        ),
+        Profile("glm", ("glm4v", "glm4v_moe"), end_tokens=("<|user|>", "<|observation|>")),
         Profile("phi", ("phi3",), end_tokens=("<|end|>", "<|im_end|>")),
         Profile("gpt_oss", ("gpt_oss",)),
         Profile("kimi_k3", ("kimi_k3",), reasoning=THINK, can_force_calls=False, text_arguments=True),

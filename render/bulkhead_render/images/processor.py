@@ -1,6 +1,6 @@
 """transformers' own processor of a vision-language model, on Pillow and NumPy alone."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -49,8 +49,8 @@ class ImageProcessor:
         output = self._run(image, low_detail, return_tensors="np")
         return {name: np.asarray(output[name]) for name in self._family.tower_inputs if name in output}
 
-    def _layout(self, size: tuple[int, int], low_detail: bool) -> Layout:
-        """The processors tell what text a size gets only by running on an image."""
+    def _layout(self, size: tuple[int, int], low_detail: bool, scope: Hashable = None) -> Layout:
+        """The processors tell what text a size gets only by running on an image. `scope` only divides the cache."""
         output = self._run(Image.new("RGB", size), low_detail, return_text_replacement_offsets=True, **_SIZES_ONLY)
         text = output["text_replacement_offsets"][0][0]["replacement"]
         return Layout(text, text.count(self._row_token), tuple(map(int, output.get("image_grid_thw", [()])[0])))

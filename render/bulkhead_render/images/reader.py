@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -30,7 +30,7 @@ class ImageReader:
         self._options = options
         self._lock = threading.Lock()
         self._processor: ImageProcessor | None = None
-        self._layouts: LRUCache[bytes, Layout] = LRUCache(1024)
+        self._layouts: LRUCache[tuple[Hashable, bytes], Layout] = LRUCache(1024)
 
     @property
     def processor(self) -> ImageProcessor:
@@ -42,16 +42,9 @@ class ImageReader:
                 self._processor = ImageProcessor(vision.folder, vision.model_type, options)
             return self._processor
 
-    def read(self, sources: Sequence[ImageSource]) -> list[PromptImage]:
+    def read(self, sources: Sequence[ImageSource], scope: Hashable = None) -> list[PromptImage]:
         """They have no places in a prompt yet."""
-        if len(sources) > MAX_IMAGES:
-            raise ImageError(f"the request has {len(sources)} images; the limit is {MAX_IMAGES}")
-        files, pixels = [], 0
-        for source, data in zip(sources, read_files(sources, self._options.allowed_media_domains), strict=True):
-            if (pixels := pixels + decoding.count_pixels(data, source.position)) > MAX_REQUEST_PIXELS:
-                raise ImageError(f"{source.position} takes the request's images past {MAX_REQUEST_PIXELS:,} pixels")
-            files.append(data)
-        return list(map(self._image, sources, files))
+        return [self._image(*file, scope) for file in _files(sources, self._options.allowed_media_domains)]
 
     def placed(self, images: Sequence[PromptImage], token_ids: Sequence[int]) -> tuple[PromptImage, ...]:
         """`images` are in the order of the prompt."""
@@ -68,27 +61,47 @@ class ImageReader:
     def tower_inputs(self, image: PromptImage) -> dict[str, np.ndarray]:
         """Decoded again: they are many times the file's size, so a request that waits holds only the file."""
         processor = self.processor
-        with decoding.memory_slots:
+        with decoding.memory_slot(decoding.measure(image.data, image.position)):
             return processor.tower_inputs(
                 decoding.decode(image.data, image.position, image.low_detail), image.low_detail
             )
 
-    def _image(self, source: ImageSource, data: bytes) -> PromptImage:
+    def _image(self, source: ImageSource, data: bytes, size: decoding.Measure, scope: Hashable) -> PromptImage:
         digest = hashlib.sha256(data + bytes([source.low_detail])).digest()
         with self._lock:
-            layout = self._layouts.get(digest)
+            layout = self._layouts.get((scope, digest))
         if not layout:
-            layout = self._layout(source, data)
+            with decoding.memory_slot(size):
+                layout = self._layout(source, data, scope)
             with self._lock:
-                self._layouts[digest] = layout
+                self._layouts[scope, digest] = layout
         return PromptImage(source.position, data, source.low_detail, digest, layout.text, layout.tokens, layout.grid)
 
-    def _layout(self, source: ImageSource, data: bytes) -> Layout:
-        with decoding.memory_slots:
-            size = decoding.decode(data, source.position, source.low_detail).size
-            processor = self.processor
-            try:
-                return processor.layout(size, source.low_detail)
-            except ValueError as error:
-                shape = f"{size[0]} by {size[1]} pixels"
-                raise ImageError(f"{source.position} has {shape}, which this model cannot take: {error}") from None
+    def _layout(self, source: ImageSource, data: bytes, scope: Hashable) -> Layout:
+        size = decoding.decode(data, source.position, source.low_detail).size
+        processor = self.processor
+        try:
+            return processor.layout(size, source.low_detail, scope)
+        except ValueError as error:
+            shape = f"{size[0]} by {size[1]} pixels"
+            raise ImageError(f"{source.position} has {shape}, which this model cannot take: {error}") from None
+
+
+def are_large(sources: Sequence[ImageSource]) -> bool:
+    """Whether decoding these images, none of which is a URL, is more work than a screenshot's."""
+    try:
+        return sum(size.work for _, _, size in _files(sources, ())) > decoding.LARGE_PIXELS
+    except ImageError:
+        return False  # reading them will be refused just as quickly
+
+
+def _files(sources: Sequence[ImageSource], hosts: Collection[str]) -> list[tuple[ImageSource, bytes, decoding.Measure]]:
+    if len(sources) > MAX_IMAGES:
+        raise ImageError(f"the request has {len(sources)} images; the limit is {MAX_IMAGES}")
+    files, pixels = [], 0
+    for source, data in zip(sources, read_files(sources, hosts), strict=True):
+        size = decoding.measure(data, source.position)
+        if (pixels := pixels + size.pixels) > MAX_REQUEST_PIXELS:
+            raise ImageError(f"{source.position} takes the request's images past {MAX_REQUEST_PIXELS:,} pixels")
+        files.append((source, data, size))
+    return files

@@ -12,6 +12,7 @@ from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.dispatch import only
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.json_text import encoded
+from bulkhead.protocol.prompt import cache_scope
 from bulkhead_render import ChatRequest
 
 DONE = event(b"[DONE]")
@@ -34,7 +35,7 @@ async def render(context: Context, request: HttpRequest) -> Answer:
     context.model(fields)
 
     def rendered(chat: ChatRequest) -> bytes:
-        prompt = context.renderer.render(chat)
+        prompt = context.renderer.render(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
         return encoded(
             {
                 "text": prompt.text,

@@ -10,7 +10,7 @@ from typing import Any
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.chat import DONE
 from bulkhead.gateway.apis.completion_answers import COUNTS, ChoiceWriter, WholeAnswer
-from bulkhead.gateway.apis.context import Context, flag, routing_salt, wants_usage
+from bulkhead.gateway.apis.context import Context, flag, wants_usage
 from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.replies import event
@@ -20,7 +20,8 @@ from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead.protocol.openai import completion_head
-from bulkhead.protocol.sampling_params import SamplingParams
+from bulkhead.protocol.prompt import TokenPrompt, prefix_salt
+from bulkhead.protocol.sampling_params import SamplingParams, check_repeated_settings
 from bulkhead.protocol.unsupported import COMPLETION_FIELDS, refuse_unsupported
 from bulkhead_render import Guide
 from bulkhead_render.inputs import as_list, shown
@@ -45,8 +46,10 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
     head = completion_head("cmpl", "text_completion", context.model(fields))
     stream = flag(fields, "stream")
     job = await context.read(request, lambda: _read(fields))
+    request.charge((len(job.prompts) - 1) * len(job.settings))
     context.dispatcher.check_capacity(len(job.prompts) * job.samples)
-    echoes, ids = await context.render(request, lambda: _prepare(job, context, routing_salt(request, fields)))
+    salt = prefix_salt(request.tenant.key, fields.get("cache_salt"))
+    echoes, ids = await context.render(request, lambda: _prepare(job, context, salt, request.tenant.user))
     outputs = ["text_output", "finish_reason", *COUNTS, *["logprobs"] * (job.logprobs is not None)]
     shared: InputTensors = {f"return_{name}": True for name in outputs[1:]}
     # Logprobs come as a stream even for a whole answer, so that no one response takes long to rewrite.
@@ -82,7 +85,8 @@ def _read(fields: Json) -> _Completion:
     if guide or options.confidence:
         source = {"json" if guide.kind == "json_schema" else guide.kind: guide.source or True} if guide else {}
         settings["structured_outputs"] = source | options.as_fields()
-    return _Completion(prompts, encoded(settings), params.n, params.logprobs, echo, guide, options.show_schema)
+    check_repeated_settings(len(prompts), len(text := encoded(settings)))
+    return _Completion(prompts, text, params.n, params.logprobs, echo, guide, options.show_schema)
 
 
 def _prompts(value: Any) -> list[str | array]:
@@ -102,7 +106,7 @@ def _prompt_tensor(prompt: str | array) -> InputTensors:
     return {"text_input": prompt.encode()} if isinstance(prompt, str) else {"input_ids": prompt}
 
 
-def _prepare(job: _Completion, context: Context, salt: bytes) -> tuple[list[str], list[RoutedPrompt | None]]:
+def _prepare(job: _Completion, context: Context, salt: bytes, user: str) -> tuple[list[str], list[RoutedPrompt | None]]:
     """For each prompt, the text to echo and the ids to route on."""
     echoes, ids = [""] * len(job.prompts), list[RoutedPrompt | None]([None] * len(job.prompts))
     for position, prompt in enumerate(job.prompts):
@@ -115,7 +119,7 @@ def _prepare(job: _Completion, context: Context, salt: bytes) -> tuple[list[str]
                     if isinstance(prompt, str)
                     else prompt
                 )
-                ids[position] = RoutedPrompt.of(served, True, salt)
+                ids[position] = RoutedPrompt.of(TokenPrompt(served, salt, user=user), exact=True)
     return echoes, ids
 
 

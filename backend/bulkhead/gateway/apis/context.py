@@ -17,8 +17,8 @@ from bulkhead.gateway.routing.dispatch import Dispatcher
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerEvent, Usage, read_events
-from bulkhead.protocol.prompt import prefix_salt
-from bulkhead_render import ChatRequest, Renderer, parse_request
+from bulkhead.protocol.prompt import TokenPrompt, cache_scope, prefix_salt
+from bulkhead_render import ChatRequest, Prompt, Renderer, parse_request
 from bulkhead_render.inputs import as_bool, as_object, as_text, shown
 
 T = TypeVar("T")
@@ -37,14 +37,15 @@ class Context:
         """The parsed body. From here on, the request's tenant has its user."""
         fields = await self.read(request, lambda: as_object(request.body, "the body"))
         request.tenant = request.tenant._replace(user=user(fields))
+        request.charge(0)
         return fields
 
     async def read(self, request: HttpRequest, work: Callable[[], T]) -> T:
         """For work that is linear in the body, and for a small one quicker than the trip to a thread."""
-        return await self.render(request, work) if len(request.body) > LARGE_BYTES else work()
+        return await self.render(request, work) if request.size > LARGE_BYTES else work()
 
     async def render(self, request: HttpRequest, work: Callable[[], T], lane: Lane | None = None) -> T:
-        return await asyncio.wrap_future(self.executors.submit(request.tenant, work, len(request.body), lane))
+        return await asyncio.wrap_future(self.executors.submit(request.tenant, work, request.size, lane))
 
     async def render_chat(
         self, request: HttpRequest, body: Callable[[], Json | bytes], work: Callable[[ChatRequest], T]
@@ -75,23 +76,22 @@ class Context:
             self.renderer.options.check_request_template()  # whatever the workers trust
         prompt = None
         if self.dispatcher.has_choice:
-            routed = partial(self._routed_prompt, salt=routing_salt(request, fields))
+            routed = partial(self._routed_prompt, request)
             with contextlib.suppress(RenderError):  # the worker has the last word, and its template may be another
                 prompt = await self.render_chat(request, lambda: body, routed)
         inputs: InputTensors = {"chat_request": body, **({FORMAT_PARAMETER: "events"} if as_events else {})}
         return self.dispatcher.send(request, inputs, ["chat_response"], prompt)
 
-    def _routed_prompt(self, chat: ChatRequest, salt: bytes) -> RoutedPrompt:
-        """The worker fetches an image's URL, so that is not done here as well."""
+    def count(self, request: HttpRequest, chat: ChatRequest) -> Prompt:
+        return self.renderer.count(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
+
+    def _routed_prompt(self, request: HttpRequest, chat: ChatRequest) -> RoutedPrompt:
+        """With the hashes that the worker will compute. It fetches an image's URL, so that is not done here as well."""
         fetches = lane_of(chat, self.renderer.images is not None) == "fetches"
-        prompt = self.renderer.estimate(chat) if fetches else self.renderer.count(chat)
-        return RoutedPrompt.of(prompt.token_ids, prompt.exact, salt, prompt.images)
-
-
-def routing_salt(request: HttpRequest, fields: Mapping[str, Any]) -> bytes:
-    """As the worker will salt the prompt. Whether `cache_salt` is valid is for the worker to say."""
-    salt = fields.get("cache_salt")
-    return prefix_salt(request.tenant.key, str(salt) if isinstance(salt, str | int) else None)
+        prompt = self.renderer.estimate(chat) if fetches else self.count(request, chat)
+        salt, user = prefix_salt(request.tenant.key, chat.body.get("cache_salt")), request.tenant.user
+        shared = self.renderer.shared_length(chat, prompt.token_ids) if user else 0
+        return RoutedPrompt.of(TokenPrompt(prompt.token_ids, salt, prompt.images, user, shared), prompt.exact)
 
 
 def answer_events(response: OutputTensors) -> tuple[list[AnswerEvent], Usage | None]:

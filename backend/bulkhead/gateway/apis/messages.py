@@ -32,7 +32,7 @@ async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request, _user)
     context.model(fields)
     body = partial(chat_body, fields, context.renderer.images is not None, counting=True)
-    prompt = await context.render_chat(request, body, context.renderer.count)
+    prompt = await context.render_chat(request, body, partial(context.count, request))
     return encoded({"input_tokens": len(prompt.token_ids)})
 
 

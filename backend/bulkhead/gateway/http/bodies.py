@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from starlette.types import Receive
 
 from bulkhead.errors import BusyError
+from bulkhead.fairness.memory import SMALL_BYTES, MemoryBudget
 from bulkhead.gateway.http.failures import HttpError
 
 MAX_VALUES = 1 << 20
@@ -16,7 +17,11 @@ UPLOAD_SECONDS = 60
 _HELD_BODIES = 16
 """The large bodies of all open requests together may be this many times the limit of one. Past that, a key
 that holds more than its share is refused."""
-_SMALL_BYTES = 1 << 20
+
+
+def count_values(text: bytes) -> int:
+    """No fewer than the JSON has."""
+    return sum(map(text.count, b",[{"))
 
 
 class ClientLeft(Exception):
@@ -40,6 +45,8 @@ class Upload:
 
 class BodyReader:
     def __init__(self, max_body_bytes: int, keys: int) -> None:
+        self.memory = MemoryBudget(_HELD_BODIES * max_body_bytes)
+        """For the requests that have been read, whose users are known."""
         self._limit = max_body_bytes
         self._keys = keys
         self._held: Counter[str] = Counter()
@@ -64,7 +71,7 @@ class BodyReader:
                 raise HttpError(408, "upload_timeout", message) from None
             body = b"".join(parts)
             parts.clear()
-            if size > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+            if size > MAX_VALUES and count_values(body) > MAX_VALUES:
                 message = f"Invalid request: the body is too large: it has more than {MAX_VALUES} values or tokens"
                 raise HttpError(413, "request_too_large", message)
             yield body
@@ -76,5 +83,5 @@ class BodyReader:
             message = f"Invalid request: the body is too large: the limit is {self._limit} bytes (--max-body-mb)"
             raise HttpError(413, "request_too_large", message)
         room = _HELD_BODIES * self._limit
-        if size > _SMALL_BYTES and self._held.total() > room and self._held[key] > room // self._keys:
+        if size > SMALL_BYTES and self._held.total() > room and self._held[key] > room // self._keys:
             raise BusyError("too many large requests are open; try again later")

@@ -10,11 +10,12 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from traceback import format_tb
+from traceback import clear_frames, format_tb
 
 from starlette.types import Receive, Scope, Send
 
 from bulkhead.errors import InternalError, RenderError, ServerError
+from bulkhead.fairness.memory import SMALL_BYTES
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.gateway.http.bodies import BodyReader, ClientLeft, Upload
 from bulkhead.gateway.http.failures import HttpError
@@ -23,6 +24,7 @@ from bulkhead.gateway.http.listener import LINGER_SECONDS
 from bulkhead.gateway.http.metrics import GatewayMetrics
 from bulkhead.gateway.http.replies import Reply
 from bulkhead.gateway.http.request import HttpRequest
+from bulkhead.system import return_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -55,20 +57,28 @@ class Endpoint:
         headers, upload = dict(scope["headers"]), Upload(receive)
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-        request = HttpRequest(request_id, self._route, scope["path_params"], scope["query_string"])
+        request = HttpRequest(
+            request_id, self._route, scope["path_params"], self._front.bodies.memory, scope["query_string"]
+        )
         reply = Reply(request, send)
         try:
             request.tenant = Tenant(self._front.keys.name(headers))
             async with self._front.bodies.body(request.tenant.key, headers, upload) as request.body:
-                await _while_connected(self._answer(request, reply), receive)
+                await while_connected(self._answer(request, reply), receive)
         except ClientLeft:
             request.error = "client_left"
         except Exception as error:
             http_error = _as_http_error(error, request.id)
             request.error = http_error.code
+            clear_frames(error.__traceback__)  # they are in a cycle with the error, and would keep the parsed body
             await reply.error(http_error)
-            await _skip_rest(upload)
+            await skip_rest(upload)
+        finally:
+            request.release()
         await reply.end()
+        if len(request.body) > SMALL_BYTES:
+            request.body = b""
+            return_freed_memory()
         self._metrics.requests.labels(self._route, request.status, request.error).inc()
         self._metrics.seconds.labels(self._route).observe(request.elapsed)
         if log.isEnabledFor(logging.INFO):
@@ -93,14 +103,14 @@ class Endpoint:
             pinging.cancel()
 
 
-async def _skip_rest(upload: Upload) -> None:
+async def skip_rest(upload: Upload) -> None:
     with suppress(TimeoutError, ClientLeft):
         async with asyncio.timeout(LINGER_SECONDS):
             while not upload.complete:
                 await upload.read()
 
 
-async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+async def while_connected(work: Awaitable[None], receive: Receive) -> None:
     """Once the body is read, all that can still arrive is the client's disconnect."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     leaving.add_done_callback(lambda _: working.cancel())

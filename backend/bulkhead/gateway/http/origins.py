@@ -61,9 +61,17 @@ class OriginGuard:
         if (origin := headers.get("origin")) is not None:
             allowed = origin in self._origins or "*" in self._origins
             return None if allowed else f"Requests from the origin {shown(origin)} are not allowed"
+        is_embedded = headers.get("sec-fetch-site") == "cross-site" and headers.get("sec-fetch-dest") != "document"
+        if is_embedded and "*" not in self._origins:  # as an image or a script, for which a browser names no origin
+            return "Requests that another site's page makes are not allowed"
         # A page can point its own name at loopback, and then needs no Origin. A proxy also brings a foreign Host, so
         # only what looks like a page's request is refused.
-        from_page = "sec-fetch-site" in headers or headers.get("content-type", "").lower().startswith("text/plain")
+        from_page = (
+            "sec-fetch-site" in headers
+            or "referer" in headers
+            or headers.get("user-agent", "").startswith("Mozilla/")
+            or headers.get("content-type", "").lower().startswith("text/plain")
+        )
         host = _host_name(headers.get("host", "localhost"))
         if self._checks_host and from_page and not is_loopback(host) and host not in self._hosts:
             return f"A browser's requests for the host {shown(host)} are not allowed"

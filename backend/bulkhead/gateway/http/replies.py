@@ -8,6 +8,7 @@ from starlette.types import Send
 
 from bulkhead.gateway.http.failures import HttpError, is_anthropic
 from bulkhead.gateway.http.request import HttpRequest
+from bulkhead.protocol.identity import FINGERPRINT_HEADER
 from bulkhead.protocol.json_text import encoded
 
 _WRITE_BYTES = 1 << 20
@@ -75,6 +76,8 @@ class Reply:
         names = (b"x-request-id", b"request-id")  # where OpenAI's and Anthropic's clients look
         headers = [*headers, *((name, request.id.encode()) for name in names)]
         headers.append((b"server-timing", request.server_timing()))
+        if request.system_fingerprint:
+            headers.append((FINGERPRINT_HEADER.encode(), request.system_fingerprint.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         request.status, self._begun = status, True
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from bulkhead.fairness.memory import MemoryBudget
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.gateway.http.failures import HttpError
 from bulkhead.protocol.timing import log_fields
@@ -14,12 +15,16 @@ class HttpRequest:
     id: str
     route: str
     path_parameters: dict[str, str]
+    memory: MemoryBudget
     query: bytes = b""
     body: bytes = b""
     tenant: Tenant = field(default_factory=Tenant)
     """Its user is known once the body has been parsed."""
+    _charged: tuple[Tenant, int] = (Tenant(), 0)
     error_events: Callable[[HttpError], bytes] | None = None
     """How its stream ends after an error, if not with the API's error body."""
+    system_fingerprint: str = ""
+    """Of the engine that answers it."""
     # For the log:
     started: float = field(default_factory=time.perf_counter)
     status: int = 499
@@ -33,6 +38,22 @@ class HttpRequest:
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
+
+    @property
+    def size(self) -> int:
+        """In bytes: its body, and what else it makes us read and send."""
+        return max(len(self.body), self._charged[1])
+
+    def charge(self, extra_bytes: int) -> None:
+        """Count its size and that much more against its tenant's memory. Raises BusyError."""
+        size = self.size + extra_bytes
+        self.release()
+        self.memory.take(self.tenant, size)
+        self._charged = self.tenant, size
+
+    def release(self) -> None:
+        self.memory.release(*self._charged)
+        self._charged = self.tenant, 0
 
     def server_timing(self) -> bytes:
         phases = self.seconds | {"total": self.elapsed}

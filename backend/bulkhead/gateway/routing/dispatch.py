@@ -75,6 +75,7 @@ class Dispatcher:
 def _note_timing(request: HttpRequest, report: dict[str, Any], final: bool) -> None:
     """A request with several prompts has the tokens of them all, and the times of the last to end."""
     request.seconds |= report["seconds"]
+    request.system_fingerprint = report["system_fingerprint"]
     if final:
         request.tokens = {name: request.tokens.get(name, 0) + count for name, count in report["tokens"].items()}
     else:

@@ -4,19 +4,22 @@ import asyncio
 import logging
 import socket
 from collections.abc import Sequence
+from functools import partial
 
 from bulkhead.gateway.routing.worker import Worker
+from bulkhead.protocol.identity import ModelIdentity
 
 log = logging.getLogger(__name__)
 
 RESOLVE_SECONDS = 5.0
 
-Target = tuple[str, int]
+Target = tuple[str, int] | str
+"""A host and a port, or a Unix socket as gRPC names it."""
 
 
 class WorkerPool:
-    def __init__(self, targets: Sequence[Target], model: str) -> None:
-        self._model = model
+    def __init__(self, targets: Sequence[Target], model: str, identity: ModelIdentity | None = None) -> None:
+        self._new_worker = partial(Worker, model=model, identity=identity)
         self._addresses: dict[Target, list[str]] = {target: [] for target in targets}
         self._unresolved: set[Target] = set()
         self._workers: dict[str, Worker] = {}
@@ -49,7 +52,7 @@ class WorkerPool:
         await asyncio.gather(*map(self._resolve, self._addresses))
         current = dict.fromkeys(address for addresses in self._addresses.values() for address in addresses)
         self._leaving += [worker for worker in self.workers if worker.address not in current]
-        self._workers = {address: self._workers.get(address) or Worker(address, self._model) for address in current}
+        self._workers = {address: self._workers.get(address) or self._new_worker(address) for address in current}
         for worker in [worker for worker in self._leaving if not worker.open_requests]:
             self._leaving.remove(worker)
             log.info("Worker %s is gone: its name no longer resolves to it", worker.address)
@@ -62,6 +65,9 @@ class WorkerPool:
 
     async def _resolve(self, target: Target) -> None:
         """A failed look-up keeps the addresses that were known: the probes say whether those still serve."""
+        if isinstance(target, str):
+            self._addresses[target] = [target]
+            return
         try:
             found = await asyncio.to_thread(socket.getaddrinfo, *target, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:

@@ -7,7 +7,6 @@ from typing import Literal
 
 from bulkhead.gateway.routing.worker import Worker
 from bulkhead.protocol.prompt import TokenPrompt
-from bulkhead_render import PromptImage
 
 BLOCKS_PER_REQUEST = 4
 """The rate of exchange: one more open request weighs as much as this many cached blocks of 16 tokens."""
@@ -24,10 +23,8 @@ class RoutedPrompt:
     exact: bool
 
     @classmethod
-    def of(
-        cls, token_ids: Sequence[int], exact: bool, salt: bytes = b"", images: Sequence[PromptImage] = ()
-    ) -> "RoutedPrompt":
-        return cls(array("i", token_ids), TokenPrompt(token_ids, salt, images).block_hashes(), exact)
+    def of(cls, prompt: TokenPrompt, exact: bool) -> "RoutedPrompt":
+        return cls(array("i", prompt.token_ids), prompt.block_hashes(), exact)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferRes
 from bulkhead.errors import Failure, ServerError, StoppedError, parse_failure
 from bulkhead.gateway.routing.prefixes import PrefixIndex
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors, infer_request
+from bulkhead.protocol.identity import ModelIdentity
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +24,13 @@ SILENCE_SECONDS = 5.0
 GIVE_UP_SECONDS = 15.0
 """After this long, its open requests are taken from it."""
 
-_CHANNEL_OPTIONS = [
+CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 500),  # by default a restarted worker could go unnoticed for two minutes
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("grpc.default_authority", "triton"),  # by default it is the address, which for a socket's path is no valid one
 ]
 
 
@@ -37,7 +39,8 @@ class _Silence(StoppedError):
 
 
 class Worker:
-    def __init__(self, address: str, model: str) -> None:
+    def __init__(self, address: str, model: str, identity: ModelIdentity | None = None) -> None:
+        """`model` is its engine's name in Triton. With `identity`, it is fit only while that engine runs this model."""
         self.address = address
         self.status: dict[str, Any] = {}
         """The answer to the last probe that got one."""
@@ -47,11 +50,12 @@ class Worker:
         self.prefixes = PrefixIndex()
         self.probed = asyncio.Event()
         self._model = model
+        self._identity = identity
         self._others_requests = 0
         self._heard_at = time.monotonic()
         self._calls: set[grpc.aio.UnaryStreamCall] = set()
         self._doubt = asyncio.Event()
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         # A stream for each request, since only a whole stream can be cancelled. On the wire, a call with one
         # request is a two-way stream that was half-closed at once.
         self._call = self._channel.unary_stream(
@@ -161,7 +165,7 @@ class Worker:
             self.prefixes = PrefixIndex(status["blocks"])
         self._others_requests = max(0, status["waiting"] + status["running"] - max(ours, self.open_requests))
         self.status = status
-        self._set_trouble(None)
+        self._set_trouble(self._identity.mismatch(status) if self._identity else None)
 
     def _set_trouble(self, trouble: str | None) -> None:
         if trouble and not self.trouble:

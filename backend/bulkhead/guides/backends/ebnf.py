@@ -7,7 +7,6 @@ right-recursive rules, one for each state of its automaton, takes 20 µs. So tha
 
 import json
 import os
-from functools import lru_cache
 from itertools import groupby
 
 from bulkhead.guides.backends.wide_classes import guard_wide_classes
@@ -35,6 +34,7 @@ from bulkhead.guides.ir.expressions import (
     seq,
     walk,
 )
+from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.quoting import ESCAPE, QUOTE, RAW, content, quoted, spelt
 from bulkhead.guides.ir.regex import class_source
 
@@ -55,7 +55,7 @@ def suits_xgrammar(grammar: Grammar) -> bool:
     return all(_is_quick(part) for part in parts if isinstance(part, Lexeme | Quoted))
 
 
-@lru_cache(1024)
+@memoised(1024)
 def _is_quick(lexeme: Lexeme | Quoted) -> bool:
     if isinstance(lexeme, Quoted) and lexeme.item == ANY_TEXT:
         return max(lexeme.low, lexeme.high or 0) <= SHORT_STRING

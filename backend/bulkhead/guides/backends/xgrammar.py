@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import xgrammar
+from cachetools import LRUCache
 
 from bulkhead.guides.matcher import Captures, Mask, has
 from bulkhead.guides.plan import GuidePlan
@@ -14,6 +15,8 @@ from bulkhead_render.errors import GuideError
 
 RULE_CACHE_BYTES = 64 << 20
 """xgrammar shares the masks of equal rules between grammars, which is what makes a new schema's strings cheap."""
+_SCOPES, _SCOPE_CACHE_BYTES = 16, 8 << 20
+_BOUNDED_STRING = re.compile(r"string_\d+_\d+ ::=")
 
 _SOURCE_LOCATION = re.compile(r"\[\d\d:\d\d:\d\d\] *|\S+\.(?:cc|h):\d+: *|Check failed: \(.*?\) is false: *")
 
@@ -39,21 +42,34 @@ class XgrammarEngine:
     def __init__(self, tokens: TokenMasks) -> None:
         self._tokens = tokens
         pieces = list(map(tokens.text_of, range(tokens.size)))
-        info = xgrammar.TokenizerInfo(pieces, vocab_size=tokens.size, stop_token_ids=list(tokens.eos_ids))
-        self._compiler = xgrammar.GrammarCompiler(
-            info, max_threads=1, cache_limit_bytes=RULE_CACHE_BYTES, enable_dynamic_compilation=True
-        )
+        self._info = xgrammar.TokenizerInfo(pieces, vocab_size=tokens.size, stop_token_ids=list(tokens.eos_ids))
+        self._shared = self._new_compiler(RULE_CACHE_BYTES)
+        self._by_scope: LRUCache[bytes, xgrammar.GrammarCompiler] = LRUCache(_SCOPES)
 
     def compile(self, plan: GuidePlan, subject: str) -> "XgrammarGrammar":
         tokens = self._tokens
         tagged = plan.guide.kind == "structural_tag"
-        build = self._compiler.compile_structural_tag if tagged else self._compiler.compile_grammar
+        compiler = self._compiler_for(plan)
+        build = compiler.compile_structural_tag if tagged else compiler.compile_grammar
         try:
             with _quiet():
                 compiled = build(plan.grammar)
         except Exception as error:  # the bindings raise several unrelated types
             raise GuideError(f"invalid {subject}: {tokens.unmarked(native_reason(error))}") from None
         return XgrammarGrammar(compiled, tokens, tokens.usable(plan.special_ids), bool(plan.special_ids))
+
+    def _compiler_for(self, plan: GuidePlan) -> xgrammar.GrammarCompiler:
+        """A cache of its own costs a scope 5 ms. Strings with a `maxLength` would cost it 250 ms, so those share."""
+        if not (scope := plan.guide.scope) or _BOUNDED_STRING.search(plan.grammar):
+            return self._shared
+        if scope not in self._by_scope:
+            self._by_scope[scope] = self._new_compiler(_SCOPE_CACHE_BYTES)
+        return self._by_scope[scope]
+
+    def _new_compiler(self, cache_bytes: int) -> xgrammar.GrammarCompiler:
+        return xgrammar.GrammarCompiler(
+            self._info, max_threads=1, cache_limit_bytes=cache_bytes, enable_dynamic_compilation=True
+        )
 
 
 class XgrammarGrammar:

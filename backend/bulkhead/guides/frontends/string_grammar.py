@@ -3,7 +3,6 @@
 import copy
 import graphlib
 import re
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -35,6 +34,7 @@ from bulkhead.guides.ir.expressions import (
     seq,
     walk,
 )
+from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.parser import Parser
 from bulkhead.guides.ir.pruning import pruned, unfinishable
 from bulkhead.guides.ir.regex import MAX_COUNT
@@ -51,7 +51,7 @@ _LAZY_TERMINALS = r"""
 _REPEATS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 
 
-@lru_cache(64)
+@memoised(64)
 def string_language(syntax: str, definition: str) -> Expr:
     """Raises GuideError."""
     definition = definition.removeprefix("\ufeff")

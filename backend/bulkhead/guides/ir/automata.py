@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 
 from bulkhead.guides.ir.expressions import (
@@ -31,6 +30,7 @@ from bulkhead.guides.ir.expressions import (
     seq,
     words,
 )
+from bulkhead.guides.ir.memo import memoised
 
 _CACHED = 20_000
 _EMPTINESS_STATES = 300
@@ -63,7 +63,7 @@ class State:
     """The characters that lead to each next state. State 0 is the start."""
 
 
-@lru_cache(_CACHED)
+@memoised(_CACHED)
 def nullable(expr: Expr, boundary: bool | None = None) -> bool:
     """`boundary`: whether this place in the text is a word boundary, where that is known."""
     match expr:
@@ -86,7 +86,7 @@ def nullable(expr: Expr, boundary: bool | None = None) -> bool:
     return False
 
 
-@lru_cache(_CACHED)
+@memoised(_CACHED)
 def derive(expr: Expr, character: str, boundary: bool | None = None) -> Expr:
     """What may follow `character` in the texts of `expr` that begin with it."""
     match expr:
@@ -115,7 +115,7 @@ def contains(ranges: Ranges, character: str) -> bool:
     return bool(index) and ord(character) <= ranges[index - 1][1]
 
 
-@lru_cache(_CACHED)
+@memoised(_CACHED)
 def first_classes(expr: Expr) -> frozenset[Ranges]:
     """The sets of characters that `expr` tells apart at its start."""
     match expr:
@@ -137,7 +137,7 @@ def first_classes(expr: Expr) -> frozenset[Ranges]:
     return frozenset()
 
 
-@lru_cache(1024)
+@memoised(1024)
 def partition(classes: frozenset[Ranges]) -> list[Ranges]:
     """The characters, in groups that belong to the same classes."""
     toggles: dict[int, int] = defaultdict(int)
@@ -168,7 +168,7 @@ def matches(expr: Expr, text: str) -> bool:
     return nullable(expr)
 
 
-@lru_cache(1024)
+@memoised(1024)
 def is_empty(expr: Expr) -> bool:
     """Whether a short search proves that no text matches."""
     seen, pending = {expr}, [expr]
@@ -181,7 +181,7 @@ def is_empty(expr: Expr) -> bool:
     return True
 
 
-@lru_cache(64)
+@memoised(64)
 def automaton(expr: Expr, limit: int) -> dict[int, State] | None:
     """The states from which a match can be reached, or None if finding them takes more than `limit` states."""
     numbers, pending, states = {expr: 0}, [expr], []

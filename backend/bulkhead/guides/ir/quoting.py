@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from functools import lru_cache
 
 from bulkhead.guides.ir.automata import Predicate, contains, derive, first_classes, nullable
 from bulkhead.guides.ir.expressions import (
@@ -33,6 +32,7 @@ from bulkhead.guides.ir.expressions import (
     without,
     words,
 )
+from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.regex import translate
 
 QUOTE, BACKSLASH = Text('"'), Text("\\")
@@ -60,7 +60,7 @@ def quoted(string: Quoted) -> Expr:
     return seq(QUOTE, spelt(content(string)), QUOTE)
 
 
-@lru_cache(4096)
+@memoised(4096)
 def spelt(expr: Expr, quote: str = '"') -> Expr:
     """Each character has the one spelling of `json.dumps`, so that no other can slip past a complement."""
     match expr:

@@ -33,6 +33,7 @@ from bulkhead.guides.ir.expressions import (
     seq,
     without,
 )
+from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.predicates import WordBoundaries
 
 MAX_COUNT = 1_000_000
@@ -80,7 +81,7 @@ def class_source(ranges: Ranges) -> str:
     return "".join(escaped(low) + (f"-{escaped(high)}" if high > low else "") for low, high in ranges)
 
 
-@lru_cache(1024)
+@memoised(1024)
 def python_pattern(pattern: str) -> str:
     """A schema's pattern, with what only ECMA-262 can spell put in Python's words."""
     in_class = False
@@ -107,7 +108,7 @@ def python_pattern(pattern: str) -> str:
     return _ECMA_SYNTAX.sub(respell, pattern)
 
 
-@lru_cache(1024)
+@memoised(1024)
 def translate(source: str, *, in_schema: bool = False, banned: str = "") -> Language:
     r"""The texts that `re.fullmatch` accepts, or for a schema `re.search`, less `banned` characters. Raises `re.error`.
 

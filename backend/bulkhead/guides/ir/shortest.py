@@ -3,11 +3,11 @@
 import heapq
 from collections.abc import Iterator
 from enum import Enum, auto
-from functools import lru_cache
 from itertools import count
 
 from bulkhead.guides.ir.automata import Predicate, contains, derive, first_classes, nullable, partition
 from bulkhead.guides.ir.expressions import NOTHING, Alt, And, Chars, Expr, Ranges, Repeat, Seq, Text, Words
+from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.predicates import WordBoundaries
 from bulkhead.guides.ir.quoting import Spelt, dumps
 
@@ -22,7 +22,7 @@ class NoText(Enum):
     """The search gave up."""
 
 
-@lru_cache(20_000)
+@memoised(20_000)
 def shortest(expr: Expr) -> str | NoText:
     match expr:
         case _ if nullable(expr):
@@ -92,7 +92,7 @@ def _untried(expr: Expr) -> Iterator[str]:
     yield from representatives(expr)
 
 
-@lru_cache(20_000)
+@memoised(20_000)
 def _min_length(expr: Expr) -> int:
     match expr:
         case Text(text):

@@ -1,7 +1,5 @@
 """The nearest grammar that an engine can be given. It allows more, and the parser refuses the rest."""
 
-from functools import lru_cache
-
 from bulkhead.guides.ir.automata import Predicate
 from bulkhead.guides.ir.expressions import (
     ANY_TEXT,
@@ -23,6 +21,7 @@ from bulkhead.guides.ir.expressions import (
     map_parts,
     walk,
 )
+from bulkhead.guides.ir.memo import memoised
 
 
 def widened(grammar: Grammar, keep_shuffles: bool) -> tuple[Grammar, list[Expr]]:
@@ -52,7 +51,7 @@ def widened(grammar: Grammar, keep_shuffles: bool) -> tuple[Grammar, list[Expr]]
     return Grammar(widen(grammar.root), rules, origins), list(loose)
 
 
-@lru_cache(4096)
+@memoised(4096)
 def _widened_lexeme(lexeme: Lexeme | Quoted) -> Expr:
     item = _without_predicates(lexeme.item) if _has_predicates(lexeme.item) else lexeme.item
     return Quoted(item, lexeme.low, lexeme.high) if isinstance(lexeme, Quoted) else type(lexeme)(item)

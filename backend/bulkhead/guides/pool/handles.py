@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bulkhead.errors import Failure
@@ -11,12 +11,26 @@ from bulkhead.guides.helper.messages import Refusal
 from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead_render.guide import Guide
 
+_DIGEST_BYTES = 16
+_SHORT_INPUT = 4096
+
 
 def guide_key(guide: Guide) -> bytes:
-    return hashlib.blake2b(repr(guide.shared()).encode(), digest_size=16).digest()
+    """A digest of the guide, and then one of its scope.
+
+    Quoting from a long input makes a guide slow. So each doubling of the input's length is judged apart.
+    """
+    doublings = (sum(map(len, guide.sources or ())) // _SHORT_INPUT).bit_length()
+    parts = (repr((replace(guide.shared(), scope=b""), doublings)).encode(), guide.scope)
+    return b"".join(hashlib.blake2b(part, digest_size=_DIGEST_BYTES).digest() for part in parts)
 
 
-@dataclass(frozen=True, eq=False)
+def is_same_guide(key: bytes, other: bytes) -> bool:
+    """Whatever their scopes."""
+    return key[:_DIGEST_BYTES] == other[:_DIGEST_BYTES]
+
+
+@dataclass(eq=False)
 class MatcherHandle:
     """Stands for one answer's matcher, whichever helper holds it."""
 
@@ -28,6 +42,8 @@ class MatcherHandle:
     tenant: Tenant
     request: int
     """The same for all answers of one request, which together get one turn in a helper."""
+    is_quick: bool = False
+    """Set by the pool once it knows that the guide compiles quickly."""
 
 
 class MaskRequest(NamedTuple):

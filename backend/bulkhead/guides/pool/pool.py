@@ -1,6 +1,7 @@
 """Gets the engine's masks from helper processes, on a thread of its own. No call here waits for a helper."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -72,6 +73,10 @@ class GuidePool:
         self._deliver = deliver
         self._quick += [None] * (quick_helpers - 1)
 
+    def precompile(self, matchers: Sequence[MatcherHandle]) -> None:
+        """Begin on one request's guide while the engine is still in a step. Any thread may call it."""
+        asyncio.run_coroutine_threadsafe(self._precompile(matchers), self._loop)
+
     def send(self, requests: Sequence[MaskRequest], closed: Sequence[MatcherHandle]) -> None:
         self._loop.call_soon_threadsafe(self._receive, requests, closed)
 
@@ -83,8 +88,15 @@ class GuidePool:
         os.close(self._descriptor)
 
     async def _warm_up(self) -> None:
+        self._releasing = asyncio.create_task(self._slow_helpers.release_idle())
         await self.compile_cache.warm_up()
         await self._quick_helper(0)
+
+    async def _precompile(self, matchers: Sequence[MatcherHandle]) -> None:
+        with contextlib.suppress(Exception):  # the first mask request meets the same error, and reports it
+            guide = await self.compile_cache.get(matchers[0])
+            for matcher in matchers:
+                matcher.is_quick = not guide.slow and not guide.debt
 
     async def _shut_down(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}

@@ -49,6 +49,7 @@ class Helper:
         self.answers = 0
         """How many matchers it holds."""
         self._process = psutil.Process(pid)
+        self._first_bytes = self._process.memory_info().rss
         self._writer = writer
         self._orders: list[Envelope] = []
         self._numbers = itertools.count()
@@ -75,6 +76,12 @@ class Helper:
         """In all its life. Raises psutil.Error if it is gone."""
         times = self._process.cpu_times()
         return float(times.user + times.system)
+
+    def grown_bytes(self) -> int:
+        try:
+            return int(self._process.memory_info().rss - self._first_bytes)
+        except psutil.Error:
+            return 0
 
     def send(self, order: Order, flow: Flow = (), callback: Callback | None = None) -> None:
         """Orders given in one turn of the event loop travel together. All but `Close` get a reply."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from cachetools import TTLCache
 
 from bulkhead.fairness.queue import FairLock
 from bulkhead.fairness.tenant import Tenant, find_excess
+from bulkhead.guides.pool.handles import is_same_guide
 from bulkhead.guides.pool.process import Helper, Zygote
 
 MAX_HELPERS = 8
@@ -19,6 +21,9 @@ _TIME_SLICE_SECONDS = 0.5
 """Processor time after which a helper can be ended for another guide of the same tenant."""
 _EVICTED_SECONDS = 10
 """For this long, a guide that lost its helper does not end another's in turn."""
+IDLE_SECONDS = 60.0
+IDLE_BYTES = 128 << 20
+"""An idle helper is ended after that long. While the idle ones have grown by more than this, the oldest are too."""
 
 
 class _Place(NamedTuple):
@@ -54,6 +59,8 @@ class SlowHelpers:
             async with self._turns.turn((*tenant, key)):
                 if self.holds(key):
                     break
+                if twin := self._twin_when_full(key, tenant):
+                    return twin
                 if not self._make_room(key, tenant):
                     await asyncio.sleep(0.01)  # in its turn, so that one waiter polls however many there are
                 elif not self.adopt(key, tenant, helper := await self._zygote.fork()):
@@ -64,8 +71,28 @@ class SlowHelpers:
         if (place := self._places.get(key)) and place.helper.idle:
             self._places.pop(key).helper.end()
 
+    async def release_idle(self) -> None:
+        """Until it is cancelled."""
+        idle_since: dict[bytes, float] = {}
+        while True:
+            await asyncio.sleep(min(1, IDLE_SECONDS))
+            now = time.monotonic()
+            idle_since = {key: idle_since.get(key, now) for key, place in self._places.items() if place.helper.idle}
+            grown = 0
+            for key in sorted(idle_since, key=idle_since.__getitem__, reverse=True):
+                grown += self._places[key].helper.grown_bytes()
+                if now - idle_since[key] >= IDLE_SECONDS or grown > IDLE_BYTES:
+                    self.release(key)
+
+    def _twin_when_full(self, key: bytes, tenant: Tenant) -> Helper | None:
+        """Another user's helper for the same guide, so that more users than places can have one slow schema."""
+        if sum(place.helper.alive and not place.helper.idle for place in self._places.values()) < MAX_HELPERS:
+            return None
+        of_key = ((held, place) for held, place in self._places.items() if place.tenant.key == tenant.key)
+        twins = [place.helper for held, place in of_key if is_same_guide(held, key)]
+        return min(twins, key=lambda helper: helper.answers, default=None)
+
     def _make_room(self, key: bytes, tenant: Tenant) -> bool:
-        """Idle helpers stay, with their compiled guides, until their place is needed."""
         self._places = {held: place for held, place in self._places.items() if place.helper.alive}
         for held in list(self._places):
             if len(self._places) >= MAX_HELPERS:

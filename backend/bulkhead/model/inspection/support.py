@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from bulkhead.model.generic.experts import is_experts
 from bulkhead.model.inspection import dry_run
 from bulkhead.model.inspection.skeleton import MATRIX_MODULES, Skeleton
 from bulkhead.model.inspection.trace import TOKENS, Trace, UnsupportedError
-from bulkhead.model.quantisation.formats import UnknownScheme, stored_bits
+from bulkhead.model.quantisation.formats import OWN_FILES, UnknownScheme, stored_bits
 from bulkhead.model.runner import RopeScaling
 from bulkhead_render.checkpoint import OWN_CODE
 from bulkhead_render.context import context_length, rope_sets
 from bulkhead_render.families.vision import VISION_FAMILIES
+from bulkhead_render.hub import model_folder
 
 _LAYER_TYPES = {
     *("full_attention", "sliding_attention", "chunked_attention"),
@@ -29,16 +31,28 @@ _SCAN_CHUNK = 16
 """Mamba 2's scan gives the same result with any chunk size. It pads to a whole chunk, at the square of its cost."""
 _UNSTATED_CONTEXT = 1 << 17
 """For a model without positions, such as Mamba."""
+_DECODER_ALONE = ("mistral3", "gemma3n", "gemma4", "gemma4_unified")
+"""Multimodal models that get only text, and whose decoder then computes the same without the rest."""
+_BY_LINEAR_LAYER = ("gptq", "awq", "compressed-tensors")
 _OWN_ATTENTION = "its attention does not go through transformers' attention interface"
 
 
 def load_architecture(name: str, revision: str | None = None) -> Architecture:
     try:
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        folder = model_folder(name, revision)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each config class has its own checks, and their errors have no common type
         reason = OWN_CODE if "trust_remote_code" in str(error) else first_line(error)
         raise ConfigError(f"cannot load the model {name!r}: {reason}") from error
-    return inspect(name, config)
+    architecture = inspect(name, config)
+    unread = [file for file in OWN_FILES if Path(folder, file).exists()]
+    if not architecture.quantisation and (unread or getattr(config, "quantization", None)):
+        where = unread[0] if unread else "the key `quantization`, as MLX writes it"
+        raise ConfigError(
+            f"cannot serve {name!r}: its quantisation is described only by {where}, which is not read; "
+            "docs/quantisation.md lists the formats that are served"
+        )
+    return architecture
 
 
 def inspect(name: str, config: Any) -> Architecture:
@@ -53,14 +67,17 @@ def inspect(name: str, config: Any) -> Architecture:
 
 
 def _inspect(config: Any) -> Architecture:
-    model_class = _model_class(config)
+    whole, text = config, config.get_text_config(decoder=True)
+    model_class = _model_class(text if config.model_type in _DECODER_ALONE else config)
     _check_options(config)
     quantisation = _take_quantisation(config)
     if not model_class._can_set_attn_implementation():
         raise UnsupportedError(_OWN_ATTENTION)
-    text = config.get_text_config(decoder=True)
-    if model_class.config_class is type(text):  # a decoder that is taken out of a larger model
+    if text is not whole and model_class.config_class is type(text):  # a decoder that is taken out of a larger model
         config = text
+        text.dtype = text.dtype or whole.dtype
+        if getattr(whole, "tie_word_embeddings", False):  # transformers still keeps a head that the checkpoint has
+            text.tie_word_embeddings = True
     for key in ("chunk_size", "mamba_chunk_size"):
         if hasattr(text, key):
             setattr(text, key, _SCAN_CHUNK)
@@ -70,6 +87,8 @@ def _inspect(config: Any) -> Architecture:
         trace = Trace(skeleton, context)
         if not trace.attention and not trace.recurrent_modules:
             raise UnsupportedError(_OWN_ATTENTION)
+        if quantisation and quantisation["quant_method"] in _BY_LINEAR_LAYER and _has_own_experts(skeleton.model):
+            raise UnsupportedError("its quantisation stores each expert as a linear layer, which its code cannot read")
         vision = _vision(skeleton.model)
         packable = dict(_packable(skeleton, vision))
         architecture = Architecture(
@@ -89,6 +108,7 @@ def _inspect(config: Any) -> Architecture:
             ),
             active_weights=skeleton.products // TOKENS - trace.vocabulary * text.hidden_size,
             vision=vision,
+            has_other_parts=config is not whole,
             quantisation=quantisation,
         )
         if dry_run.agrees(skeleton, architecture):
@@ -117,6 +137,12 @@ def _take_quantisation(config: Any) -> dict[str, Any] | None:
     if quantisation := next(filter(None, found), None):
         stored_bits(quantisation)
     return quantisation
+
+
+def _has_own_experts(model: Any) -> bool:
+    """Whether it stacks its experts' matrices outside transformers' experts interface, as Llama 4 does."""
+    stacked = (name.rpartition(".")[0] for name, weight in model.named_parameters() if weight.ndim == 3)
+    return any(name.endswith("experts") and not is_experts(model.get_submodule(name)) for name in stacked)
 
 
 def _rope_scaling(config: Mapping[str, Any]) -> RopeScaling | None:

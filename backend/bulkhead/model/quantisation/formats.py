@@ -15,7 +15,13 @@ _TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Which nibble of a word holds each of its eight columns."""
 _COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
-_UNUSED = ("activation_scale", "input_scale", "input_zero_point", "output_scale", "q_scale", "k_scale", "v_scale")
+_UNUSED = (
+    *("activation_scale", "input_scale", "input_zero_point", "output_scale", "output_zero_point"),
+    *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point"),
+)
+"""For rounding activations and the KV cache, which we keep more exactly."""
+OWN_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+"""Where ModelOpt, AutoGPTQ, AutoAWQ and others describe a quantisation that config.json may not mention."""
 
 Json = Mapping[str, Any]
 Slices = dict[str, Any]
@@ -46,10 +52,13 @@ def stored_bits(config: Json) -> int:
             return 4
         case "gptq":
             _require("checkpoint_format", _gptq_format(config), "gptq", "gptq_v2")
+            _require("pack_dtype", str(config.get("pack_dtype") or "int32").removeprefix("torch."), "int32")
+            _require("adapter", config.get("adapter") or None, None)
             return _integer_bits(config.get("bits"), config.get("group_size"))
         case "awq":
             _require("version", str(config.get("version") or config.get("format") or "gemm").lower(), "gemm")
             _require("bits", config.get("bits", 4), 4)
+            _require("zero_point", config.get("zero_point", True), True)
             return _integer_bits(4, config.get("group_size"))
         case "compressed-tensors":
             return _compressed_bits(config)
@@ -95,6 +104,8 @@ def _integer_bits(bits: Any, group_size: int | None) -> int:
 
 
 def _gptq_format(config: Json) -> str:
+    if config.get("is_marlin_format"):
+        return "marlin"
     return str(config.get("checkpoint_format") or config.get("format") or "gptq")
 
 
@@ -155,11 +166,31 @@ def _gptq(module: str, parts: Slices, config: Json) -> StoredMatrix:
     _require("bits", bits := 32 * zero_words // rows, 4, 8)
 
     def read() -> Quantised:
-        zeros = _fields(parts["qzeros"][...], bits).T.int() + int(_gptq_format(config) == "gptq")  # stored one too low
+        zeros = _gptq_zeros(module, parts["qzeros"][...], bits, config)
         group_of = parts["g_idx"][...] if "g_idx" in parts else None
         return _integers(_fields(parts["qweight"][...].T, bits), parts["scales"][...].T, zeros, bits, group_of)
 
     return StoredMatrix(f"{module}.weight", (rows, words * 32 // bits), read)
+
+
+def _gptq_zeros(module: str, words: torch.Tensor, bits: int, config: Json) -> torch.Tensor | None:
+    """[rows, groups], or None where all are in the middle of the range."""
+    stored = _fields(words, bits)
+    if config.get("sym"):
+        # Writers disagree on what a symmetric matrix stores: 7 or 8 for 4 bits, whatever the format's name says.
+        if (stored == stored.flatten()[0]).all():
+            return None
+        if not config.get("dynamic"):  # which can make single modules asymmetric
+            raise UnknownScheme(f"its quantisation is symmetric, but the zero points of {module} differ")
+    if _gptq_format(config) == "gptq_v2":
+        return stored.T.int()
+    # The format stores each zero point one too low, so 0 becomes -1. GPTQModel subtracts from the whole word, which
+    # borrows from the next field and can be undone. AutoGPTQ sets every bit above it, which loses those zero points.
+    is_full = stored.unflatten(-1, (-1, 32 // bits))[..., -2:] == 2**bits - 1
+    if is_full.all(-1).any() and "gptqmodel" not in str(config.get("meta")).lower():
+        raise UnknownScheme(f"some zero points of {module} were lost to an overflow when it was packed")
+    one_in_each_field = 0x11111111 if bits == 4 else 0x01010101
+    return _fields((words.long() + one_in_each_field).int(), bits).T.int()
 
 
 def _awq(module: str, parts: Slices, config: Json) -> StoredMatrix:

@@ -8,7 +8,14 @@ import numpy as np
 
 from bulkhead.errors import RequestError
 from bulkhead.protocol.request import Output, Update, merge_outputs
-from bulkhead.protocol.sampling_params import MAX_SAMPLES, MAX_TOKEN_IDS, MAX_WORD_LENGTH, SamplingParams, within
+from bulkhead.protocol.sampling_params import (
+    MAX_SAMPLES,
+    MAX_TOKEN_IDS,
+    MAX_WORD_LENGTH,
+    SamplingParams,
+    check_repeated_settings,
+    within,
+)
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.dialects.samples import sample_readers
 from bulkhead.server.dialects.vllm import SCHEDULING_KEYS, text_guide
@@ -45,6 +52,7 @@ def decode(
             if name in inputs.tensors and np.count_nonzero(inputs.tensors[name]):
                 raise RequestError(f"{name} was given, but {what} not supported")
     count = len(inputs.tensors["text_input"])
+    check_repeated_settings(count, sum(len(str(value)) for value in inputs.parameters.values()))
     rows = [{name: np.split(tensor, count)[row] for name, tensor in inputs.tensors.items()} for row in range(count)]
     jobs = [_decode_row(replace(inputs, tensors=row), renderer, token_table, defaults) for row in rows]
     if len({job.stream for job in jobs}) > 1:

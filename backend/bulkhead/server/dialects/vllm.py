@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from bulkhead.errors import GuideError, RequestError
+from bulkhead.protocol.prompt import cache_scope
 from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
 from bulkhead.protocol.timing import TIMING_PARAMETER
 from bulkhead.protocol.unsupported import CHAT_FIELDS, refuse_unsupported
@@ -66,8 +67,12 @@ def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
     adopt &= not request.images
-    prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist()) if adopt else renderer.render(request)
-    return Job(prompt, params, request.guide_options, stream, chat=request, adopted=adopt)
+    if adopt:
+        prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist())
+    else:
+        prompt = renderer.render(request, cache_scope(inputs.tenant, params.cache_salt))
+    shared = renderer.shared_length(request, prompt.token_ids) if inputs.tenant.user else 0
+    return Job(prompt, params, request.guide_options, stream, chat=request, adopted=adopt, shared_length=shared)
 
 
 def _with_scheduling(values: Mapping[str, Any], inputs: RequestInputs) -> Mapping[str, Any]:
@@ -130,9 +135,9 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[st
     echoes = not inputs.flag("exclude_input_in_output", stream)
     if stream and echoes:
         raise RequestError("exclude_input_in_output cannot be false when stream is true")
-    prompt = renderer.complete(
-        inputs.tensors["input_ids"].tolist() if text is None else text, guide, options.show_schema, inputs.images()
-    )
+    raw = inputs.tensors["input_ids"].tolist() if text is None else text
+    scope = cache_scope(inputs.tenant, params.cache_salt)
+    prompt = renderer.complete(raw, guide, options.show_schema, inputs.images(), scope)
     echo = text if text and echoes else ""
     return Job(prompt, params, options, stream, echo, sums_logprobs=inputs.flag("return_cumulative_logprob"))
 

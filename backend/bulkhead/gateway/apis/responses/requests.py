@@ -8,12 +8,15 @@ from bulkhead.gateway.apis.responses.store import ResponseStore
 from bulkhead.gateway.apis.responses.tools import Callee, Tools, chat_choice
 from bulkhead.gateway.apis.turns import CHAT_EXTRAS, Turns
 from bulkhead.gateway.http.failures import Json
+from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.sampling_params import within
 from bulkhead.protocol.unsupported import RESPONSES_FIELDS, Unsupported, refuse_unsupported
 from bulkhead_render.inputs import as_bool, as_float, as_int, as_list, as_object, as_text, shown
 from bulkhead_render.request.chat import EFFORTS
 from bulkhead_render.request.messages import MAX_MESSAGES, MAX_PARTS
 
+MAX_METADATA_BYTES = 64 << 10
+"""OpenAI takes 16 values of 512 characters."""
 _SUMMARIES = ("auto", "concise", "detailed")
 _NESTED_FIELDS = {
     "text": {"verbosity": Unsupported("ask for the length in the prompt", ("medium",))},
@@ -75,9 +78,20 @@ def _items(fields: Json, store: ResponseStore, key: str) -> list[Json]:
     for index, value in enumerate(as_list(given, "input", MAX_MESSAGES)):
         if not isinstance(value, dict):
             raise RequestError(f"input[{index}] must be an object with a role or a type, not {shown(value)}")
-        refers = value.get("type") == "item_reference" or {name for name in value if value[name]} == {"id"}
-        items.append(stored_item(as_text(value.get("id"), f"input[{index}].id")) if refers else value)
+        items.append(stored_item(as_text(value.get("id"), f"input[{index}].id")) if _refers(value) else value)
     return items
+
+
+def referred_ids(fields: Json) -> list[str]:
+    """Of the stored items in a request's input, which has not been checked yet."""
+    items = fields["input"][:MAX_MESSAGES] if isinstance(fields.get("input"), list) else []
+    return [
+        item["id"] for item in items if isinstance(item, dict) and isinstance(item.get("id"), str) and _refers(item)
+    ]
+
+
+def _refers(item: Json) -> bool:
+    return item.get("type") == "item_reference" or {name for name in item if item[name]} == {"id"}
 
 
 def _settings(fields: Json) -> Json:
@@ -93,6 +107,8 @@ def _settings(fields: Json) -> Json:
     for name in ("store", "parallel_tool_calls"):
         settings[name] = fields.get(name) is None or as_bool(fields[name], name)
     metadata = as_object(fields.get("metadata") or {}, "metadata")
+    if (size := len(encoded(metadata))) > MAX_METADATA_BYTES:
+        raise RequestError(f"metadata has {size} bytes; the limit is {MAX_METADATA_BYTES}")
     return settings | {
         "metadata": {name: str(value) for name, value in metadata.items()},
         "tool_choice": fields.get("tool_choice") or "auto",

@@ -9,7 +9,7 @@ from starlette.datastructures import QueryParams
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import Context, answer_events, flag
 from bulkhead.gateway.apis.responses.answers import ResponseWriter
-from bulkhead.gateway.apis.responses.requests import Translation, translate
+from bulkhead.gateway.apis.responses.requests import Translation, referred_ids, translate
 from bulkhead.gateway.apis.responses.store import Stored
 from bulkhead.gateway.apis.turns import Turns
 from bulkhead.gateway.http.endpoint import Answer
@@ -21,7 +21,7 @@ from bulkhead.protocol.json_text import encoded
 
 
 async def create(context: Context, request: HttpRequest) -> Answer:
-    fields = await context.fields(request)
+    fields = await _fields(context, request)
     stream = flag(fields, "stream")
     prepare = partial(_prepare, context, request, fields, context.model(fields))
     may_be_large = fields.get("previous_response_id") or not isinstance(fields.get("input"), str)
@@ -36,10 +36,10 @@ async def create(context: Context, request: HttpRequest) -> Answer:
 
 
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
-    fields = await context.fields(request)
+    fields = await _fields(context, request)
     context.model(fields)
     prompt = await context.render_chat(
-        request, lambda: _translate(context, request, fields, counting=True).body, context.renderer.count
+        request, lambda: _translate(context, request, fields, counting=True).body, partial(context.count, request)
     )
     return encoded({"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)})
 
@@ -55,6 +55,14 @@ async def delete(context: Context, request: HttpRequest) -> Answer:
     return encoded({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
+async def _fields(context: Context, request: HttpRequest) -> Json:
+    """From here on, the request counts as large as what it recalls from the store."""
+    fields = await context.fields(request)
+    item_ids = await context.read(request, partial(referred_ids, fields))
+    request.charge(context.responses.recalled_bytes(request.tenant.key, fields.get("previous_response_id"), item_ids))
+    return fields
+
+
 def _translate(context: Context, request: HttpRequest, fields: Json, counting: bool) -> Translation:
     return translate(
         fields, Turns(context.renderer.images is not None, counting), context.responses, request.tenant.key
@@ -65,9 +73,11 @@ def _prepare(context: Context, request: HttpRequest, fields: Json, model: str) -
     said = _translate(context, request, fields, counting=False)
     stores, previous_id, key = said.settings["store"], said.settings["previous_response_id"], request.tenant.key
     items = encoded(said.items) if stores else b""
+    so_far = context.responses.extent(key, previous_id).with_turn(items)
 
     def keep(response_id: str, output: bytes, response: bytes) -> bool:
-        return context.responses.put(key, response_id, Stored(previous_id, items, output, response))
+        stored = Stored(previous_id, items, output, response, so_far.with_turn(output))
+        return context.responses.put(key, response_id, stored, request.tenant.user)
 
     return encoded(said.body), ResponseWriter(model, said.settings, said.callees, keep if stores else None)
 

@@ -2,10 +2,10 @@
 
 import math
 from fractions import Fraction
-from functools import lru_cache
 
 from bulkhead.guides.frontends.schema.shapes import Bound, Numbers, exact
 from bulkhead.guides.ir.expressions import EMPTY, NOTHING, Chars, Expr, Text, alt, every, repeat, seq
+from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.predicates import Multiple
 from bulkhead.guides.ir.regex import translate
 
@@ -40,7 +40,7 @@ def _places(value: Fraction) -> int:
     return next((places for places in range(400) if not 10**places % value.denominator), 400)
 
 
-@lru_cache(1024)
+@memoised(1024)
 def _range(low: Bound | None, high: Bound | None, whole: bool) -> Expr:
     if not (low or high or whole):
         return _ANY_NUMBER

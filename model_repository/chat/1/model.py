@@ -1,0 +1,1 @@
+from bulkhead.server.front import TritonPythonModel  # noqa: F401
