@@ -51,8 +51,8 @@ def our_runner(config: Any) -> Runner:
 
 def our_step(runner: Runner, sequences: list[list[int]]) -> None:
     torch.set_num_threads(1)  # as in a server
-    spans = [Span(tokens, 0, range(10 * index, 10 * index + 10), 1) for index, tokens in enumerate(sequences)]
-    runner.submit(Batch.of(spans)).result(SampleRows.of(len(spans)))
+    spans = [Span(tokens, 0, [range(10 * index, 10 * index + 10)], 1) for index, tokens in enumerate(sequences)]
+    runner.forward(Batch.of(spans)).sample(SampleRows.of(len(spans))).wait()
 
 
 @torch.inference_mode()

@@ -11,15 +11,15 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 from servers import MODEL
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine
-from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.model.runner import Capacity, StepFuture
+from bulkhead.model.batch import Batch, Sampled
+from bulkhead.model.runner import Capacity, PendingTokens
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.protocol.sampling_params import SamplingParams
@@ -44,16 +44,16 @@ class StandInDevice:
     def copy_block(self, source: int, target: int) -> None:
         pass
 
-    def submit(self, batch: Batch) -> StepFuture:
+    def forward(self, batch: Batch) -> SimpleNamespace:
         self.steps += 1
         self._free_at = done_at = max(self._free_at, time.perf_counter()) + STEP_SECONDS
         tokens = self.answer[batch.positions[batch.sampled] + 1 - PROMPT_TOKENS]
 
-        def queue(rows: SampleRows) -> Callable[[], Sampled]:
-            sampled = Sampled(tokens.tolist(), (tokens == rows.drafts).tolist(), {})
-            return lambda: time.sleep(max(0, done_at - time.perf_counter())) or sampled
+        def wait() -> Sampled:
+            time.sleep(max(0, done_at - time.perf_counter()))
+            return Sampled(tokens.tolist(), {})
 
-        return StepFuture.queued(queue)
+        return SimpleNamespace(sample=lambda rows: PendingTokens(wait))
 
 
 def answer_text(renderer: Renderer, guided: bool) -> str:

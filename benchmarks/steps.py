@@ -33,7 +33,9 @@ def logprobs_of(runner: Runner, texts: list[list[int]]) -> torch.Tensor:
     """The whole distribution after each token. It reads the fused runner's own logits."""
     found = []
     for ids in texts:
-        runner.submit(Batch.of([Span(ids, 0, range(STEP // BLOCK_SIZE), len(ids))])).result(SampleRows.of(len(ids)))
+        runner.forward(Batch.of([Span(ids, 0, [range(STEP // BLOCK_SIZE)], len(ids))])).sample(
+            SampleRows.of(len(ids))
+        ).wait()
         found.append(runner._logits[: len(ids), : runner.capacity.vocabulary].log_softmax(-1))
     return torch.cat(found)
 
@@ -49,15 +51,15 @@ def median_seconds(work, repeats: int) -> float:
 
 def step_seconds(runner: Runner, streams: int, tokens: int, context: int) -> float:
     blocks = -(-(context + tokens) // BLOCK_SIZE)
-    spans = [Span([7] * tokens, context, range(at * blocks, (at + 1) * blocks), 1) for at in range(streams)]
-    return median_seconds(lambda: runner.submit(Batch.of(spans)).result(SampleRows.of(streams)), 9)
+    spans = [Span([7] * tokens, context, [range(at * blocks, (at + 1) * blocks)], 1) for at in range(streams)]
+    return median_seconds(lambda: runner.forward(Batch.of(spans)).sample(SampleRows.of(streams)).wait(), 9)
 
 
 def long_prompt_seconds(runner: Runner, length: int) -> float:
     table, step = range(length // BLOCK_SIZE + 1), runner.capacity.batch_tokens
     begun = time.perf_counter()
     for start in range(0, length, step):
-        runner.submit(Batch.of([Span([7 + at for at in range(min(step, length - start))], start, table, 0)]))
+        runner.forward(Batch.of([Span([7 + at for at in range(min(step, length - start))], start, [table], 0)]))
     return time.perf_counter() - begun
 
 

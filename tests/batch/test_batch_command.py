@@ -51,7 +51,7 @@ def test_killed_midway_and_run_again_it_leaves_each_id_once(server, tmp_path):
             first.kill()
         before = output.read_text().split("\n")[:-1]
         second = subprocess.run([*command, "--concurrency=64"], capture_output=True, text=True)
-        check_that_a_rewritten_input_is_noticed(tmp_path / "rewritten", command[6:])
+        check_that_a_rewritten_input_is_noticed(tmp_path / "rewritten", command[len(BULKHEAD) + 3 :])
     assert len(before) < 61 and output.read_text().splitlines()[: len(before)] == before
     assert second.returncode == 3 and "60 of 61" in second.stdout and "temperature" in second.stdout
     assert sorted(row["custom_id"] for row in rows(tmp_path)) == sorted(["bad", *map(str, range(60))])

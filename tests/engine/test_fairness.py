@@ -51,7 +51,7 @@ def places(world, level):
 def test_one_tenant_may_use_everything_and_two_split_it_with_little_churn():
     world = World(blocks=1024, max_running=16, budget=64)
     flood(world, lambda index: GREEDY)
-    assert sum(len(span.tokens) for span in world.step().values()) == 64
+    assert sum(world.step().values()) == 64
     for _ in range(10):
         world.step()
     assert places(world, 1) == {"greedy": 16}
@@ -69,8 +69,8 @@ def test_inventing_users_gains_a_key_no_places_and_no_tokens():
         world.add([200 + index] * 300, 50, ("b",))
     tokens = Counter()
     for _ in range(300):
-        for sequence, span in world.step().items():
-            tokens[sequence.tenant.key] += len(span.tokens)
+        for sequence, count in world.step().items():
+            tokens[sequence.tenant.key] += count
     assert tokens["a"] <= 1.1 * tokens["b"]
 
 
@@ -117,7 +117,7 @@ def test_priority_orders_a_tenants_queue_and_chooses_its_victim():
         world.step()
     assert world.scheduler.running == [high]
     world.steps_until_done(high)
-    assert middle in world.step() and low.generated <= 1 and not short_and_lower.generated
+    assert middle in world.step() and len(world.tokens(low)) <= 11 and not short_and_lower.has_begun
 
 
 def test_priority_gains_nothing_against_another_tenant():
@@ -132,21 +132,21 @@ def test_priority_gains_nothing_against_another_tenant():
 def test_a_step_is_shorter_deep_in_a_context_and_beside_a_small_request(neighbour, tokens):
     world = World(blocks=128, max_running=4, budget=64, attention_tokens=200)
     long = world.add([4] * 1500, 1, GREEDY)
-    assert len(world.step()[long].tokens) == 64
-    while long.computed < 600:
+    assert world.step()[long] == 64
+    while world.slots.computed[long.slot] < 600:
         world.step()
-    assert len(world.step()[long].tokens) == 16
+    assert world.step()[long] == 16
     world.add([3], 20, neighbour)
     world.step()
-    assert len(world.step()[long].tokens) == tokens
+    assert world.step()[long] == tokens
 
 
 def test_costly_sampling_slows_its_own_request_and_its_samples_take_turns():
     world = World(blocks=256, max_running=32, budget=32)
     samples = [world.add([5], 100, GREEDY, samples=24, sampling_cost=1) for _ in range(24)]
-    neighbour = world.add([3], 200, NEIGHBOUR)
-    for _ in range(30):
+    for _ in range(10):
         world.step()
+    neighbour = world.add([3], 200, NEIGHBOUR)
     turns = Counter()
     for _ in range(96):
         turns.update(list(plan := world.step()))

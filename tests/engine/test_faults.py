@@ -41,9 +41,9 @@ class Sabotaged:
         self.copy_block = runner.copy_block
         self.fault = lambda batch: None
 
-    def submit(self, batch):
+    def forward(self, batch):
         self.fault(batch)
-        return self._runner.submit(batch)
+        return self._runner.forward(batch)
 
 
 @pytest.fixture(scope="module")

@@ -126,7 +126,7 @@ def test_a_fault_of_the_engine_in_mid_step_is_not_blamed_on_a_request(monkeypatc
     runner = CacheReadingRunner(asynchronous=True)
     engine = stand_in_engine(runner, proposers=())
     call = Call(engine, PROMPT, Guide("regex", "never"))
-    runner.fault = lambda batch: call.updates and engine._inbox.put(lambda: 1 / 0)
+    runner.fault = lambda batch: call.updates and engine._loop.inbox.put(lambda: 1 / 0)
     assert call.error.startswith("Engine stopped: ZeroDivisionError")
     engine.close()
 

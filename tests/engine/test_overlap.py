@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from bulkhead.config.settings import Settings
@@ -93,7 +94,7 @@ def test_guided_drafts_yield_only_while_the_device_idles_for_their_masks():
     def drafting_after(times):
         for _ in range(100):
             throttle.record(times)
-        return sum(map(throttle.allows, range(100)))
+        return throttle.allows(np.arange(100)).sum()
 
     throttle = DraftThrottle()
     assert drafting_after(StepTimes(total=12, for_masks=8, for_device=2)) == 100

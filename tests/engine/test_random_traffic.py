@@ -7,11 +7,12 @@ from collections import Counter
 import pytest
 
 from bulkhead.errors import BusyError
+from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead_render import Guide
 from support.engines import Call, assert_nothing_left
 from support.stand_ins import CRASH_TOKEN, NAN_TOKEN, CacheReadingRunner, reference, stand_in_engine
 
-GUIDES = [None] * 5 + ["quick", "quick", "late", "late", "picky", "picky", "fails", "never"]
+GUIDES = [None] * 5 + ["quick", "quick", "late", "late", "picky", "picky", "regretful", "regretful", "fails", "never"]
 
 
 def random_call(engine, rng):
@@ -24,7 +25,7 @@ def random_call(engine, rng):
         kind and Guide("regex", kind),
         tenant=(rng.choice("ab"), rng.choice(["", "x", "y"])),
         n=rng.choice([1, 1, 1, 2, 5]),
-        max_tokens=rng.choice([2, 4, 30]),
+        max_tokens=rng.choice([2, 4, 30, 30]),
         priority=rng.choice([0, 0, 0, -1, 1]),
     )
 
@@ -57,7 +58,7 @@ def run_history(seed, overlap):
     rng, faults = random.Random(seed), random.Random(seed)
 
     def fault(batch):
-        if len(batch.block_tables) > 1 and len(batch.tokens) > 1 and faults.random() < 0.02:
+        if len(batch.starts) > 2 and len(batch.tokens) > 1 and faults.random() < 0.02:
             raise faults.choice([MemoryError, RuntimeError])
 
     sizes = rng.randrange(6, 20), rng.randrange(1, 9), rng.randrange(4, 48)
@@ -83,20 +84,27 @@ def run_history(seed, overlap):
             assert outcome(call, True) != "finished"
         assert_nothing_left(engine)
         assert not engine.stopped and bool(runner.fed) == overlap
-        return outcomes + Counter(preempted=engine.stats().preemptions, drafted=engine.stats().drafted_tokens)
+        stats = engine.stats()
+        together = {
+            "preempted": stats.preemptions,
+            "accepted drafts": stats.accepted_tokens,
+            "rejected drafts": stats.drafted_tokens - stats.accepted_tokens,
+            "took back over a block": engine.guides.most_retracted > BLOCK_SIZE,
+            "ran ahead with a draft": runner.fed_with_drafts or not overlap,
+        }
+        return outcomes + Counter({"all together": all(together.values())})
     finally:
         engine.close()
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr("bulkhead.engine.engine._PATIENCE_SECONDS", 0.001)
-    monkeypatch.setattr("bulkhead.engine.engine.STALL_SECONDS", 0.005)
+    monkeypatch.setattr("bulkhead.engine.loop._PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr("bulkhead.engine.loop.STALL_SECONDS", 0.005)
     monkeypatch.setattr("bulkhead.engine.masks.STALL_SECONDS", 0.005)
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
 def test_random_traffic(overlap):
     seen = sum((run_history(seed, overlap) for seed in range(12)), Counter())
-    assert set(seen) >= {"finished", "cancelled", "evicted", "model fault", "guide fault", "preempted"}
-    assert overlap or seen["drafted"]
+    assert set(seen) >= {"finished", "cancelled", "evicted", "model fault", "guide fault", "all together"}

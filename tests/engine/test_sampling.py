@@ -111,7 +111,7 @@ TEXTS = st.text(st.sampled_from("ab \n🦉梟é"), max_size=20)
 
 @given(TEXTS, st.lists(TEXTS.filter(lambda stop: 0 < len(stop) < 4), max_size=2))
 def test_streamed_text_is_the_whole_text_up_to_the_first_stop(text, stops):
-    detokenizer, pieces = Detokenizer(TOKEN_TABLE, SamplingParams(), tuple(stops), ()), []
+    detokenizer, pieces = Detokenizer(TOKEN_TABLE, SamplingParams(stop=tuple(stops)), ()), []
     for token in smol_renderer().encode(text):
         if not detokenizer.stopped_by:
             pieces.append(detokenizer.add(token))
@@ -123,5 +123,5 @@ def test_sentencepiece_spaces_and_byte_fallback():
     pieces = ["▁Hello", "▁", "<0xC3>", "<0xA9>", "▁there"]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Strip(" ", 1)])
-    detokenizer = Detokenizer(TokenTable(tokenizer, 8, ()), SamplingParams(), (), ())
+    detokenizer = Detokenizer(TokenTable(tokenizer, 8, ()), SamplingParams(), ())
     assert [detokenizer.add(token) for token in (0, 1, 2, 3, 7, 4)] == [" Hello", " ", "", "é", "", " there"]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bulkhead.engine.blocks import BlockPool
-from bulkhead.engine.sequence import MaskState
+from bulkhead.engine.slots import MaskState
 from bulkhead.model.runner import RopeScaling, blocks_needed
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from support.scheduling import World
@@ -19,6 +19,7 @@ events = st.one_of(
     st.tuples(st.sampled_from(["cancel", "LATE", "STALLED", "READY", "preempt"]), st.integers(0, 9)),
     st.tuples(st.just("draft"), st.integers(0, 9), st.lists(st.integers(0, 1), max_size=20)),
     st.tuples(st.just("retract"), st.integers(0, 9), st.sampled_from([1, 1, 2, 18])),
+    st.tuples(st.just("fork"), st.integers(0, 9), st.integers(1, 55)),
     st.tuples(st.just("step"), st.integers(1, 6)),
 )
 worlds = st.builds(
@@ -55,13 +56,15 @@ def test_any_history_reads_only_its_own_prefix_finishes_and_leaks_nothing(world,
             if kind == "cancel":
                 world.end(sequence)
             elif kind == "draft":
-                sequence.draft = details[1]
+                world.slots.set_draft(sequence.slot, details[1])
+            elif kind == "fork":
+                world.fork(sequence, details[1], 5)
             elif kind == "retract":
                 world.retract(sequence, details[1])
-            elif kind == "preempt" and sequence.is_running:
+            elif kind == "preempt" and world.cache.holds(sequence):
                 world.scheduler.preempt(sequence)
             elif kind != "preempt":
-                sequence.mask_state = MaskState[kind]
+                world.slots.mask_state[sequence.slot] = MaskState[kind]
     world.drain()
     assert world.pool.free == world.pool.size
 
@@ -96,7 +99,7 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     sequences = [world.add([7] * 64 + [index] * 5, 1) for index in range(8)]
     world.drain()
     assert world.computed == 64 + 8 * 5
-    assert [sequence.cached for sequence in sequences] == [0] + [64] * 7
+    assert [sequence.cached_tokens for sequence in sequences] == [0] + [64] * 7
 
 
 def test_a_prefix_is_reused_to_the_token_but_the_last_is_always_computed():
@@ -104,7 +107,7 @@ def test_a_prefix_is_reused_to_the_token_but_the_last_is_always_computed():
     for prompt, cached in (([7] * 40, 0), ([7] * 32, 31), ([7] * 27 + [8] * 9, 27), ([7] * 3, 2), ([9] * 20, 0)):
         sequence = world.add(prompt, 1)
         world.drain()
-        assert sequence.cached == cached
+        assert sequence.cached_tokens == cached
 
 
 def test_another_salt_shares_not_one_token():
@@ -112,7 +115,7 @@ def test_another_salt_shares_not_one_token():
     for salt, cached in ((b"a", 0), (b"b", 0), (b"a", 39)):
         sequence = world.add([7] * 40, 9, salt=salt)
         world.drain()
-        assert sequence.cached == cached
+        assert sequence.cached_tokens == cached
 
 
 def test_a_sliding_window_holds_only_its_own_blocks():
@@ -120,7 +123,7 @@ def test_a_sliding_window_holds_only_its_own_blocks():
     sequence, most = world.add([4] * 2000, 200), 0
     while sequence in world.goals:
         world.step()
-        most = max(most, sequence.blocks_held)
+        most = max(most, world.pool.size - world.pool.free)
     assert most <= blocks_needed(2200, world.capacity.windows, 32) == 138 + 3 * 5
     assert world.computed == 2199
 
@@ -130,7 +133,7 @@ def test_a_prefix_is_reused_as_far_as_the_windows_before_it_are_left():
     for prompt, cached in (([7] * 400, 0), ([7] * 400, 399), ([7] * 100 + [8], 0), ([7] * 100 + [9], 96)):
         sequence = world.add(prompt, 1)
         world.drain()
-        assert sequence.cached == cached
+        assert sequence.cached_tokens == cached
 
 
 def test_a_recurrent_model_reuses_a_whole_prompt_at_once_and_a_shared_start_from_the_third_time():
@@ -138,7 +141,7 @@ def test_a_recurrent_model_reuses_a_whole_prompt_at_once_and_a_shared_start_from
     for ending, cached in (([1] * 40, 0), ([1] * 50, 96), ([2] * 40, 0), ([3] * 40, 64)):
         sequence = world.add([7] * 64 + ending, 1)
         world.drain()
-        assert sequence.cached == cached
+        assert sequence.cached_tokens == cached
 
 
 def test_recurrent_prompts_that_arrive_together_compute_their_prefix_twice_at_most():
@@ -160,6 +163,31 @@ def test_taking_back_one_token_costs_one(model):
     assert not world.scheduler.preemptions
 
 
+@pytest.mark.parametrize("count", [2, 15, 16, 17, 50])
+def test_taking_back_many_tokens_costs_at_most_a_block_and_spoils_no_shared_one(count):
+    world = World(64, 8, budget=512)
+    sequence = world.add([7] * 40, 90)
+    for _ in range(60):
+        world.step()
+    twin = world.fork(sequence, 100, 20)
+    world.step()
+    world.retract(sequence, count)
+    assert world.step()[sequence] <= BLOCK_SIZE and twin in world.goals
+    world.drain()
+    assert not world.scheduler.preemptions
+
+
+@pytest.mark.parametrize("length", [3, 40, 48, 59])
+def test_a_fork_computes_only_its_last_token(length):
+    world = World(64, 8, budget=512)
+    parent = world.add([7] * 40, 90)
+    for _ in range(20):
+        world.step()
+    child = world.fork(parent, length, 9)
+    assert world.step()[child] == 1
+    world.drain()
+
+
 def test_a_long_prompt_does_not_freeze_a_stream():
     world = World(128, 4, budget=32)
     stream = world.add([3], 200)
@@ -171,7 +199,7 @@ def test_a_long_prompt_does_not_freeze_a_stream():
 
 def test_a_sequence_without_its_mask_holds_nobody_up():
     world = World(8, 4, budget=32)
-    world.add([3] * 4, 2).mask_state = MaskState.LATE
+    world.slots.mask_state[world.add([3] * 4, 2).slot] = MaskState.LATE
     other = world.add([4] * 4, 2)
     assert list(world.step()) == [other]
 

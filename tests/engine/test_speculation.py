@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from bulkhead.config.settings import Settings
-from bulkhead.engine.sequence import MaskState
+from bulkhead.engine.slots import MaskState
 from bulkhead.model.loading import load_draft_runner, load_runner
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation.chain import DraftBudget, Lookups, propose
@@ -93,29 +93,27 @@ def test_the_chained_proposers_leave_the_answers_as_they_are(engine, undrafted):
 @pytest.mark.parametrize("patience", [5, 0], ids=["in time", "late"])
 def test_masks_that_are_filled_during_the_forward_pass_give_the_same_answers(runner, undrafted, monkeypatch, patience):
     monkeypatch.setattr(runner, "capacity", replace(runner.capacity, asynchronous=True, free_rows=0))
-    monkeypatch.setattr("bulkhead.engine.engine._PATIENCE_SECONDS", patience)
-    engine, submit, overlapped = make_engine(runner=runner), runner.submit, []
-    send, held = engine.guides.send, []
+    monkeypatch.setattr("bulkhead.engine.loop._PATIENCE_SECONDS", patience)
+    engine, forward, overlapped = make_engine(runner=runner), runner.forward, []
+    send, held, loop = engine.guides.send, [], engine._loop
+
+    def is_due_in_step(request):
+        slot = loop.masks.slot_of.get(request[0])
+        return slot is not None and loop.scheduler.cache.slots.mask_state[slot] == MaskState.DUE_IN_STEP
 
     def send_after_the_pass_began(requests, closed):
-        owners = [engine._masks.owner(request.matcher) for request in requests]
-        later = [
-            each
-            for each, owner in zip(requests, owners, strict=True)
-            if owner and owner.mask_state is MaskState.DUE_IN_STEP
-        ]
-        held.extend(([each], []) for each in later)
-        send([each for each in requests if each not in later], closed)
+        held.extend(([each], []) for each in requests if is_due_in_step(each))
+        send([each for each in requests if not is_due_in_step(each)], closed)
 
-    def submit_then_fill(batch):
-        future = submit(batch)
+    def forward_then_fill(batch):
+        result = forward(batch)
         overlapped.extend(held)
         while held:
             send(*held.pop(0))
-        return future
+        return result
 
     monkeypatch.setattr(engine.guides, "send", send_after_the_pass_began)
-    monkeypatch.setattr(runner, "submit", submit_then_fill)
+    monkeypatch.setattr(runner, "forward", forward_then_fill)
     try:
         assert answers(engine) == undrafted
         assert len(overlapped) >= 5

@@ -9,7 +9,7 @@ import numpy as np
 
 from bulkhead.guides.helper.answer import Answer
 from bulkhead.guides.helper.layout import LayoutHabits
-from bulkhead.guides.helper.messages import Advance, Refusal, Start
+from bulkhead.guides.helper.messages import Retraction, Start
 from bulkhead.guides.matcher import has
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.verdicts import Judge, load_vocabulary
@@ -110,13 +110,11 @@ def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
     answer = Answer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
     tokens, chosen, steered, held = [], [], False, 0
     for step in range(20 * max_tokens):
-        reply = answer.advance(
-            Advance(0, chosen, policy.budget(0, 1, max_tokens - len(tokens) - len(chosen)), (), None)
-        )
+        reply = answer.advance(chosen, policy.budget(0, 1, max_tokens - len(tokens) - len(chosen)))
         assert reply.retracted <= held + len(chosen)
         tokens, held = tokens + [token for token in chosen if token not in table.eos_ids], reply.held
         del tokens[len(tokens) - reply.retracted :]
-        steered |= reply.refusal is Refusal.NO_ROOM
+        steered |= reply.retraction is Retraction.NO_ROOM
         if reply.complete or len(tokens) == max_tokens:
             reason = "closed" if reply.complete and steered else "stop" if reply.complete else "cut"
             return Generated(table.join(tokens).decode(errors="replace"), reason, len(tokens), step)

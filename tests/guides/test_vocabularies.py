@@ -58,7 +58,7 @@ class Model(NamedTuple):
         return self.renderer.tokenizer.encode(text, add_special_tokens=False).ids
 
     def stream(self, ids, stops=(), markers=()):
-        detokenizer, pieces = Detokenizer(self.table, SamplingParams(), stops, markers), []
+        detokenizer, pieces = Detokenizer(self.table, SamplingParams(stop=stops), markers), []
         for token in ids:
             pieces.append(detokenizer.add(token))
             if detokenizer.stopped_by:

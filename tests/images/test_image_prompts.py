@@ -90,7 +90,7 @@ def test_a_schema_is_shown_beside_an_image(renderer):
 def test_block_hashes_differ_from_the_image_on(smolvlm):
     red, again, blue = (smolvlm.render(asking("Hi. " * 20, each, "What?", detail="low")) for each in (RED, RED, BLUE))
     assert red.token_ids == blue.token_ids
-    hashes = [TokenPrompt(each.token_ids, images=each.images).block_hashes() for each in (red, again, blue)]
+    hashes = [TokenPrompt(each.token_ids, images=each.images).block_hashes for each in (red, again, blue)]
     shared = red.images[0].runs[0].start // BLOCK_SIZE
     assert hashes[0] == hashes[1] == RoutedPrompt.of(TokenPrompt(red.token_ids, images=red.images), True).hashes
     assert shared and {*hashes[0]} & {*hashes[2]} == {*hashes[0][:shared]}

@@ -26,8 +26,8 @@ import threading
 from bulkhead.model.batch import Batch
 from bulkhead.server.llm import TritonPythonModel
 
-of = Batch.of
-Batch.of = lambda spans: threading.Event().wait() if list(spans[-1].tokens) == [777] else of(spans)
+build = Batch.from_columns
+Batch.from_columns = lambda tokens, **rest: threading.Event().wait() if list(tokens) == [777] else build(tokens, **rest)
 """
 
 

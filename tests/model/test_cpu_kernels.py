@@ -151,7 +151,7 @@ def test_attention_over_many_segments_does_not_depend_on_how_it_is_split(library
     tensors = [torch.randn(790, count, 32).to(dtype).float() for count in (6, 2, 2)]
 
     def attend(cache, start, end):
-        cache.begin(Batch.of([Span([0] * (end - start), start, table, 0)]))
+        cache.begin(Batch.of([Span([0] * (end - start), start, [table], 0)]))
         return cache.attend(0, *(tensor[start:end] for tensor in tensors), variant)
 
     whole = attend(native, 0, 790)
@@ -171,7 +171,7 @@ def test_the_integer_cache_holds_extreme_heads(library, case):
         (keys if case == "nan key" else values)[290, 0, 7] = math.nan
     else:
         values *= {"tiny": 1e-20, "huge": 1e20, "zero": 0}[case]
-    layout, batch = CacheLayout.of([AttentionLayer(1, 1, 64)]), Batch.of([Span([0] * 300, 0, range(19), 0)])
+    layout, batch = CacheLayout.of([AttentionLayer(1, 1, 64)]), Batch.of([Span([0] * 300, 0, [range(19)], 0)])
     cache = operations.NativeCache(library, layout, 19, torch.bfloat16)
     cache.begin(batch)
     result = cache.attend(0, queries, keys, values, Variant(0.125))[:, 0]
@@ -194,13 +194,13 @@ def test_attention_over_ragged_batches_with_a_shared_prefix(library, dtype, head
     native = operations.NativeCache(library, layout, 12, dtype)
     reference = TorchCache(layout, 12, torch.float32, torch.device("cpu"))
     tables = [[3, 1, 5, 7], [3, 1, 0], [9, 2], [3, 1, 4]]
-    poison = Batch.of([Span([0] * 192, 0, range(12), 0)])
+    poison = Batch.of([Span([0] * 192, 0, [range(12)], 0)])
     native.begin(poison)
     native.attend(0, *(torch.full((192, count, size), torch.nan) for count in (heads, kv_heads, kv_heads)), variant)
 
     steps = [[(0, 0, 37), (2, 0, 1)], [(0, 37, 1), (1, 32, 7), (3, 32, 1), (2, 1, 20)], [(0, 38, 17), (1, 39, 1)]]
     for step in steps:
-        batch = Batch.of([Span([0] * count, start, tables[index], 0) for index, start, count in step])
+        batch = Batch.of([Span([0] * count, start, [tables[index]], 0) for index, start, count in step])
         tensors = [
             torch.randn(len(batch.tokens), count, size).to(dtype).float() for count in (heads, kv_heads, kv_heads)
         ]
@@ -216,7 +216,7 @@ def test_attention_over_ragged_batches_with_a_shared_prefix(library, dtype, head
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_fused_forward_with_dense_and_sparse_masks(library, dtype, family):
     allowed = np.random.default_rng(0).random((4, VOCABULARY)) < np.array([[1], [0.5], [0.0004], [0.0001]])
-    rows, batch = rows_for(4, VOCABULARY, allowed, logprobs=3), Batch.of([Span(range(50, 90), 0, [2, 0, 1], 4)])
+    rows, batch = rows_for(4, VOCABULARY, allowed, logprobs=3), Batch.of([Span(range(50, 90), 0, [[2, 0, 1]], 4)])
     results = []
     for kernels in ("auto", "torch"):
         model = tiny_model(family)
@@ -224,8 +224,7 @@ def test_fused_forward_with_dense_and_sparse_masks(library, dtype, family):
             weight.data = weight.data.to(dtype).to(dtype if kernels == "auto" else torch.float32)
         settings = Settings(model="tiny", kernels=kernels, dtype=str(model.dtype).removeprefix("torch."))
         runner = build_runner(model, runners.Builder(settings, inspect("tiny", model.config), library))
-        future = runner.submit(batch)
-        results.append(future.result(rows))
+        results.append(runner.forward(batch).sample(rows).wait())
     assert all(allowed[row, token] for row, token in enumerate(results[0].tokens))
     native, reference = ([value for row in result.logprobs.values() for _, value in row.top] for result in results)
     assert native == pytest.approx(reference, abs=1e-4 if dtype == torch.float32 else 0.1)
@@ -233,7 +232,9 @@ def test_fused_forward_with_dense_and_sparse_masks(library, dtype, family):
 
 @pytest.fixture(params=[*libraries(), None], ids=lambda library: library.name if library else "torch")
 def sample(request):
-    return (lambda logits, rows: operations.sample(request.param, logits, rows)) if request.param else sampling.sample
+    if not request.param:
+        return sampling.sample
+    return lambda logits, rows: operations.sample(request.param, logits, rows).wait()
 
 
 @pytest.mark.parametrize(
@@ -266,6 +267,5 @@ def test_a_broken_row_fails_alone(sample, temperature):
     logits[:, 39] = 1e4
     logits[0, 7], logits[1, 7], logits[2, 7] = torch.nan, torch.inf, torch.nan
     allowed[2, 7] = allowed[3] = False
-    result = sample(logits, rows_for(5, 40, allowed, temperature=temperature, top_p=0.9, drafts=[-1, -1, 39, 39, 38]))
+    result = sample(logits, rows_for(5, 40, allowed, temperature=temperature, top_p=0.9))
     assert result.tokens == [NOT_FINITE, NOT_FINITE, 39, NOTHING_ALLOWED, 39]
-    assert result.confirmed == [False, False, True, False, False]

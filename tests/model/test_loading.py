@@ -14,6 +14,7 @@ from bulkhead.errors import ConfigError
 from bulkhead.model.cpu.fused import FusedRunner
 from bulkhead.model.loading import load_runner
 from support import SMOL
+from support.devices import check_outputs
 from support.models import tiny_config, tiny_model
 from support.parity import check_against, mixed_prompts
 
@@ -125,3 +126,9 @@ def test_loading_takes_little_more_memory_than_the_weights(family, tmp_path):
     model.save_pretrained(tmp_path)
     peak = int(subprocess.check_output([sys.executable, "-c", _MEASURE_LOADING, tmp_path]))
     assert 1 < peak / (2 * model.num_parameters()) < 1.3
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("llama", "auto"), ("llama", "torch"), ("granite", "auto")])
+def test_a_span_gets_samples_logprobs_and_hidden_states(family, kernels, tmp_path):
+    (model := tiny_model(family)).save_pretrained(tmp_path)
+    check_outputs(load_runner(Settings(model=str(tmp_path), device="cpu", dtype="float32", kernels=kernels)), model)

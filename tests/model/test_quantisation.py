@@ -171,7 +171,11 @@ def test_an_fp8_matrix_may_end_in_part_of_a_block():
 
 def top_logprobs(folder, load=load_runner, **settings):
     runner = load(Settings(model=str(folder), dtype="float32", **settings))
-    result = runner.submit(Batch.of([Span(range(50, 90), 0, [2, 0, 1], 4)])).result(rows_for(4, VOCABULARY, logprobs=5))
+    result = (
+        runner.forward(Batch.of([Span(range(50, 90), 0, [[2, 0, 1]], 4)]))
+        .sample(rows_for(4, VOCABULARY, logprobs=5))
+        .wait()
+    )
     return torch.tensor([[value for _, value in row.top] for row in result.logprobs.values()])
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from bulkhead.config.settings import Settings
-from bulkhead.model.batch import Batch, SampleRows, Span
+from bulkhead.model.batch import Batch, SampleRows, Span, SpanContext
 from bulkhead.model.cuda import runners
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.loading import build_runner
@@ -68,18 +68,43 @@ def decode(runner, prompts, count):
     sequences, states = [list(prompt) for prompt in prompts], [{} for _ in prompts]
 
     def span(index, start, end, sampled):
-        first, *others = tables[index * groups : (index + 1) * groups]
         states[index][end] = {}
-        return Span(sequences[index][start:end], start, first, sampled, others, states[index])
+        return Span(
+            sequences[index][start:end],
+            start,
+            tables[index * groups : (index + 1) * groups],
+            sampled,
+            context=SpanContext(states[index]),
+        )
 
     done = [len(prompts[0]) // 2] + [0] * (len(prompts) - 1)
-    runner.submit(Batch.of([span(0, 0, done[0], 0)]))
+    runner.forward(Batch.of([span(0, 0, done[0], 0)]))
     logprobs = []
     for _ in range(count):
-        future = runner.submit(Batch.of([span(i, done[i], len(tokens), 1) for i, tokens in enumerate(sequences)]))
+        future = runner.forward(Batch.of([span(i, done[i], len(tokens), 1) for i, tokens in enumerate(sequences)]))
         done = [len(tokens) for tokens in sequences]
-        sampled = future.result(sample_rows(len(prompts), logprobs=0))
+        sampled = future.sample(sample_rows(len(prompts), logprobs=0)).wait()
         logprobs += [report.logprob for report in sampled.logprobs.values()]
         for tokens, token in zip(sequences, sampled.tokens, strict=True):
             tokens.append(token)
     return [tokens[-count:] for tokens in sequences], logprobs
+
+
+def check_outputs(runner, reference):
+    """One batch whose spans want samples, logprobs and hidden states, against transformers' own forward pass."""
+    first, second = [11, 250, 7, 7, 90, 31], [5, 6, 280]
+    with torch.inference_mode():
+        ours, other = (reference(torch.tensor([each]), output_hidden_states=True) for each in (first, second))
+    targets = {0: first[1], 3: first[4], 5: 42}
+    spans = [
+        Span(first, 0, [[0]], samples=1, targets=targets, hidden_states=2),
+        Span(second, 0, [[1]], samples=2, targets={0: second[1]}, hidden_states=3),
+    ]
+    forward = runner.forward(Batch.of(spans))
+    logits = torch.cat([ours.logits[0, -1:], other.logits[0, -2:]])
+    assert forward.sample(sample_rows(3)).wait().tokens == logits.argmax(-1).tolist()
+    logprobs = ours.logits[0].log_softmax(-1)[list(targets), list(targets.values())].tolist()
+    logprobs.append(other.logits[0, 0].log_softmax(-1)[second[1]].item())
+    np.testing.assert_allclose(forward.logprobs(), logprobs, atol=1e-3)
+    hidden = torch.cat([ours.hidden_states[-1][0, -2:], other.hidden_states[-1][0]])
+    np.testing.assert_allclose(forward.hidden_states(), hidden, atol=1e-3)

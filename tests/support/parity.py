@@ -28,18 +28,24 @@ def check_against(reference, model, prompts, kernels="auto", expected=None, **op
     answers = {id(prompt): tokens for prompt, tokens in zip(prompts, expected, strict=True)}
     options = SQUEEZED | {"dtype": "float32", "kernels": kernels, "compiler": "support.compilers:NoGuides"} | options
 
-    def draft_the_answer(drafter, generation, *_):
+    def draft_the_answer(drafter, slots, hints):
         """By turns no draft, a right one, and one that goes wrong midway or at once."""
-        right = answers[id(generation.prompt)][generation.generated :][: min(3, generation.room - 1)]
-        tokens = [[], right, [*right[:1], 7, 8], [7]][len(generation.tokens) % 7 % 4][: len(right)]
-        drafter.adopt(generation, Draft(tokens, ["ngram-1"] * len(tokens), len(tokens)))
+        for slot in slots.tolist():
+            generation = drafter._generations[slot]
+            prompt, written = generation.request.prompt, int(drafter._slots.generated(slot))
+            right = answers[id(prompt)][written : min(written + 3, NEW_TOKENS - 1)]
+            tokens = [[], right, [*right[:1], 7, 8], [7]][(len(prompt.token_ids) + written) % 7 % 4][: len(right)]
+            drafter.adopt(slot, Draft(tokens, ["ngram-1"] * len(tokens), len(tokens)))
 
     schedule, preempted = Scheduler.schedule, set()
 
     def preempt_each_once(scheduler, max_tokens):
         """A model may need so little of the cache that it never runs short."""
         for sequence in scheduler.running.copy():
-            if sequence.generated >= NEW_TOKENS // 2 and (prompt := id(sequence.prompt)) not in preempted:
+            if (
+                scheduler.cache.slots.generated(sequence.slot) >= NEW_TOKENS // 2
+                and (prompt := id(sequence.prompt)) not in preempted
+            ):
                 preempted.add(prompt)
                 scheduler.preempt(sequence)
         return schedule(scheduler, max_tokens)

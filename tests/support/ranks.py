@@ -43,11 +43,10 @@ class ThreadedRunner:
         for runner in self._runners:
             runner.copy_block(source, target)
 
-    def submit(self, batch):
+    def forward(self, batch):
         with ThreadPoolExecutor() as pool:
-            unsampled = replace(batch, sampled=batch.sampled[:0])
-            others = [pool.submit(runner.submit, unsampled) for runner in self._runners[1:]]
-            future = self._runners[0].submit(batch)
+            others = [pool.submit(runner.forward, batch.without_outputs()) for runner in self._runners[1:]]
+            future = self._runners[0].forward(batch)
             for other in others:
                 other.result()
         return future

@@ -2,10 +2,13 @@
 
 from itertools import accumulate
 
+import numpy as np
 import pytest
 
+from bulkhead.engine.kv_cache import KVCacheManager
 from bulkhead.engine.scheduler import Scheduler
-from bulkhead.engine.sequence import MaskState, Sequence
+from bulkhead.engine.sequence import Sequence
+from bulkhead.engine.slots import MaskState, Slots
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.model.runner import Capacity
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
@@ -17,14 +20,17 @@ class World:
     ):
         """`model` has the fields of `Capacity` that describe windows, recurrent layers and RoPE."""
         blocks *= len((model or {}).get("windows", [None]))
-        self.capacity = Capacity(2, 1 << 30, blocks, budget, max_running, 1, attention_tokens, 1, **model or {})
-        self.scheduler = Scheduler(self.capacity, prefix_caching, lookahead)
-        self.pool = self.scheduler.cache.pool
+        self.capacity = Capacity(2, 4096, blocks, budget, max_running, 1, attention_tokens, 1, **model or {})
+        self.slots = Slots(512, self.capacity)
+        self.cache = KVCacheManager(self.capacity, self.slots, prefix_caching)
+        self.scheduler = Scheduler(self.cache, lookahead)
+        self.pool = self.cache.pool
         self.budget = budget
-        self.max_running = max_running
         self.goals = {}
-        self.slots = {}
+        self.cells = {}
         self.computed = 0
+        self.token = 1
+        """What the model says."""
 
     def add(self, prompt, new_tokens, tenant=(), priority=0, salt=b"", **fields):
         sequence = Sequence(TokenPrompt(prompt, salt), new_tokens, Tenant(*tenant), priority, **fields)
@@ -32,68 +38,80 @@ class World:
         self.scheduler.add(sequence)
         return sequence
 
+    def fork(self, parent, length, new_tokens):
+        tokens = self.tokens(parent)[:length]
+        return self.add(tokens, new_tokens, parent.tenant, salt=parent.prompt.salt, parent=parent)
+
     def end(self, sequence):
         self.scheduler.remove(sequence)
         del self.goals[sequence]
 
+    def tokens(self, sequence):
+        return list(self.slots.tokens_of(sequence.slot))
+
     def step(self):
-        """The model always says 1, so a draft of ones is right."""
+        """Returns how many tokens each sequence ran."""
         plan = self.scheduler.schedule(self.budget)
-        assert sum(len(span.tokens) for span in plan.values()) <= self.budget
-        assert len(self.scheduler.running) <= self.max_running
-        for source, target in self.scheduler.cache.copies:
-            self.slots |= {(target, offset): self.slots[source, offset] for offset in range(BLOCK_SIZE)}
-        seen = {sequence: self._write(sequence, span) for sequence, span in plan.items()}
-        for sequence, span in plan.items():
-            self._read(span, seen[sequence])
-            if not span.sampled:
-                self.scheduler.cache.advance(sequence, span.start + len(span.tokens))
-                continue
-            right = [*sequence.draft[: span.sampled - 1], 0].index(0)
-            sequence.tokens += [1] * min(1 + right, self.goals[sequence] - len(sequence.tokens))
-            sequence.draft = []
-            self.scheduler.cache.advance(sequence, len(sequence.tokens) - 1)
-            if len(sequence.tokens) == self.goals[sequence]:
-                self.end(sequence)
-        held = {block for sequence in self.goals for table in sequence.tables for block in table.held}
+        assert plan.lengths.sum() <= self.budget and len(self.scheduler.running) <= self.capacity.sequences
+        for source, target in plan.copies:
+            self.cells |= {(target, offset): self.cells.get((source, offset)) for offset in range(BLOCK_SIZE)}
+        seen = [self._write(plan, span) for span in range(len(plan.sequences))]
+        for span, digests in enumerate(seen):
+            self._read(plan, span, digests)
+        for span, sequence in enumerate(plan.sequences):
+            self._commit(plan, span, sequence)
+        held = {block for entry in self.cache._entries.values() for table in entry.tables for block in table.held}
         assert self.pool.free == self.pool.size - len(held)
-        return plan
+        return dict(zip(plan.sequences, plan.lengths.tolist(), strict=True))
 
     def retract(self, sequence, count):
-        """Take back up to `count` tokens that it generated."""
-        if count := min(count, sequence.generated):
-            del sequence.tokens[-count:]
-            sequence.draft = []
-            self.scheduler.rewind(sequence)
+        """Take back up to `count` tokens that it generated. The model then says something else."""
+        if count := min(count, self.slots.generated(sequence.slot)):
+            self.scheduler.truncate(sequence, len(self.tokens(sequence)) - count)
+            self.token = 1 - self.token
 
-    def _write(self, sequence, span):
-        """Each slot, and each state, gets a digest of all that a real model's would depend on."""
-        assert sequence.runnable and span.tokens
-        known, rope = sequence.tokens[: span.start] + list(span.tokens), self.capacity.rope_scaling
-        length = rope and rope.length_of(len(sequence.prompt.token_ids), max(len(known), len(sequence.tokens)))
-        assert span.rope_length == (length or 0)
-        digests = list(accumulate(known, lambda *pair: hash(pair), initial=(sequence.prompt.salt, length)))[1:]
-        for group, table in enumerate([span.blocks, *span.other_blocks]):
-            for position in range(span.start, len(known)):
-                self.slots[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = group, digests[position]
-        for position, state in span.states.items():
-            if position > span.start:
+    def _commit(self, plan, span, sequence):
+        slot, computed = plan.slots[[span]], plan.starts[[span]] + plan.lengths[[span]]
+        if samples := plan.samples[span]:
+            draft = plan.batch.tokens[plan.batch.places()[span]][::-1][: samples - 1][::-1].tolist()
+            count = 1 + [*draft, 1 - self.token].index(1 - self.token)
+            self.slots.append(slot, np.int32([count]), np.int32([self.token] * count))
+            computed = self.slots.length[slot] - 1
+        self.cache.advance(slot, computed)
+        self.slots.roll_back(slot)
+        if not self.slots.room(sequence.slot):
+            self.end(sequence)
+
+    def _write(self, plan, span):
+        """Each cell of the cache, and each state, gets a digest of all that a real model's would depend on."""
+        sequence, start, batch = plan.sequences[span], plan.starts[span], plan.batch
+        assert self.slots.has_mask_in_time(sequence.slot) and plan.lengths[span]
+        tokens, rope, context = self.tokens(sequence), self.capacity.rope_scaling, batch.context(span)
+        known = tokens[:start] + batch.tokens[batch.places()[span]].tolist()
+        assert known[: len(tokens)] == tokens[: len(known)]
+        length = rope and rope.length_of(len(sequence.prompt.token_ids), max(len(known), len(tokens)))
+        assert context.rope_length == (length or 0)
+        digests = list(accumulate(known, lambda *pair: hash(pair), initial=(sequence.prompt.salt, length or 0)))[1:]
+        for group, table in enumerate(batch.block_tables[:, span].tolist()):
+            for position in range(start, len(known)):
+                self.cells[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = group, digests[position]
+        for position, state in context.states.items():
+            if position > start:
                 assert not state, "a state is never written twice"
                 state["digest"] = digests[position - 1]
-        self.computed += len(span.tokens)
+        self.computed += plan.lengths[span]
         return digests
 
-    def _read(self, span, digests):
-        tables = [span.blocks, *span.other_blocks]
+    def _read(self, plan, span, digests):
+        start, tables = plan.starts[span], plan.batch.block_tables[:, span].tolist()
         for group, (table, window) in enumerate(zip(tables, self.capacity.windows, strict=True)):
-            for position in range(max(0, span.start - window + 1) if window else 0, len(digests)):
-                assert self.slots[table[position // BLOCK_SIZE], position % BLOCK_SIZE] == (group, digests[position])
-        if self.capacity.recurrent and span.start:
-            assert span.states[span.start]["digest"] == digests[span.start - 1]
+            for position in range(max(0, start - window + 1) if window else 0, len(digests)):
+                assert self.cells[table[position // BLOCK_SIZE], position % BLOCK_SIZE] == (group, digests[position])
+        if self.capacity.recurrent and start:
+            assert plan.batch.context(span).states[start]["digest"] == digests[start - 1]
 
     def drain(self):
-        for sequence in self.goals:
-            sequence.mask_state = MaskState.READY
+        self.slots.mask_state[:] = MaskState.READY
         for _ in range(20_000):
             if not self.goals:
                 return

@@ -3,7 +3,7 @@
 import random
 import threading
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,15 +12,19 @@ from tokenizers import Tokenizer, decoders, models
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine
 from bulkhead.errors import GuideError
-from bulkhead.guides.pool.handles import Masks
+from bulkhead.guides.helper.messages import Advanced
+from bulkhead.guides.pool.handles import MaskReplies, Masks
 from bulkhead.model.batch import NOT_FINITE, Sampled
-from bulkhead.model.runner import Capacity, StepFuture
+from bulkhead.model.runner import Capacity, already
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation.chain import Draft
 
 VOCABULARY = 32
 EOS, NAN_TOKEN, CRASH_TOKEN = 0, 30, 31
 ALL_TOKENS = (1 << 30) - 2
+REGRET = 19
+_PERIODS = {"picky": 3, "regretful": REGRET}
+_ROWS = 5
 
 
 def next_token(context, mask=ALL_TOKENS):
@@ -37,7 +41,7 @@ def reference(prompt, count, kind):
     tokens = list(prompt)
     for position in range(count):
         mask = guide_mask(position) if kind else ALL_TOKENS
-        if kind == "picky" and position % 3 == 0:
+        if kind in _PERIODS and position % _PERIODS[kind] == 0 and (kind == "picky" or position + REGRET <= count):
             mask &= ~(1 << next_token(tokens, mask))
         tokens.append(next_token(tokens, mask))
     return tokens[len(prompt) :]
@@ -49,7 +53,7 @@ class CacheReadingRunner:
     def __init__(self, blocks=64, sequences=4, batch_tokens=32, asynchronous=False, overlap=False):
         sizes = VOCABULARY, blocks * BLOCK_SIZE, blocks, batch_tokens, sequences
         self.capacity = Capacity(*sizes, 0 if overlap else 12, 100, 60, asynchronous or overlap, overlap)
-        self.fed = 0
+        self.fed = self.fed_with_drafts = 0
         self._last_tokens = np.zeros(0, int)
         self.fault = lambda batch: None
         self._cache = np.zeros((blocks, BLOCK_SIZE), np.uint8)
@@ -57,29 +61,34 @@ class CacheReadingRunner:
     def copy_block(self, source, target):
         self._cache[target] = self._cache[source]
 
-    def submit(self, batch):
-        assert len(batch.tokens) <= self.capacity.batch_tokens and len(batch.block_tables) <= self.capacity.sequences
+    def forward(self, batch):
+        assert len(batch.tokens) <= self.capacity.batch_tokens and len(batch.starts) <= self.capacity.sequences + 1
         batch.tokens[batch.fed[0]] = self._last_tokens[batch.fed[1]]
         self.fed += batch.fed.shape[1]
-        self._cache.flat[batch.slots] = batch.tokens
+        self.fed_with_drafts += fed_with_drafts(batch)
+        self._cache.flat[batch.cache_slots()] = batch.tokens
         self.fault(batch)
         if CRASH_TOKEN in batch.tokens:
             raise ValueError("injected")
         contexts = [
-            self._cache[batch.block_tables[batch.sequences[row]]].ravel()[: batch.positions[row] + 1].tolist()
+            self._cache[batch.block_tables[0, batch.sequences[row]]].ravel()[: batch.positions[row] + 1].tolist()
             for row in batch.sampled
         ]
 
-        def queue(rows):
+        def sample(rows):
             masks = [ALL_TOKENS if row < 0 else int(rows.masks[row, 0]) for row in rows.mask_rows]
             tokens = [
-                NOT_FINITE if NAN_TOKEN in context else next_token(context, mask)
+                NOT_FINITE if NAN_TOKEN in context else next_token(context, mask or ALL_TOKENS)
                 for context, mask in zip(contexts, masks, strict=True)
             ]
             self._last_tokens = np.maximum(tokens, 0)
-            return lambda: Sampled(tokens, (np.array(tokens) == rows.drafts).tolist(), {})
+            return already(Sampled(tokens, {}))
 
-        return StepFuture.queued(queue)
+        return SimpleNamespace(sample=sample)
+
+
+def fed_with_drafts(batch):
+    return np.count_nonzero(np.diff(batch.starts)[batch.sequences[batch.fed[0]]] > 1)
 
 
 class Overlapping:
@@ -92,30 +101,42 @@ class Overlapping:
         self._runner = runner
         self._last_tokens = np.zeros(0, int)
 
-    def submit(self, batch):
+    def forward(self, batch):
         batch.tokens[batch.fed[0]] = self._last_tokens[batch.fed[1]]
         self.fed += batch.fed.shape[1]
-        self.fed_with_drafts += sum(span.fed_row >= 0 and span.sampled > 1 for span in batch.spans)
-        future = self._runner.submit(batch)
+        self.fed_with_drafts += fed_with_drafts(batch)
+        forward = self._runner.forward(batch)
 
-        def queue(rows):
-            sampled = future.result(rows)
+        def sample(rows):
+            sampled = forward.sample(rows).wait()
             self._last_tokens = np.maximum(sampled.tokens, 0)
-            return lambda: sampled
+            return already(sampled)
 
-        return StepFuture.queued(queue)
+        return SimpleNamespace(sample=sample)
+
+
+@dataclass
+class _Matcher:
+    row: int
+    tokens: list = field(default_factory=list)
+    refused: dict = field(default_factory=dict)
+    """By position: the token that it took back there."""
 
 
 class DelayedGuides:
-    """A guide's source is "quick", "late", "never" (after its first mask), "fails" (at its third token)
-    or "picky" (it refuses the first choice at every third position)."""
+    """Its drafts are right, or wrong from some point on. A guide's source is one of:
+
+    "quick", "late", "never" (after its first mask), "fails" (at its third token), "picky" (it refuses the first choice
+    at every third position), or "regretful" (it takes back the first try at each run of `REGRET` tokens).
+    """
 
     def __init__(self, seed=0):
-        self.masks = np.zeros((4096, 1), np.int32)
+        self.masks = np.zeros((4096 * _ROWS, 1), np.int32)
         self.compile_cache = SimpleNamespace(slow_guides=0)
+        self.most_retracted = 0
         self._random = random.Random(seed)
         self._open = {}
-        self._rows = iter(range(len(self.masks)))
+        self._rows = iter(range(0, len(self.masks), _ROWS))
 
     @property
     def matchers(self):
@@ -128,27 +149,56 @@ class DelayedGuides:
         pass
 
     def send(self, requests, closed):
-        for matcher, tokens, *_ in requests:
-            row, position = self._open.get(matcher) or (next(self._rows), 0)
-            kind, refused = matcher.guide.source, 0
-            if kind == "picky" and tokens and position % 3 == 0 and self.masks[row] == guide_mask(position):
-                refused, tokens = 1 << tokens[0], []
-            self._open[matcher] = row, (position := position + len(tokens))
-            if kind == "never" and position:
+        for matcher, tokens, budget, _ in requests:
+            state, kind = self._open.get(matcher) or _Matcher(next(self._rows)), matcher.guide.source
+            self._open[matcher] = state
+            retracted = self._take(state, kind, tokens)
+            self.most_retracted = max(self.most_retracted, retracted)
+            if kind == "never" and state.tokens:
                 continue
-            delay = self._random.choice([0, 0, 0.002, 0.012]) if kind in ("late", "picky") else 0
-            threading.Timer(delay, self._reply, [matcher, row, position, refused]).start()
+            delay = 0 if kind in ("quick", "fails") else self._random.choice([0, 0, 0.002, 0.012])
+            draft = self._draft(matcher, state, self._random.randrange(min(_ROWS, budget.length + 1)))
+            threading.Timer(delay, self._reply, [matcher, state, retracted, draft, not tokens]).start()
         for matcher in closed:
             del self._open[matcher]
 
     def close(self):
         pass
 
-    def _reply(self, matcher, row, position, refused):
-        self.masks[row] = guide_mask(position) & ~refused
-        masks = Masks(row, Draft(), False, True, matcher.guide.source == "picky", int(bool(refused)), None, 0)
-        fails = matcher.guide.source == "fails" and position >= 3
-        self._deliver([(matcher, GuideError("injected") if fails else masks)])
+    def _take(self, state, kind, tokens):
+        """Returns how many of the answer's tokens it takes back."""
+        length = len(state.tokens) + len(tokens)
+        for token in tokens:
+            state.tokens.append(token)
+            place = len(state.tokens) - (REGRET if kind == "regretful" else 1)
+            if kind in _PERIODS and place % _PERIODS[kind] == 0 and place not in state.refused:
+                state.refused[place] = state.tokens[place]
+                del state.tokens[place:]
+                break
+        return length - len(state.tokens)
+
+    def _mask(self, state, position):
+        return guide_mask(position) & ~(1 << state.refused.get(position, 0))
+
+    def _draft(self, matcher, state, length):
+        tokens, start = [], len(state.tokens)
+        for depth in range(length):
+            right = next_token([*matcher.prompt, *state.tokens, *tokens], self._mask(state, start + depth))
+            tokens.append(right if self._random.random() < 0.8 else 1)
+        return Draft(tokens, ["forced"] * length, length)
+
+    def _reply(self, matcher, state, retracted, draft, is_first):
+        kind, position = matcher.guide.source, len(state.tokens)
+        for depth in range(draft.length + 1):
+            self.masks[state.row + depth] = self._mask(state, position + depth)
+        held = position % REGRET if kind == "regretful" else 0
+        news = Masks(state.row, True, kind in _PERIODS, Advanced(draft, retracted=retracted, held=held))
+        if kind == "fails" and position >= 3:
+            news = GuideError("injected")
+        elif not (is_first or draft.length or news.may_retract):
+            self._deliver(MaskReplies([matcher], []))
+            return
+        self._deliver(MaskReplies([], [(matcher, news)]))
 
 
 def stand_in_engine(runner=None, seed=0, **settings):

@@ -1,4 +1,1 @@
-"""The batched executor. It knows nothing of Triton.
-
-A request goes: engine -> admission -> requests and masks -> scheduler and kv_cache -> step -> commit -> generation.
-"""
+"""The batched executor. It knows nothing of Triton. docs/architecture.md follows a request through it."""

@@ -3,9 +3,9 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
-from bulkhead.engine.generation import Generation
+from bulkhead.engine.sequence import Sequence
 from bulkhead.errors import BusyError, StoppedError, too_many_sequences
 from bulkhead.fairness.tenant import Tenant, find_excess
 from bulkhead.protocol.request import Request, Update
@@ -22,7 +22,7 @@ class Admission:
         self.limit = limit
         self.stop_reason: str | None = None
         self._lock = threading.RLock()
-        self._open: dict[Request, Sequence[Generation]] = {}
+        self._open: dict[Request, Sequence] = {}
         self._held: Counter[Tenant] = Counter()
 
     def __len__(self) -> int:
@@ -36,45 +36,44 @@ class Admission:
             raise too_many_sequences(sequences, self.limit)
 
     def admit(
-        self,
-        request: Request,
-        generations: Sequence[Generation],
-        start: Callable[[], None],
-        abort: Callable[[Request], None],
+        self, request: Request, first: Sequence, start: Callable[[], None], abort: Callable[[Request], None]
     ) -> None:
-        """Calls `abort` for each request that is refused in this one's place, and then `start`. Neither may block."""
+        """`first` is the request's first sequence, which stands for all of them.
+
+        It calls `abort` for each request that is evicted to make room, and then `start`. Neither may block.
+        """
         with self._lock:
-            self.check(len(generations))
+            self.check(first.samples)
             if request.prompt.images:
                 self._check_image_bytes(request)
-            for other in self._evictions(generations[0]):
+            for other in self._evictions(first):
                 reason = f"the queue is full ({self.limit} open sequences), mostly this client's; try again later"
-                self.emit(other, Update(final=True, error=BusyError(reason)))
+                self.emit([(other, Update(final=True, error=BusyError(reason)))])
                 abort(other)
-            self._open[request] = generations
-            self._held[request.tenant] += len(generations)
+            self._open[request] = first
+            self._held[request.tenant] += first.samples
             start()
 
-    def emit(self, request: Request, update: Update) -> None:
+    def emit(self, updates: Iterable[tuple[Request, Update]]) -> None:
         """Nothing follows a request's final update."""
         with self._lock:
-            if request not in self._open:
-                return
-            if update.final:
-                self._held[request.tenant] -= len(self._open.pop(request))
-                if not self._held[request.tenant]:
-                    del self._held[request.tenant]
-            try:
-                request.emit(update)
-            except Exception:
-                log.exception("A request's listener failed")
+            for request, update in updates:
+                if request not in self._open:
+                    continue
+                if update.final:
+                    self._held[request.tenant] -= self._open.pop(request).samples
+                    if not self._held[request.tenant]:
+                        del self._held[request.tenant]
+                try:
+                    request.emit(update)
+                except Exception:
+                    log.exception("A request's listener failed")
 
     def stop(self, reason: str) -> None:
         """Fail every open request and every later one. It needs nothing of the engine's thread, which may hang."""
         with self._lock:
             self.stop_reason = self.stop_reason or reason
-            for request in list(self._open):
-                self.emit(request, Update(final=True, error=StoppedError(self.stop_reason)))
+            self.emit([(request, Update(final=True, error=StoppedError(self.stop_reason))) for request in self._open])
 
     def _check_image_bytes(self, claimant: Request) -> None:
         held: Counter[str] = Counter()
@@ -83,42 +82,45 @@ class Admission:
         if held.total() > MAX_IMAGE_BYTES and held[claimant.tenant.key] > MAX_IMAGE_BYTES // len(+held):
             raise BusyError(f"open requests hold {MAX_IMAGE_BYTES >> 20} MiB of images; try again later")
 
-    def _evictions(self, claimant: Generation) -> list[Request]:
+    def _evictions(self, claimant: Sequence) -> list[Request]:
+        """The requests that must go for `claimant` to fit. Raises BusyError if the rules do not allow enough."""
         missing = self._held.total() + claimant.samples - self.limit
         if missing <= 0:
             return []
-        held, others, evicted = self._held.copy(), {request: each[0] for request, each in self._open.items()}, []
+        held, evicted = self._held.copy(), []
+        others = {sequence: request for request, sequence in self._open.items()}
         while missing > 0:
-            if not (victim := _over_its_share(claimant, others, held) or self._much_larger(claimant, others)):
+            if not (victim := _over_its_share(claimant, list(others), held) or self._much_larger(claimant, others)):
                 raise BusyError(f"the queue is full ({self.limit} open sequences); try again later")
-            held[victim.tenant] -= victim.params.n
-            missing -= victim.params.n
-            del others[victim]
-            evicted.append(victim)
+            held[victim.tenant] -= victim.samples
+            missing -= victim.samples
+            evicted.append(others.pop(victim))
         return evicted
 
-    def _much_larger(self, claimant: Generation, others: dict[Request, Generation]) -> Request | None:
-        """One that has not begun, of the claimant's tenant or, if that has none, of its key. They keep half."""
-        alone = claimant.tenant not in self._held
-        peers = [
-            other
-            for other in others.values()
-            if other.tenant == claimant.tenant or (alone and other.tenant.key == claimant.tenant.key)
-        ]
+    def _much_larger(self, claimant: Sequence, others: Iterable[Sequence]) -> Sequence | None:
+        """Choose a queued request that is much larger than the claimant. Large requests keep half of the queue.
+
+        Look in the claimant's tenant or, if that has no open request, in its key.
+        """
+        is_newcomer = claimant.tenant not in self._held
+        if is_newcomer:
+            peers = [other for other in others if other.tenant.key == claimant.tenant.key]
+        else:
+            peers = [other for other in others if other.tenant == claimant.tenant]
         larger = [peer for peer in peers if claimant.is_short_beside(peer.request_size)]
         if 2 * sum(peer.samples for peer in larger) <= sum(peer.samples for peer in peers):
             return None
-        unbegun = (peer for peer in reversed(larger) if peer.cached is None)
-        return next((peer.request for peer in unbegun if alone or peer.priority >= claimant.priority), None)
+        queued = (peer for peer in reversed(larger) if not peer.has_begun)
+        return next((peer for peer in queued if is_newcomer or peer.priority >= claimant.priority), None)
 
 
-def _over_its_share(claimant: Generation, others: dict[Request, Generation], held: Counter[Tenant]) -> Request | None:
-    """If possible one that has not begun; then the least urgent, and the newest."""
+def _over_its_share(claimant: Sequence, others: list[Sequence], held: Counter[Tenant]) -> Sequence | None:
+    """Choose a request of a tenant that holds more than its share: a queued one first, then the least urgent."""
     if not (excess := find_excess(held, claimant.tenant, claimant.samples)):
         return None
-    theirs = (other for other in reversed(others.values()) if other.tenant == excess.tenant)
-    victim = max(theirs, key=lambda other: (other.cached is None, other.priority))
+    newest_first = (other for other in reversed(others) if other.tenant == excess.tenant)
+    victim = max(newest_first, key=lambda other: (not other.has_begun, other.priority))
     # An answer that is under way is not given up for a request of about its own size.
-    if victim.cached is not None and excess.held - excess.claimed < min(victim.samples, excess.claimed):
+    if victim.has_begun and excess.held - excess.claimed < min(victim.samples, excess.claimed):
         return None
-    return victim.request
+    return victim

@@ -16,6 +16,12 @@ class BlockContent(NamedTuple):
     tokens: Sequence[int]
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of their common prefix."""
+    differences = (index for index, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    return next(differences, min(len(first), len(second)))
+
+
 class BlockPool:
     """A released block stays findable by its hash until its memory is needed, oldest first."""
 
@@ -32,6 +38,10 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def is_shared(self, block: int) -> bool:
+        """Whether another sequence holds it, or could find it."""
+        return self._holders[block] > 1 or block in self._contents
+
     def find(self, group: int, digest: bytes) -> int | None:
         return self._by_hash.get((group, digest))
 
@@ -39,18 +49,16 @@ class BlockPool:
         """A block after `parent` that starts like `tokens`, and for how many of them, which may be none."""
         if not tokens or (block := self._by_start.get((group, parent, tokens[0]))) is None:
             return 0, 0
-        same = [ours == theirs for ours, theirs in zip(tokens, self._contents[block].tokens, strict=False)]
-        return block, [*same, False].index(False)
+        return block, common_length(tokens, self._contents[block].tokens)
 
     def can_allocate(self, count: int, cached: Sequence[int] = (), released: Iterable[int] = ()) -> bool:
         """Whether there is room to hold `cached` and `count` new blocks, were `released` let go first."""
         freed = {block for block, times in Counter(released).items() if times == self._holders[block]}
-        return count + sum(block in self._idle or block in freed for block in cached) <= self.free + len(freed)
+        reclaimed = [block for block in cached if block in self._idle or block in freed]
+        return count + len(reclaimed) <= self.free + len(freed)
 
-    def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
-        """Hold `cached` and `count` new blocks; or nothing, if there is no room."""
-        if not self.can_allocate(count, cached):
-            return None
+    def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int]:
+        """Hold `cached` and `count` new blocks. There must be room."""
         for block in cached:
             self._idle.pop(block, None)
         taken = [*cached, *(self._new_block() for _ in range(count))]

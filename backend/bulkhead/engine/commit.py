@@ -1,80 +1,74 @@
-"""Takes a step's tokens: verifies the drafts, and tells each request. Only the engine's thread calls it."""
+"""Takes a step's result: verifies the drafts, and appends the accepted tokens to their answers."""
+
+import numpy as np
 
 from bulkhead.engine.drafts import Drafter
-from bulkhead.engine.generation import Generation
 from bulkhead.engine.kv_cache import KVCacheManager
-from bulkhead.engine.masks import MaskTracker
+from bulkhead.engine.outputs import Outputs
+from bulkhead.engine.plan import StepPlan
 from bulkhead.engine.requests import RequestTracker
-from bulkhead.engine.scheduler import StepPlan
 from bulkhead.errors import Failure, GuideError, InternalError, RequestError
-from bulkhead.model.batch import NOT_FINITE, Sampled
-from bulkhead.protocol.request import FinishReason
+from bulkhead.model.batch import NOT_FINITE, Batch, Ints, Sampled, ranges
 
-Failures = dict[Generation, Failure]
+Failures = dict[int, Failure]
+"""By the index of the span in its plan."""
 
 
 class Committer:
-    def __init__(self, cache: KVCacheManager, drafter: Drafter, masks: MaskTracker, requests: RequestTracker) -> None:
+    def __init__(self, cache: KVCacheManager, drafter: Drafter, outputs: Outputs, requests: RequestTracker) -> None:
         self._cache = cache
+        self._slots = cache.slots
         self._drafter = drafter
-        self._masks = masks
+        self._outputs = outputs
         self._requests = requests
 
-    def commit(self, plan: StepPlan[Generation], sampled: Sampled) -> Failures:
-        """Returns the generations that got no token, which are left as they were."""
-        failures: Failures = {}
-        chosen: list[tuple[Generation, list[int], FinishReason | None]] = []
-        ran: StepPlan[Generation] = {}
-        end = 0
-        for generation, span in plan.items():
-            row, end, in_flight = end, end + span.sampled, generation.in_flight
-            if not in_flight or in_flight[0] is not span:
-                continue
-            del in_flight[0]
-            if row == end:
-                self._cache.advance(generation, span.start + len(span.tokens))
-            elif sampled.tokens[row] < 0:
-                failures[generation] = _no_token(generation, sampled.tokens[row])
-                in_flight.clear()
-                continue
-            else:
-                tokens, ends_early, reason = self._verify(generation, sampled, row, end)
-                if ends_early:
-                    in_flight.clear()
-                self._cache.advance(generation, len(generation.tokens) - 1)
-                self._drafter.score(generation, span, tokens)
-                chosen.append((generation, tokens, reason))
-            ran[generation] = span
+    def commit(self, plan: StepPlan, batch: Batch, sampled: Sampled) -> Failures:
+        """Returns the spans that got no token, whose sequences are left as they were before the step."""
+        state, tokens = self._slots, np.array(sampled.tokens, np.int32)
+        succeeded = plan.live_spans(state)
+        spans = np.flatnonzero(succeeded & (plan.samples > 0))
+        first_tokens, failures = tokens[plan.first_rows[spans]], {}
+        for span in spans[first_tokens < 0].tolist():
+            failures[span] = self._no_token(plan.slots.item(span), tokens.item(plan.first_rows[span]))
+            succeeded[span] = False
+            state.roll_back(plan.slots.item(span))
 
-        hints = self._drafter.hints(ran)
-        for generation, tokens, reason in chosen:
-            self._requests.after_tokens(generation, tokens, reason, hints.get(generation, ()))
-        self._requests.flush()
+        spans = spans[first_tokens >= 0]
+        slots, first_rows, samples = plan.slots[spans], plan.first_rows[spans], plan.samples[spans]
+        verified = self._verify(plan, batch, tokens, first_rows) if np.count_nonzero(samples > 1) else samples
+        counts, interrupted = self._outputs.append(slots, first_rows, verified, sampled)
+        state.append(slots, counts, tokens[ranges(first_rows, counts)])
+
+        # A rejected draft token's keys and values stay behind in the cache, where the next step overwrites them.
+        ends = plan.starts + plan.lengths
+        computed = ends.copy()
+        computed[spans] -= samples - counts
+        ran = plan.slots[succeeded]
+        self._cache.advance(ran, computed[succeeded])
+        state.roll_back(slots[state.computed[slots] < ends[spans]])  # the step in flight counted on the whole draft
+
+        self._drafter.score(slots, samples, counts)
+        self._requests.go_on(slots, interrupted, self._drafter.hints(ran, plan.starts[succeeded]))
         return failures
 
-    def _verify(
-        self, generation: Generation, sampled: Sampled, first: int, end: int
-    ) -> tuple[list[int], bool, FinishReason | None]:
-        """Take each row's token for as long as the rows before it chose their draft tokens.
+    def _verify(self, plan: StepPlan, batch: Batch, tokens: Ints, first_rows: Ints) -> Ints:
+        """How many rows of each span count: a row does if all rows before it sampled the draft token that followed."""
+        state, slots = self._slots, plan.slots.repeat(plan.samples)
+        rows = np.flatnonzero(slots[:-1] == slots[1:])  # those that a draft token follows
+        slots, following = slots[rows], batch.sampled[rows] + 1
+        draft, positions = batch.tokens[following], batch.positions[following]
+        # A draft that ran before its masks came counts only as far as they were filled for the same tokens.
+        has_mask = (positions < state.draft_end[slots]) & (state.tokens[slots, positions] == draft)
+        goes_on = np.zeros(len(tokens), np.bool_)
+        # If a later row's fault is real, the next step meets it in its first row.
+        goes_on[rows] = (tokens[rows] == draft) & (tokens[rows + 1] >= 0) & (has_mask | (state.mask_row[slots] < 0))
+        last_rows = np.flatnonzero(~goes_on).astype(np.int32)
+        return last_rows[last_rows.searchsorted(first_rows)] - first_rows + 1
 
-        Also says whether the generation will not go on from the last row, as a step in flight expects.
-        """
-        row = first
-        while True:
-            may_end = not generation.has_stops or self._masks.may_end(generation, row - first)
-            reason = generation.append(sampled.tokens[row], sampled.logprobs.get(row), may_end)
-            row += 1
-            if reason or generation.has_thought_enough:
-                return sampled.tokens[first:row], True, reason
-            # If a later row's fault is real, the next step meets it in its first row.
-            if row == end or not sampled.confirmed[row - 1] or sampled.tokens[row] < 0:
-                return sampled.tokens[first:row], row < end, None
-
-
-def _no_token(generation: Generation, code: int) -> Failure:
-    where = f"after {generation.generated} tokens"
-    if code == NOT_FINITE:
-        return InternalError(f"the model's logits are NaN or infinite {where}")
-    if generation.matcher:
-        return GuideError(f"{where}, bad_words bans every token that the guide allows")
-    return RequestError(f"{where}, bad_words and min_tokens leave no token to choose")
+    def _no_token(self, slot: int, code: int) -> Failure:
+        where = f"after {self._slots.generated(slot)} tokens"
+        if code == NOT_FINITE:
+            return InternalError(f"the model's logits are NaN or infinite {where}")
+        if self._requests.generations[slot].matcher:
+            return GuideError(f"{where}, bad_words bans every token that the guide allows")
+        return RequestError(f"{where}, bad_words and min_tokens leave no token to choose")

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 
+import numpy as np
+
 from bulkhead.config.settings import Settings
 from bulkhead.engine.generation import Generation
-from bulkhead.model.batch import Span
+from bulkhead.engine.slots import Bools, Slots
+from bulkhead.model.batch import Ints, Span
 from bulkhead.model.runner import Capacity, DeviceLostError, Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation import model
@@ -16,28 +19,47 @@ from bulkhead.speculation.throttle import DraftThrottle
 log = logging.getLogger(__name__)
 
 _SHARE_MEMORY = 32
-_LOOK_UPS = 12
-"""Where steps overlap, about how many sequences without a draft look for one in a step. Looking costs host time."""
-_NO_GUESSES = Draft()
+_FEWEST_LOOK_UPS, _MOST_LOOK_UPS = 3, 32
+"""Where steps overlap, how many sequences without a draft look for one in a step: more, the more often it pays."""
 
 
 class Drafter:
-    def __init__(self, settings: Settings, capacity: Capacity, draft_runner: Runner | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        slots: Slots,
+        generations: Mapping[int, Generation],
+        draft_runner: Runner | None,
+    ) -> None:
+        """`generations` are by slot."""
         self.drafted = 0
         self.accepted = 0
+        self.runner = draft_runner
         self.lookahead = model.MAX_GUESSES + 1 if draft_runner else 0
+        self.throttle = DraftThrottle()
         proposers = [*settings.proposers, *(["model"] if draft_runner else [])]
         self._policy = DraftPolicy(proposers, settings.max_draft_tokens, capacity.free_rows)
-        self.throttle = DraftThrottle()
         self._capacity = capacity
-        self._draft_runner = draft_runner
+        self._slots = slots
+        self._generations = generations
+        self._arrivals = np.zeros(slots.size, np.int64)
+        self._guessed_right = np.zeros(slots.size, np.bool_)
+        self._has_guesses = np.zeros(slots.size, np.bool_)
+        self._guesses: dict[int, Draft] = {}
+        """By slot: the last draft, with its guess that was too unlikely to run, until it has been scored."""
         self._drafting_share = 0.0
         """How many of the recent tokens were followed by a draft."""
         self._budgets: dict[Hashable, DraftBudget] = {}
-        self.plan_step(1)
+        self.adapt(running=1)
 
-    def plan_step(self, running: int) -> None:
-        """Sets `awaits_drafts` and the budgets.
+    def add(self, generation: Generation) -> None:
+        slot = generation.sequence.slot
+        self._arrivals[slot], self._guessed_right[slot] = generation.sequence.arrival, False
+        self._has_guesses[slot] = False
+
+    def adapt(self, running: int) -> None:
+        """Set `awaits_drafts` and the budgets for this many running sequences.
 
         A draft needs the last token, so the device idles while the host waits for it. Otherwise the draft comes a step
         late, which costs each draft that step. The wait grows with the batch, so it pays only while rows are free.
@@ -45,77 +67,93 @@ class Drafter:
         free_rows = self._capacity.free_rows
         self.awaits_drafts = (
             not self._capacity.asynchronous
-            or self._draft_runner is not None
+            or self.runner is not None
             or self._drafting_share * free_rows > free_rows / 8 + running
         )
         self._running = max(1, running)
-        self._look_up_period = 1 if self.awaits_drafts else 1 + running // _LOOK_UPS
+        look_ups = _FEWEST_LOOK_UPS + int(self._drafting_share * (_MOST_LOOK_UPS - _FEWEST_LOOK_UPS))
+        self._look_up_period = 1 if self.awaits_drafts else 1 + running // look_ups
         self._budgets.clear()
 
-    def budget(self, generation: Generation) -> DraftBudget:
-        if generation.matcher and not self.awaits_drafts and not self.throttle.allows(generation.arrival):
-            return NO_DRAFT
-        group, looks_up = key = generation.draft_group, self._looks_up(generation)
-        if (budget := self._budgets.get(key)) is None:
-            budget = self._policy.budget(group, self._running, self._capacity.context, late=not self.awaits_drafts)
-            budget = self._budgets[key] = budget._replace(looks_up=looks_up)
-        room = generation.room
-        return budget if room > budget.length else budget._replace(length=min(budget.length, room - 1))
+    def guided_budgets(self, slots: Ints) -> list[DraftBudget]:
+        """For the helpers, which draft for these."""
+        budgets, looks_up = [NO_DRAFT] * len(slots), self._looks_up(slots)
+        may_draft = self.throttle.allows(self._arrivals[slots]) | self.awaits_drafts
+        for index in np.flatnonzero(may_draft).tolist():
+            budgets[index] = self._budget(slots.item(index), looks_up.item(index))
+        return budgets
 
-    def _looks_up(self, generation: Generation) -> bool:
-        return generation.guessed_right or not (len(generation.tokens) + generation.arrival) % self._look_up_period
+    def draft_unguided(self, slots: Ints, hints: Mapping[int, Sequence[int]]) -> None:
+        for slot in slots[self._looks_up(slots)].tolist():
+            budget, lookups = self._budget(slot, looks_up=True), self._generations[slot].lookups
+            if budget.length and lookups:
+                lookups.extend(self._slots.tokens_of(slot)[lookups.length :])
+                self.adopt(slot, propose(budget, lookups, hints.get(slot, ())))
 
-    def adopt(self, generation: Generation, draft: Draft) -> None:
-        generation.guesses, generation.draft = draft, list(draft.tokens[: draft.length])
-        self._drafting_share += (bool(draft.length) - self._drafting_share) / _SHARE_MEMORY
+    def adopt(self, slot: int, draft: Draft) -> None:
+        self._slots.set_draft(slot, draft.tokens[: draft.length])
+        if draft.tokens:
+            self._guesses[slot], self._has_guesses[slot] = draft, True
+        self._drafting_share += ((1 if draft.length else 0) - self._drafting_share) / _SHARE_MEMORY
 
-    def draft_unguided(self, generation: Generation, hint: Sequence[int]) -> None:
-        if hint or (self._looks_up(generation) and "ngram-1" in self.budget(generation).rates):
-            generation.lookups.extend(generation.tokens[generation.looked_up :])
-            generation.looked_up = len(generation.tokens)
-            self.adopt(generation, propose(self.budget(generation), generation.lookups, hint))
-        elif generation.draft:
-            generation.draft = []
+    def adopt_none(self, slots: Ints) -> None:
+        self._slots.drop_drafts(slots)
+        self._drafting_share *= (1 - 1 / _SHARE_MEMORY) ** len(slots)
 
-    def score(self, generation: Generation, span: Span, chosen: list[int]) -> None:
-        """What is left of a draft that was right so far stays, until a newer one comes."""
-        self.drafted += span.sampled - 1
-        self.accepted += len(chosen) - 1
-        generation.guessed_right = False
-        if generation.guesses.tokens:
-            self._policy.score(generation.draft_group, generation.guesses, chosen)
-            generation.guessed_right = generation.guesses.tokens[0] == chosen[0]
-            generation.guesses = _NO_GUESSES
-        if draft := generation.draft:
-            generation.draft = draft[len(chosen) :] if draft[: len(chosen)] == chosen else []
+    def score(self, slots: Ints, samples: Ints, counts: Ints) -> None:
+        """Of its `samples` rows, each sequence has just taken `counts`."""
+        self.drafted += int(samples.sum()) - len(slots)
+        self.accepted += int(counts.sum()) - len(slots)
+        self._guessed_right[slots] = False
+        for index in np.flatnonzero(self._has_guesses[slots]).tolist():
+            slot = slots.item(index)
+            guesses, chosen = self._guesses[slot], self._slots.tokens_of(slot)[-counts.item(index) :]
+            self._policy.score(self._group(slot), guesses, chosen)
+            self._has_guesses[slot], self._guessed_right[slot] = False, guesses.tokens[0] == chosen[0]
 
-    def copy_block(self, source: int, target: int) -> None:
-        if self._draft_runner:
-            self._draft_runner.copy_block(source, target)
-
-    def hints(self, ran: Mapping[Generation, Span]) -> dict[Generation, list[int]]:
-        """The draft model's guesses. It first catches up on what the target computed, since both share the blocks."""
-        if not self._draft_runner:
+    def hints(self, slots: Ints, starts: Ints) -> dict[int, list[int]]:
+        """The draft model's guesses, by slot. It first catches up on what the target has computed from `starts` on."""
+        if not self.runner:
             return {}
-        spans, lengths = {}, {}
-        for generation, span in ran.items():
-            end = len(generation.tokens) if span.sampled else span.start + len(span.tokens)
-            goes_on = (
-                span.sampled and generation.room > 1 and not generation.done and end <= len(span.blocks) * BLOCK_SIZE
-            )
-            end -= bool(span.sampled and not goes_on)
-            spans[generation] = Span(generation.tokens[span.start : end], span.start, span.blocks, int(goes_on))
-            lengths[generation] = self._guesses_worth_making(self.budget(generation))
+        spans = {slot: self._catch_up(slot, start) for slot, start in zip(slots.tolist(), starts.tolist(), strict=True)}
+        lengths = {slot: _guesses_worth_making(self._budget(slot, looks_up=True)) for slot in spans}
         try:
-            return model.guess(self._draft_runner, spans, lengths)
+            return model.guess(self.runner, spans, lengths)
         except DeviceLostError:
             raise
         except Exception:
             log.exception("The draft model failed; this step goes without its guesses")
             return {}
 
-    @staticmethod
-    def _guesses_worth_making(budget: DraftBudget) -> int:
-        """A guess costs a pass of the draft model, taken to be a third of the target's."""
-        rate, worth = budget.rates.get("model", 0), max(budget.threshold, 1 / 3)
-        return min(budget.length, sum(rate**depth >= worth for depth in range(1, model.MAX_GUESSES + 1)))
+    def _catch_up(self, slot: int, start: int) -> Span:
+        """Both models use the same block tables. The span samples if the target has, and there is room to go on."""
+        state, tokens = self._slots, self._slots.tokens_of(slot)
+        computed, allocated = state.computed.item(slot), state.allocated.item(slot)
+        tables = state.block_tables[:, slot, : allocated // BLOCK_SIZE].tolist()
+        if len(tokens) == computed + 1 and len(tokens) <= allocated and state.room(slot) > 1:
+            return Span(tokens[start:], start, tables, samples=1)
+        return Span(tokens[start : max(computed, start + 1)], start, tables)
+
+    def _looks_up(self, slots: Ints) -> Bools:
+        has_turn = (self._slots.length[slots] + self._arrivals[slots]) % self._look_up_period == 0
+        return self._guessed_right[slots] | has_turn
+
+    def _group(self, slot: int) -> Hashable:
+        """What holds for greedy JSON does not for a story, so the policy keeps their records apart."""
+        request = self._generations[slot].request
+        return request.guide is not None, request.params.temperature == 0
+
+    def _budget(self, slot: int, looks_up: bool) -> DraftBudget:
+        group = self._group(slot)
+        if (budget := self._budgets.get((group, looks_up))) is None:
+            budget = self._policy.budget(group, self._running, self._capacity.context, late=not self.awaits_drafts)
+            budget = self._budgets[group, looks_up] = budget._replace(looks_up=looks_up)
+        most = self._slots.max_length.item(slot) - self._slots.length.item(slot) - 1
+        return budget if budget.length <= most else budget._replace(length=max(0, most))
+
+
+def _guesses_worth_making(budget: DraftBudget) -> int:
+    """A guess costs a pass of the draft model, taken to be a third of the target's."""
+    rate, worth = budget.rates.get("model", 0), max(budget.threshold, 1 / 3)
+    depths = [depth for depth in range(1, model.MAX_GUESSES + 1) if rate**depth >= worth]
+    return min(budget.length, len(depths))

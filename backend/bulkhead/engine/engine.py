@@ -1,8 +1,7 @@
-"""The engine: a thread that steps for as long as there is work, and the thread-safe calls that feed it."""
+"""The engine as other threads see it: submitting and cancelling requests, statistics, and stopping."""
 
 import logging
 import os
-import queue
 import sys
 import threading
 import time
@@ -16,14 +15,10 @@ from tokenizers import Tokenizer
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.admission import Admission
-from bulkhead.engine.drafts import Drafter
-from bulkhead.engine.generation import Generation, GenerationSetup
+from bulkhead.engine.generation import new_generations
 from bulkhead.engine.images import ImageEncoder
-from bulkhead.engine.masks import STALL_SECONDS, MaskTracker
-from bulkhead.engine.requests import RequestTracker
-from bulkhead.engine.scheduler import Scheduler
-from bulkhead.engine.sequence import MaskState
-from bulkhead.engine.step import StepExecutor
+from bulkhead.engine.loop import Loop
+from bulkhead.engine.rules import AnswerRules
 from bulkhead.engine.watchdog import Watchdog
 from bulkhead.errors import ConfigError
 from bulkhead.guides.helper.messages import Setup
@@ -36,11 +31,6 @@ from bulkhead_render import PromptImage
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 0.02
-"""How long a step waits for the masks of quick guides, before it goes on without their sequences."""
-_SECONDS_PER_MASK = 0.0003
-"""A large batch waits longer."""
-_IDLE_BEAT_SECONDS = 0.25
 _JOIN_SECONDS = 5
 
 
@@ -98,21 +88,16 @@ class Engine:
         self.on_stop: Callable[[], None] = lambda: None
         """Called, perhaps more than once, after every open request has been told."""
         self._admission = Admission(self.max_sequences)
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-
-        self._images = images = None
+        self._images = None
         if prepare_image and runner.tower:
-            self._images = images = ImageEncoder(runner.tower, prepare_image, settings.image_cache_mb << 20, self._wake)
-        self._drafter = drafter = Drafter(settings, capacity, draft_runner)
-        self._scheduler: Scheduler[Generation] = Scheduler(
-            capacity, settings.enable_prefix_caching, drafter.lookahead, images
+            self._images = ImageEncoder(runner.tower, prepare_image, settings.image_cache_mb << 20, self._wake)
+        self._loop = Loop(
+            settings, runner, draft_runner, self.guides, self._images, self.token_table, self._admission.emit
         )
-        self._masks = masks = MaskTracker(self.guides, capacity.asynchronous)
-        self._requests = requests = RequestTracker(self._scheduler, drafter, masks, self._admission.emit)
-        self._executor = StepExecutor(runner, self._scheduler, drafter, masks, requests, self._await_masks_in_step)
+        self._requests = self._loop.requests
         quick_helpers = min(8, 2 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
         try:
-            self.guides.connect(lambda replies: self._inbox.put(partial(requests.on_masks, replies)), quick_helpers)
+            self.guides.connect(partial(self._post, self._requests.on_masks), quick_helpers)
         except OSError as error:
             self.guides.close()
             raise ConfigError(str(error)) from error
@@ -136,22 +121,21 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Either raises, or sees to it that `request.emit` gets exactly one final update."""
         self.check_capacity(request.params.n)
-        tower = self._images.tower if self._images else None
-        setup = GenerationSetup(request, self.token_table, self.capacity.context, tower)
-        generations = [Generation(setup, index) for index in range(request.params.n)]
-        add = partial(self._inbox.put, partial(self._requests.add, request, generations))
+        rules = AnswerRules(request, self.token_table, self.capacity.context)
+        generations = new_generations(rules, self._images.tower if self._images else None)
         request.timeline.end("render")
         if not request.guide:
             request.timeline.end("guide")
-        self._admission.admit(request, generations, add, self.cancel)
+        add = partial(self._post, self._requests.add, request, generations)
+        self._admission.admit(request, generations[0].sequence, add, self.cancel)
         if request.guide:
             self.guides.precompile([each.matcher for each in generations if each.matcher])
 
     def cancel(self, request: Request) -> None:
-        self._inbox.put(partial(self._requests.cancel, request))
+        self._post(self._requests.cancel, request)
 
     def stats(self) -> Stats:
-        requests, scheduler = self._requests, self._scheduler
+        outputs, scheduler, drafter = self._loop.outputs, self._loop.scheduler, self._loop.drafter
         return Stats(
             waiting=scheduler.num_waiting,
             running=len(scheduler.running),
@@ -160,11 +144,11 @@ class Engine:
             matchers=self.guides.matchers,
             image_cache_bytes=self._images.cached_bytes if self._images else 0,
             preemptions=scheduler.preemptions,
-            prompt_tokens=requests.prompt_tokens,
-            cached_tokens=requests.cached_tokens,
-            generated_tokens=requests.generated_tokens,
-            drafted_tokens=self._drafter.drafted,
-            accepted_tokens=self._drafter.accepted,
+            prompt_tokens=outputs.prompt_tokens,
+            cached_tokens=outputs.cached_tokens,
+            generated_tokens=outputs.generated_tokens,
+            drafted_tokens=drafter.drafted,
+            accepted_tokens=drafter.accepted,
             slow_guides=self.guides.compile_cache.slow_guides,
             encoded_images=self._images.encoded if self._images else 0,
         )
@@ -185,43 +169,21 @@ class Engine:
         self._thread.join(_JOIN_SECONDS)  # it may hang
         self.guides.close()
 
+    def _post(self, function: Callable[..., None], *arguments: object) -> None:
+        """Have the engine's thread call it."""
+        self._loop.inbox.put(partial(function, *arguments))
+
     def _wake(self) -> None:
-        self._inbox.put(lambda: None)
+        self._post(lambda: None)
 
     def _run(self) -> None:
         try:
             while not self.stopped:
-                self._read_inbox(MaskState.DUE_BEFORE_STEP)
-                self._masks.mark_stalled()
-                if not self.stopped and not self._executor.step():
-                    self._take(STALL_SECONDS if self._masks.count_in(MaskState.LATE) else _IDLE_BEAT_SECONDS)
+                self._watchdog.beat()
+                self._loop.turn()
         except BaseException as error:
             log.exception("The engine stopped")
             self.stop(f"{type(error).__name__}: {error}")
-
-    def _await_masks_in_step(self) -> None:
-        self._watchdog.beat()
-        if self._masks.count_in(MaskState.DUE_IN_STEP):
-            self._read_inbox(MaskState.DUE_IN_STEP)
-
-    def _read_inbox(self, due: MaskState) -> None:
-        """Take what has come, and wait briefly for the masks that are `due`."""
-        self._watchdog.beat()
-        deadline = time.monotonic() + max(_PATIENCE_SECONDS, _SECONDS_PER_MASK * self._masks.count_in(due))
-        for _ in range(self._inbox.qsize()):  # no more, or a flood of requests could keep every step from starting
-            self._take(0)
-        while self._masks.count_in(due) and (left := deadline - time.monotonic()) > 0:
-            self._take(left)
-        self._masks.stop_waiting(due)
-        self._requests.flush()
-
-    def _take(self, timeout: float) -> None:
-        try:
-            call = self._inbox.get(timeout=timeout)
-        except queue.Empty:
-            return
-        call()
-        self._requests.flush()
 
     def _report_hang(self, timeout: float) -> None:
         frame = sys._current_frames().get(self._thread.ident or 0)

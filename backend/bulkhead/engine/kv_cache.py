@@ -1,172 +1,243 @@
-"""What each sequence holds of the cache, and what it can take from the prefixes that others have computed."""
+"""What each sequence holds of the KV cache, and what it can take from the prefixes that others have computed."""
 
-from array import array
+import collections.abc
 from collections import OrderedDict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from bulkhead.engine.blocks import BlockContent, BlockPool
-from bulkhead.engine.sequence import BlockTable, Sequence
-from bulkhead.model.batch import RecurrentState, Span
+import numpy as np
+
+from bulkhead.engine.blocks import BlockContent, BlockPool, common_length
+from bulkhead.engine.sequence import Sequence
+from bulkhead.engine.slots import Slots
+from bulkhead.model.batch import Ints, RecurrentState
 from bulkhead.model.runner import Capacity, blocks_needed
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
+@dataclass(slots=True)
+class _BlockTable:
+    """A sequence's blocks in one group of layers. It holds `row[first:end]`."""
+
+    row: Ints
+    """Its row of `Slots.block_tables`."""
+    window: int | None
+    first: int
+    """The blocks before this one lie behind the sliding window."""
+    end: int
+
+    @property
+    def held(self) -> list[int]:
+        return self.row[self.first : self.end].tolist()
+
+    def extend(self, blocks: list[int]) -> None:
+        self.row[self.end : self.end + len(blocks)] = blocks
+        self.end += len(blocks)
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What the cache knows of one sequence."""
+
+    hashes: list[bytes]
+    """Of its full blocks, as far as they have been needed."""
+    salt: bytes
+    """Stands before the first of `hashes`."""
+    rope_length: int = 0
+    """From `RopeScaling.length_of`."""
+    # While it runs:
+    tables: list[_BlockTable] = field(default_factory=list)
+    reused_blocks: int = 0
+    """How many of each table's blocks came from the prefix cache."""
+    states: dict[int, RecurrentState] = field(default_factory=dict)
+    """By position: those from before and after its last step."""
+    snapshot_positions: tuple[int, ...] = ()
+    """Where the prefix cache is to keep its recurrent state."""
+
+
 class Prefix(NamedTuple):
-    """What a waiting sequence can reuse, and what it needs besides."""
+    """What a waiting sequence can reuse, and what it needs besides. Lengths are in blocks."""
 
     length: int
-    """In blocks."""
-    tables: list[BlockTable]
+    blocks: list[list[int]]
+    """For each group of layers, the prefix's last blocks: all, or those within its window."""
     new_blocks: int
+    missing_hashes: list[bytes]
+    """Of its later blocks that could have come from the cache too."""
     shared_length: int
     """How far another sequence was the same. A recurrent model can reuse that only up to a snapshot of its state."""
 
     @property
     def cached(self) -> list[int]:
-        return [block for table in self.tables for block in table.held]
+        return [block for blocks in self.blocks for block in blocks]
 
 
-@dataclass
 class KVCacheManager:
-    capacity: Capacity
-    prefix_caching: bool
-
-    def __post_init__(self) -> None:
-        self.pool = BlockPool(self.capacity.blocks)
-        self.copies: list[tuple[int, int]] = []
-        """Blocks to copy, from and to and in this order, before the next step runs."""
-        self._windows = self.capacity.windows
-        self._has_windows = any(self._windows)
+    def __init__(self, capacity: Capacity, slots: Slots, prefix_caching: bool) -> None:
+        self.capacity = capacity
+        self.slots = slots
+        self.pool = BlockPool(capacity.blocks)
+        self._prefix_caching = prefix_caching
+        self._windows = capacity.windows
+        self._entries: dict[Sequence, _Entry] = {}
+        self._by_slot: dict[int, Sequence] = {}
         self._snapshots: OrderedDict[bytes, RecurrentState] = OrderedDict()
+
+    def add(self, sequence: Sequence) -> None:
+        self._entries[sequence] = _Entry(sequence.prompt.block_hashes.copy(), sequence.prompt.salt)
+        self._by_slot[sequence.slot] = sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._entries[sequence], self._by_slot[sequence.slot]
+
+    def holds(self, sequence: Sequence) -> bool:
+        """Whether it has blocks, as it does exactly while it runs."""
+        return sequence in self._entries and bool(self._entries[sequence].tables)
+
+    def blocks_held(self, sequence: Sequence) -> int:
+        return sum(table.end - table.first for table in self._entries[sequence].tables)
 
     def blocks_needed(self, tokens: int) -> int:
         return blocks_needed(tokens, self._windows, self.capacity.batch_tokens)
 
+    def rope_length(self, sequence: Sequence) -> int:
+        return self._entries[sequence].rope_length
+
+    def update_rope(self, sequence: Sequence) -> bool:
+        """Returns whether its length has changed its RoPE. Its keys are then void, and it gets hashes of their own."""
+        entry, rope = self._entries[sequence], self.capacity.rope_scaling
+        length = rope.length_of(len(sequence.prompt.token_ids), self.slots.length.item(sequence.slot)) if rope else 0
+        if length == entry.rope_length:
+            return False
+        entry.rope_length, entry.hashes = length, []
+        entry.salt = sequence.prompt.salt + length.to_bytes(4) if length else sequence.prompt.salt
+        return True
+
+    def next_hash(self, sequence: Sequence) -> bytes | None:
+        """Of the first block that it has not computed, if another sequence could take that block from the cache."""
+        hashes, index = self._entries[sequence].hashes, self.slots.computed.item(sequence.slot) // BLOCK_SIZE
+        is_reusable = self._prefix_caching and index < min(len(hashes), self._reusable_blocks(sequence))
+        return hashes[index] if is_reusable else None
+
     def find_prefix(self, sequence: Sequence) -> Prefix:
-        """The longest that all layers still have. The last token is always computed, since its logits are needed."""
-        if self.prefix_caching:
-            sequence.prompt.extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
-        hashes, found = sequence.hashes[: (len(sequence.tokens) - 1) // BLOCK_SIZE], {}
+        """The longest that all layers still have."""
+        self.update_rope(sequence)
+        reusable = self._hashes(sequence)[: self._reusable_blocks(sequence)] if self._prefix_caching else []
+        hashes, found = reusable.copy(), {}
         for group, window in sorted(enumerate(self._windows), key=lambda each: each[1] is not None):
             blocks = (self.pool.find(group, digest) for digest in hashes)
             found[group] = list(blocks if window else takewhile(lambda block: block is not None, blocks))
             del hashes[len(found[group]) :]
         length = self._longest_usable(hashes, found)
-        tables = []
-        for group, window in enumerate(self._windows):
-            first = _first_needed(length * BLOCK_SIZE, window)
-            held = [block or 0 for block in found[group][first:length]]
-            tables.append(BlockTable(array("i", [0] * first + held), first))
-        ends = (self._end_needed(len(sequence.tokens), length * BLOCK_SIZE, window) for window in self._windows)
-        return Prefix(length, tables, sum(end - length for end in ends), len(hashes))
+        position, tokens = length * BLOCK_SIZE, self.slots.length.item(sequence.slot)
+        return Prefix(
+            length=length,
+            blocks=[
+                [block or 0 for block in found[group][_first_needed(position, window) : length]]
+                for group, window in enumerate(self._windows)
+            ],
+            new_blocks=sum(self._end_needed(tokens, position, window) - length for window in self._windows),
+            missing_hashes=reusable[length:],
+            shared_length=len(hashes),
+        )
 
     def has_room(self, prefix: Prefix, leaving: Iterable[Sequence] = ()) -> bool:
-        released = (block for sequence in leaving for table in sequence.tables for block in table.held)
+        released = (block for sequence in leaving for table in self._entries[sequence].tables for block in table.held)
         return self.pool.can_allocate(prefix.new_blocks, prefix.cached, released)
 
-    def start(self, sequence: Sequence, prefix: Prefix) -> None:
-        """There must be room."""
-        # A shared prefix seldom ends with a block. The rest of it is copied from a block that starts alike.
-        start, groups = prefix.length * BLOCK_SIZE, range(len(self._windows))
-        similar = [self.pool.find_similar(group, *_block_at(sequence, prefix.length)) for group in groups]
-        alike = (
-            0 if self.capacity.recurrent else min(len(sequence.tokens) - 1 - start, *(count for _, count in similar))
-        )
-        sequence.tables, sequence.computed, sequence.reused_blocks = prefix.tables, start + alike, prefix.length
+    def start(self, sequence: Sequence, prefix: Prefix) -> list[tuple[int, int]]:
+        """There must be room. Returns the blocks to copy, from and to, before it runs."""
+        entry, position = self._entries[sequence], prefix.length * BLOCK_SIZE
+        sources, copied_tokens = self._find_partial_block(sequence, prefix.length)
         self.pool.allocate(0, prefix.cached)
-        self._grow(sequence, len(sequence.tokens))
-        targets = [table.blocks[prefix.length] for table in sequence.tables]
-        copies = [(source, target) for (source, _), target in zip(similar, targets, strict=True) if source != target]
-        if any(source in targets for source, _ in copies):  # one copy would overwrite the source of another
-            sequence.computed = start
-        elif alike:
-            self.copies += copies
+        for row, window, blocks in zip(
+            self.slots.block_tables[:, sequence.slot], self._windows, prefix.blocks, strict=True
+        ):
+            first = prefix.length - len(blocks)
+            entry.tables.append(table := _BlockTable(row, window, first, first))
+            table.extend(blocks)
+        entry.reused_blocks = prefix.length
+        self.slots.roll_back(sequence.slot, position)
+        self.grow(sequence)
         if self.capacity.recurrent:
             self._start_states(sequence, prefix)
+        targets = [table.row.item(prefix.length) for table in entry.tables]
+        copies = [(source, target) for source, target in zip(sources, targets, strict=False) if source != target]
+        if any(source in targets for source, _ in copies):  # one copy would overwrite the source of another
+            return []
+        self.slots.roll_back(sequence.slot, position + copied_tokens)
+        return copies
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Give up the blocks behind its windows, and take those for its next step. False if there is no room."""
-        if not self._has_windows and len(sequence.tokens) <= len(sequence.tables[0].blocks) * BLOCK_SIZE:
-            return True
-        for table, window in zip(sequence.tables, self._windows, strict=True):
-            if window and (first := _first_needed(sequence.computed, window)) > table.first:
-                self.pool.release(table.blocks[table.first : first])
+    def grow(self, sequence: Sequence, tokens: int = 0) -> bool:
+        """Give up the blocks behind its windows, and take those for its next step and for `tokens` positions in all.
+
+        Returns False, and takes none, if there is no room.
+        """
+        slot, tables = sequence.slot, self._entries[sequence].tables
+        position = self.slots.scheduled.item(slot)
+        tokens = max(tokens, self.slots.length.item(slot), position + 1)
+        counts = []
+        for table in tables:
+            if table.window and (first := _first_needed(self.slots.computed.item(slot), table.window)) > table.first:
+                self.pool.release(table.row[table.first : first].tolist())
                 table.first = first
-        return self._grow(sequence, len(sequence.tokens))
-
-    def grow_ahead(self, sequence: Sequence) -> bool:
-        """As `grow`, for the step after the one in flight."""
-        start = sequence.next_position
-        if not self._has_windows and start < len(sequence.tables[0].blocks) * BLOCK_SIZE:
-            return True
-        return self.grow(sequence) and self._grow(sequence, start + 1)
-
-    def span(self, sequence: Sequence, count: int, lookahead: int) -> Span:
-        """Its next `count` tokens. A draft is not worth a preemption: it makes do with the blocks that are free."""
-        start, fed_row = sequence.next_position, -1
-        known = len(sequence.tokens)
-        if start < known:
-            tokens = sequence.tokens[start : start + count]
-        else:
-            tokens, known, fed_row = [0], start + 1, sequence.last_row
-        sampled = int(start + count >= known)
-        if sampled and (lookahead or start + count > known):
-            draft = sequence.next_draft[: start + count - known]
-            self._grow(sequence, known + len(draft) + lookahead)
-            draft = draft[: min(len(table.blocks) for table in sequence.tables) * BLOCK_SIZE - known]
-            tokens, sampled = tokens + draft, 1 + len(draft)
-        if self.capacity.recurrent:
-            end = start + len(tokens)
-            later = [position for position in (*sequence.snapshot_positions, known, end) if start < position <= end]
-            sequence.states = {start: sequence.states[start]} | {position: {} for position in later}
-        tables = sequence.tables
-        others = [table.blocks for table in tables[1:]] if len(tables) > 1 else ()
-        span = Span(tokens, start, tables[0].blocks, sampled, others, sequence.states, 0, (), None, fed_row)
-        if not sequence.prompt.images:
-            return span
-        images = sequence.image_rows(len(tokens), bidirectional=bool(self.capacity.bidirectional_tokens))
-        return span._replace(images=images, prompt_positions=sequence.prompt_positions)
-
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Record that a step succeeded. Only now can others find what it computed."""
-        if self.capacity.recurrent:  # a draft that was right only in part is computed again
-            computed = _go_back(sequence, computed)
-        if self.prefix_caching and sequence.computed // BLOCK_SIZE < computed // BLOCK_SIZE:
-            self._publish(sequence, computed)
-        sequence.computed = computed
-
-    def _publish(self, sequence: Sequence, computed: int) -> None:
-        for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
-            digest = sequence.prompt.extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)[index]
-            for group, table in enumerate(sequence.tables):
-                self.pool.publish(table.blocks[index], BlockContent(group, digest, *_block_at(sequence, index)))
-            if (end := (index + 1) * BLOCK_SIZE) in sequence.snapshot_positions:
-                self._snapshots[digest] = sequence.states[end]
-                if len(self._snapshots) > self.capacity.snapshots:
-                    self._snapshots.popitem(last=False)
-
-    def rewind(self, sequence: Sequence) -> bool:
-        """So that its last token is computed again. False if what it holds does not reach back that far."""
-        sequence.in_flight.clear()
-        computed = len(sequence.tokens) - 1
-        if sequence.computed <= computed:
-            return True
-        if sequence.computed > len(sequence.tokens):  # others may already share the blocks with those tokens
+            counts.append(max(0, self._end_needed(tokens, position, table.window) - table.end))
+        if sum(counts) > self.pool.free:
             return False
+        for table, count in zip(tables, counts, strict=True):
+            table.extend(self.pool.allocate(count))
+        self.slots.allocated[slot] = min([table.end for table in tables]) * BLOCK_SIZE
+        return True
+
+    def states_for(self, sequence: Sequence, start: int, end: int) -> Mapping[int, RecurrentState]:
+        """The recurrent state that a span starts from, and empty ones wherever a later step may have to start."""
+        entry = self._entries[sequence]
+        wanted = (*entry.snapshot_positions, self.slots.length.item(sequence.slot), end)
+        entry.states = {start: entry.states[start]} | {position: {} for position in wanted if start < position <= end}
+        return entry.states
+
+    def advance(self, slots: Ints, computed: Ints) -> None:
+        """Record that a step has succeeded. Only now can others find what it computed."""
+        if self.capacity.recurrent:  # a draft that was right only in part is computed again
+            sequences = map(self._by_slot.__getitem__, slots.tolist())
+            computed = np.array(list(map(self._go_back_to_state, sequences, computed.tolist())), np.int32)
+        before, after = self.slots.computed[slots] // BLOCK_SIZE, computed // BLOCK_SIZE
+        for index in np.flatnonzero(after > before).tolist() if self._prefix_caching else ():
+            self._publish(self._by_slot[slots.item(index)], range(before.item(index), after.item(index)))
+        self.slots.computed[slots] = computed
+
+    def truncate(self, sequence: Sequence) -> bool:
+        """After its last tokens were taken back. False if what it holds does not reach back that far."""
+        entry, slot = self._entries[sequence], sequence.slot
+        length, computed = self.slots.length.item(slot), self.slots.computed.item(slot)
+        kept_blocks = length // BLOCK_SIZE
+        del entry.hashes[kept_blocks:]
+        if not entry.tables:
+            return True
+        computed = min(computed, length - 1)  # its last token runs again, for the logits
+        tail = [block for table in entry.tables for block in table.row[kept_blocks : table.end].tolist()]
+        if gives_up_tail := any(map(self.pool.is_shared, tail)):  # such a block must not be overwritten
+            computed = min(computed, kept_blocks * BLOCK_SIZE)
         if self.capacity.recurrent:
-            if min(sequence.states) > computed:
+            if min(entry.states) > computed:
                 return False
-            computed = _go_back(sequence, computed)
-        sequence.computed = computed
-        pairs = zip(sequence.tables, self._windows, strict=True)
-        return all(table.first <= _first_needed(computed + 1, window) for table, window in pairs)
+            computed = self._go_back_to_state(sequence, computed)
+        if any(table.first > _first_needed(computed + 1, table.window) for table in entry.tables):
+            return False
+        if gives_up_tail:
+            self.pool.release(tail)
+            for table in entry.tables:
+                table.end = kept_blocks
+            self.slots.allocated[slot] = kept_blocks * BLOCK_SIZE
+        self.slots.roll_back(slot, computed)
+        return True
 
     def distrust(self, sequence: Sequence) -> None:
         """What it computed itself may be corrupt: keep that from later sequences."""
-        for digest in sequence.hashes[sequence.reused_blocks : sequence.computed // BLOCK_SIZE]:
+        entry = self._entries[sequence]
+        for digest in entry.hashes[entry.reused_blocks : self.slots.computed.item(sequence.slot) // BLOCK_SIZE]:
             self._snapshots.pop(digest, None)
             for group in range(len(self._windows)):
                 if (block := self.pool.find(group, digest)) is not None:
@@ -174,14 +245,61 @@ class KVCacheManager:
 
     def release(self, sequence: Sequence) -> None:
         """The blocks of its last positions are the first to be evicted, in every group."""
-        places = (
-            (index, table.blocks[index]) for table in sequence.tables for index in range(table.first, len(table.blocks))
-        )
-        self.pool.release([block for _, block in sorted(places)])
-        sequence.tables, sequence.states, sequence.computed = [], {}, 0
-        sequence.in_flight.clear()
+        entry = self._entries[sequence]
+        by_position = sorted(place for table in entry.tables for place in enumerate(table.held, table.first))
+        self.pool.release([block for _, block in by_position])
+        entry.tables, entry.states = [], {}
+        self.slots.allocated[sequence.slot] = 0
+        self.slots.roll_back(sequence.slot, 0)
+
+    def _reusable_blocks(self, sequence: Sequence) -> int:
+        """Its last token is always computed, since its logits are needed."""
+        return int(self.slots.length.item(sequence.slot) - 1) // BLOCK_SIZE
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        entry = self._entries[sequence]
+        return sequence.prompt.extend_hashes(entry.hashes, self.slots.tokens_of(sequence.slot), entry.salt)
+
+    def _block_at(self, sequence: Sequence, index: int) -> tuple[bytes, collections.abc.Sequence[int]]:
+        """The hash of the block before, and this block's tokens."""
+        entry = self._entries[sequence]
+        previous = entry.hashes[index - 1] if index else entry.salt
+        return previous, sequence.prompt.block(self.slots.tokens_of(sequence.slot), index)
+
+    def _publish(self, sequence: Sequence, indices: range) -> None:
+        entry, hashes = self._entries[sequence], self._hashes(sequence)
+        for index in indices:
+            previous, tokens = self._block_at(sequence, index)
+            for group, table in enumerate(entry.tables):
+                self.pool.publish(table.row.item(index), BlockContent(group, hashes[index], previous, tokens))
+            if (end := (index + 1) * BLOCK_SIZE) in entry.snapshot_positions:
+                self._snapshots[hashes[index]] = entry.states[end]
+                if len(self._snapshots) > self.capacity.snapshots:
+                    self._snapshots.popitem(last=False)
+
+    def _find_partial_block(self, sequence: Sequence, index: int) -> tuple[list[int], int]:
+        """A shared prefix seldom ends with a block. Find one for each group that starts alike, and for how many tokens.
+
+        It is a full block of the prefix cache, or the one that the sequence's parent is filling.
+        """
+        if self.capacity.recurrent or not self._prefix_caching:
+            return [], 0
+        previous, tokens = self._block_at(sequence, index)
+        tokens = tokens[: self.slots.length.item(sequence.slot) - 1 - index * BLOCK_SIZE]
+        similar = [self.pool.find_similar(group, previous, tokens) for group in range(len(self._windows))]
+        blocks, count = [block for block, _ in similar], min(count for _, count in similar)
+        if (parent := sequence.parent) and self.holds(parent):
+            tables = self._entries[parent].tables
+            computed = self.slots.computed.item(parent.slot) - index * BLOCK_SIZE
+            if computed > count and all(table.first <= index for table in tables):
+                parents_previous, parents_tokens = self._block_at(parent, index)
+                common = common_length(tokens, parents_tokens[:computed]) if parents_previous == previous else 0
+                if common > count:
+                    blocks, count = [table.row.item(index) for table in tables], common
+        return (blocks, count) if count else ([], 0)
 
     def _longest_usable(self, hashes: list[bytes], found: dict[int, list[int | None]]) -> int:
+        """A prefix needs the blocks that each window still covers, and for a recurrent model a snapshot at its end."""
         length = len(hashes)
         while length:
             missing = [
@@ -197,47 +315,28 @@ class KVCacheManager:
 
     def _start_states(self, sequence: Sequence, prefix: Prefix) -> None:
         """Snapshots are large, so there are two at most: where it parts from an earlier prompt, and near its end."""
-        sequence.states = {0: {}}
+        entry = self._entries[sequence]
+        entry.states = {0: {}}
         if prefix.length:
-            self._snapshots.move_to_end(digest := sequence.hashes[prefix.length - 1])
-            sequence.states = {sequence.computed: self._snapshots[digest]}
-        last = (len(sequence.tokens) - 1) // BLOCK_SIZE
-        sequence.snapshot_positions = (
-            (prefix.shared_length * BLOCK_SIZE, last * BLOCK_SIZE) if self.prefix_caching else ()
-        )
+            self._snapshots.move_to_end(digest := entry.hashes[prefix.length - 1])
+            entry.states = {prefix.length * BLOCK_SIZE: self._snapshots[digest]}
+        if self._prefix_caching:
+            entry.snapshot_positions = prefix.shared_length * BLOCK_SIZE, self._reusable_blocks(sequence) * BLOCK_SIZE
 
-    def _end_needed(self, tokens: int, computed: int, window: int | None) -> int:
-        """A sliding window gets its blocks a step at a time."""
+    def _go_back_to_state(self, sequence: Sequence, position: int) -> int:
+        """Drop its recurrent states after `position`, and return the position of the last that is left."""
+        entry = self._entries[sequence]
+        entry.states = {at: state for at, state in entry.states.items() if at <= position}
+        return max(entry.states)
+
+    def _end_needed(self, tokens: int, position: int, window: int | None) -> int:
+        """How many blocks a table needs for `tokens`. A sliding window gets them a step at a time, from `position`."""
         whole = -(-tokens // BLOCK_SIZE)
-        return (
-            min(whole, computed // BLOCK_SIZE + 1 + -(-self.capacity.batch_tokens // BLOCK_SIZE)) if window else whole
-        )
-
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        pairs = zip(sequence.tables, self._windows, strict=True)
-        start = sequence.next_position
-        counts = [self._end_needed(tokens, start, window) - len(table.blocks) for table, window in pairs]
-        if max(counts) <= 0:
-            return True
-        if not self.pool.can_allocate(sum(count for count in counts if count > 0)):
-            return False
-        for table, count in zip(sequence.tables, counts, strict=True):
-            table.blocks.extend(self.pool.allocate(max(0, count)) or ())
-        return True
+        if not window:
+            return whole
+        return min(whole, position // BLOCK_SIZE + 1 + -(-self.capacity.batch_tokens // BLOCK_SIZE))
 
 
 def _first_needed(computed: int, window: int | None) -> int:
     """The first block that the last computed token sees, since that one may have to run again."""
     return max(0, computed - window) // BLOCK_SIZE if window else 0
-
-
-def _go_back(sequence: Sequence, position: int) -> int:
-    """To its last state at or before `position`."""
-    sequence.states = {at: state for at, state in sequence.states.items() if at <= position}
-    return max(sequence.states)
-
-
-def _block_at(sequence: Sequence, index: int) -> tuple[bytes, list[int]]:
-    """The hash of the block before, and this block's tokens."""
-    parent = sequence.hashes[index - 1] if index else sequence.salt
-    return parent, sequence.prompt.block(sequence.tokens, index)

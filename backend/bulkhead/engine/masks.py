@@ -1,13 +1,16 @@
-"""Asks the guide helpers for masks, and owns each generation's `MaskState`. Only the engine's thread calls it."""
+"""Asks the guide helpers for masks, and keeps each sequence's `MaskState`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 
-from bulkhead.engine.generation import Generation
-from bulkhead.engine.sequence import MaskState
+import numpy as np
+
+from bulkhead.engine.slots import Bools, MaskState, Slots
 from bulkhead.guides.matcher import has
 from bulkhead.guides.pool.handles import MaskRequest, Masks, MatcherHandle
 from bulkhead.guides.pool.pool import GuidePool
+from bulkhead.model.batch import Ints
 from bulkhead.speculation.chain import DraftBudget
 
 STALL_SECONDS = 0.1
@@ -15,80 +18,92 @@ STALL_SECONDS = 0.1
 
 
 class MaskTracker:
-    def __init__(self, guides: GuidePool, asynchronous: bool) -> None:
-        """On an asynchronous device, a generation that awaits no draft runs while its mask is being filled."""
-        self.rows = guides.masks
+    def __init__(self, guides: GuidePool, slots: Slots, asynchronous: bool) -> None:
+        """On an asynchronous device, a sequence that awaits no draft runs while its mask is being filled."""
+        self.is_guided = np.zeros(slots.size, np.bool_)
+        self.slot_of: dict[MatcherHandle, int] = {}
+        """Only of the answers that have not ended."""
         self._guides = guides
+        self._slots = slots
+        self._state = slots.mask_state
         self._asynchronous = asynchronous
-        self._owners: dict[MatcherHandle, Generation] = {}
-        self._quick: set[Generation] = set()
-        """Those whose last masks came from a shared helper, so that the next are worth waiting for."""
-        self._since: dict[MaskState, dict[Generation, float]] = {state: {} for state in MaskState}
+        self._is_quick = np.zeros(slots.size, np.bool_)
+        """Whether its next masks come from a shared helper, and so are worth waiting for."""
+        self._may_retract = np.zeros(slots.size, np.bool_)
+        self._matchers: dict[int, MatcherHandle] = {}
+        self._sent_length = slots.column()
+        """How many of its tokens the matcher has been given."""
+        self._late_since = np.zeros(slots.size)
         self._requests: list[MaskRequest] = []
         self._closed: list[MatcherHandle] = []
 
+    def add(self, slot: int, matcher: MatcherHandle) -> None:
+        self.slot_of[matcher], self._matchers[slot] = slot, matcher
+        self._sent_length[slot] = self._slots.length[slot]
+        self.is_guided[slot] = self._may_retract[slot] = True  # until its first masks say otherwise
+        self._is_quick[slot] = matcher.is_quick and not self._asynchronous
+
+    def remove(self, matcher: MatcherHandle) -> None:
+        slot = self.slot_of.pop(matcher)
+        self.is_guided[slot] = False
+        del self._matchers[slot]
+        self._closed.append(matcher)
+
+    def take_unsent_tokens(self, slots: Ints) -> list[list[int]]:
+        """Those that each answer has taken since its last request."""
+        starts, ends = self._sent_length[slots], self._slots.length[slots]
+        self._sent_length[slots] = ends
+        tokens = self._slots.read(slots, starts, ends - starts)
+        if (ends - starts == 1).all():
+            return list(tokens[:, None].tolist())
+        listed = tokens.tolist()
+        return [listed[start:end] for start, end in pairwise([0, *(ends - starts).cumsum().tolist()])]
+
     def request(
         self,
-        generation: Generation,
-        matcher: MatcherHandle,
-        chosen: list[int],
-        budget: DraftBudget,
-        hint: Sequence[int],
-        awaits_draft: bool,
+        slots: Ints,
+        tokens: Iterable[list[int]],
+        budgets: Iterable[DraftBudget],
+        hints: Iterable[Sequence[int]],
+        needs_reply_first: Bools,
     ) -> None:
-        if matcher not in self._owners and matcher.is_quick and not self._asynchronous:
-            self._quick.add(generation)
-        self._owners[matcher] = generation
-        self._requests.append(MaskRequest(matcher, chosen, budget, hint))
-        generation.mask_row = None
-        if generation not in self._quick:
-            self._set(generation, MaskState.LATE)
-        elif generation.in_flight:
-            self._set(generation, MaskState.DUE_IN_STEP)
-        elif not self._asynchronous or generation.has_last_token or generation.may_retract or awaits_draft:
-            self._set(generation, MaskState.DUE_BEFORE_STEP)
-        else:
-            self._set(generation, MaskState.DUE_IN_STEP)
-
-    def owner(self, matcher: MatcherHandle) -> Generation | None:
-        """None once it has ended."""
-        return self._owners.get(matcher)
-
-    def receive(self, generation: Generation, masks: Masks) -> None:
-        generation.mask_row = masks.row
-        (self._quick.add if masks.quick else self._quick.discard)(generation)
-        self._set(generation, MaskState.READY)
-
-    def close(self, generation: Generation) -> None:
-        if generation.matcher and self._owners.pop(generation.matcher, None):
-            self._since[generation.mask_state].pop(generation, None)
-            self._quick.discard(generation)
-            self._closed.append(generation.matcher)
+        """`needs_reply_first` marks those that should not start a step before their reply, for its draft or verdict."""
+        self._requests += zip(map(self._matchers.__getitem__, slots.tolist()), tokens, budgets, hints, strict=True)
+        in_step = self._slots.in_flight(slots)
+        if self._asynchronous:
+            in_step |= ~(needs_reply_first | self._may_retract[slots])
+        self._state[slots] = np.where(in_step, MaskState.DUE_IN_STEP.value, MaskState.DUE_BEFORE_STEP.value)
+        self._mark_late(slots[~self._is_quick[slots]])
 
     def flush(self) -> None:
         if self._requests or self._closed:
             self._guides.send(self._requests, self._closed)
             self._requests, self._closed = [], []
 
-    def count_in(self, state: MaskState) -> int:
-        return len(self._since[state])
+    def receive(self, slot: int, masks: Masks) -> None:
+        self._state[slot] = MaskState.READY.value
+        self._sent_length[slot] = self._slots.length[slot]
+        self._slots.mask_row[slot] = masks.row
+        self._is_quick[slot], self._may_retract[slot] = masks.is_quick, masks.may_retract
 
-    def stop_waiting(self, due: MaskState) -> None:
-        for generation in list(self._since[due]):
-            self._set(generation, MaskState.LATE)
+    def mark_ready(self, slots: Ints) -> None:
+        self._state[slots] = MaskState.READY.value
+
+    def count(self, states: Collection[MaskState]) -> int:
+        return sum(np.count_nonzero(self._state == state.value) for state in states)
+
+    def stop_waiting(self, states: Collection[MaskState]) -> None:
+        for state in states:
+            self._mark_late(np.flatnonzero(self._state == state.value))
 
     def mark_stalled(self) -> None:
-        late, limit = self._since[MaskState.LATE], time.monotonic() - STALL_SECONDS
-        for generation in [generation for generation, since in late.items() if since <= limit]:
-            self._set(generation, MaskState.STALLED)
+        late = np.flatnonzero(self._state == MaskState.LATE.value)
+        self._state[late[self._late_since[late] <= time.monotonic() - STALL_SECONDS]] = MaskState.STALLED.value
 
-    def may_end(self, generation: Generation, depth: int) -> bool:
-        """Whether the guide, if any, is satisfied after `depth` draft tokens."""
-        if generation.mask_row is None:
-            return True
-        return any(has(self.rows[generation.mask_row + depth], token) for token in generation.eos_ids)
+    def allows_any(self, slot: int, depth: int, tokens: Iterable[int]) -> bool:
+        """Whether the guide, if there is one, allows one of `tokens` after `depth` draft tokens."""
+        row = self._slots.mask_row.item(slot)
+        return row < 0 or any(has(self._guides.masks[row + depth], token) for token in tokens)
 
-    def _set(self, generation: Generation, state: MaskState) -> None:
-        self._since[generation.mask_state].pop(generation, None)
-        self._since[state][generation] = time.monotonic()
-        generation.mask_state = state
+    def _mark_late(self, slots: np.ndarray) -> None:
+        self._state[slots], self._late_since[slots] = MaskState.LATE.value, time.monotonic()

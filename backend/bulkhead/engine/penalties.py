@@ -12,7 +12,7 @@ from bulkhead.protocol.sampling_params import SamplingParams
 
 
 class LogitChanges(NamedTuple):
-    """As in `SampleRows`, for one row. The arrays are shared between rows, and never written to."""
+    """The penalty and the bias of some tokens, for one row. Rows share the arrays, which are never written to."""
 
     tokens: Ints  # sorted
     penalties: Floats
@@ -29,9 +29,7 @@ class Penalties:
         bad_words: Collection[Sequence[int]],
     ) -> None:
         self._params = params
-        self._follows_output = bool(
-            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        )
+        self.follow_output = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
         self._endings = np.array([*eos_ids, *params.stop_token_ids] if params.min_tokens else [], np.int32)
         self._phrases: dict[int, list[Sequence[int]]] = defaultdict(list)
         """Banned words of several tokens, by their last token but one."""
@@ -47,11 +45,11 @@ class Penalties:
         biases[tokens.searchsorted(list(params.logit_bias))] = list(params.logit_bias.values())
         biases[tokens.searchsorted([word[0] for word in bad_words if len(word) == 1])] = -np.inf
         self.initial = LogitChanges(tokens, penalties, biases, np.zeros(len(tokens), np.bool_))
-        self.any = self._follows_output or bool(len(tokens))
+        self.any = self.follow_output or bool(len(tokens))
 
     def after(self, changes: LogitChanges, token: int) -> LogitChanges:
         """Once `token` has been generated."""
-        if not self._follows_output:
+        if not self.follow_output:
             return changes
         tokens, at = changes.tokens, int(changes.tokens.searchsorted(token))
         if at < len(tokens) and tokens[at] == token:
@@ -64,7 +62,9 @@ class Penalties:
         generated[at] = True
         return LogitChanges(tokens, penalties, biases, generated)
 
-    def with_bans(self, changes: LogitChanges, tokens: list[int], generated: int, draft: Sequence[int]) -> LogitChanges:
+    def with_bans(
+        self, changes: LogitChanges, tokens: Sequence[int], generated: int, draft: Sequence[int]
+    ) -> LogitChanges:
         """For the position after `tokens`, of which the last `generated` are the answer's, and `draft`."""
         position = generated + len(draft)
         banned = [

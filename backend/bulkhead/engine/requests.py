@@ -1,78 +1,123 @@
-"""Every way that a generation goes on or ends. Only the engine's thread calls it."""
+"""Every way that a generation begins, goes on or ends on the engine's thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+
+import numpy as np
 
 from bulkhead.engine.drafts import Drafter
 from bulkhead.engine.generation import Generation
 from bulkhead.engine.masks import MaskTracker
+from bulkhead.engine.outputs import Outputs
+from bulkhead.engine.sampling_rows import RowBuilder
 from bulkhead.engine.scheduler import Scheduler
+from bulkhead.engine.sequence import slots_of
+from bulkhead.engine.slots import Bools
 from bulkhead.errors import Failure
 from bulkhead.guides.pool.handles import MaskReplies, Masks
+from bulkhead.model.batch import Ints
 from bulkhead.protocol.request import FinishReason, Request, Update
 
 
 class RequestTracker:
     def __init__(
         self,
-        scheduler: Scheduler[Generation],
+        generations: dict[int, Generation],
+        scheduler: Scheduler,
         drafter: Drafter,
         masks: MaskTracker,
-        emit: Callable[[Request, Update], None],
+        rows: RowBuilder,
+        outputs: Outputs,
     ) -> None:
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.generations = generations
+        """The unfinished ones, by slot. Others read it, and only this class writes it."""
         self._scheduler = scheduler
+        self._slots = scheduler.cache.slots
         self._drafter = drafter
         self._masks = masks
-        self._emit = emit
-        self._requests: dict[Request, list[Generation]] = {}
-        self._dirty: dict[Request, None] = {}
+        self._rows = rows
+        self._outputs = outputs
 
     def add(self, request: Request, generations: list[Generation]) -> None:
-        self._requests[request] = generations
+        self._outputs.open(request, generations)
         for generation in generations:
-            self._scheduler.add(generation)
-            self.after_tokens(generation, [], None, ())
+            self._scheduler.add(generation.sequence)
+            self.generations[generation.sequence.slot] = generation
+            self._rows.add(generation)
+            self._drafter.add(generation)
+            if generation.matcher:
+                self._masks.add(generation.sequence.slot, generation.matcher)
+        interrupted = [each.sequence.slot for each in generations if each.answer.has_thought_enough]
+        self.go_on(slots_of(each.sequence for each in generations), interrupted, {})
 
-    def after_tokens(
-        self, generation: Generation, chosen: list[int], reason: FinishReason | None, hint: Sequence[int]
-    ) -> None:
-        """After `chosen` was appended: end the generation, or get its next draft and masks."""
-        if not reason and generation.has_thought_enough:
-            reason, hint, generation.draft = generation.end_thinking(chosen), (), []
-        generation.has_last_token = reason is not None
-        if chosen:
-            self._dirty[generation.request] = None
-            generation.timeline.end("prefill")
-        if generation.matcher:
-            # Even after its last token: only the helper's validation can make a guided answer finish with "stop".
-            if reason == "stop":  # by EOS, or by a stop word in free text; either stands where the guide could end
-                chosen = [*chosen[:-1], min(generation.eos_ids)]
-            budget = self._drafter.budget(generation)
-            awaits_draft = self._drafter.awaits_drafts and budget.length > 0
-            self._masks.request(generation, generation.matcher, chosen, budget, hint, awaits_draft)
-        elif reason:
-            self._finish(generation, reason)
-        else:
-            self._drafter.draft_unguided(generation, hint)
+    def go_on(self, slots: Ints, interrupted: list[int], hints: dict[int, list[int]]) -> None:
+        """After these slots got new tokens: end each answer, or get its next draft and masks.
+
+        The `interrupted` have ended, or have spent their budget for reasoning. `hints` are the draft model's guesses.
+        """
+        is_guided, has_ended = self._masks.is_guided[slots], np.zeros(len(slots), np.bool_)
+        for slot in interrupted:
+            hints.pop(slot, None)
+            has_ended[slots == slot] = self._interrupt(slot)
+        for slot in slots[has_ended & ~is_guided].tolist():
+            self._finish(self.generations[slot], self.generations[slot].answer.ending or "stop")
+        if not is_guided.all():
+            self._drafter.draft_unguided(slots[~is_guided & ~has_ended], hints)
+        if is_guided.any():  # also those that have ended: only a helper's validation can finish them with "stop"
+            self._request_masks(slots[is_guided], has_ended[is_guided], hints)
+
+    def _interrupt(self, slot: int) -> bool:
+        """Give up the answer's next step, and end its reasoning if that is due. Returns whether it has ended."""
+        generation = self.generations[slot]
+        self._slots.roll_back(slot)
+        self._slots.drop_drafts(slot)
+        if cutoff := generation.answer.end_thinking(int(self._slots.generated(slot))):
+            self._slots.append(*(np.array(values, np.int32) for values in ([slot], [len(cutoff)], cutoff)))
+            self._outputs.mark_changed(generation)
+        return generation.answer.ending is not None
+
+    def _request_masks(self, slots: Ints, has_ended: Bools, hints: Mapping[int, Sequence[int]]) -> None:
+        tokens, budgets = self._masks.take_unsent_tokens(slots), self._drafter.guided_budgets(slots)
+        for index in np.flatnonzero(has_ended).tolist():
+            answer = self.generations[slots.item(index)].answer
+            if answer.ending == "stop":  # by EOS or, in free text, by a stop word where the guide could end
+                tokens[index][-1] = min(answer.rules.eos_ids)
+        needs_reply_first = has_ended
+        if self._drafter.awaits_drafts:
+            needs_reply_first = has_ended | [budget.length > 0 for budget in budgets]
+        self._masks.request(slots, tokens, budgets, map(hints.get, slots.tolist(), repeat(())), needs_reply_first)
 
     def on_masks(self, replies: MaskReplies) -> None:
-        for matcher, reply in replies:
-            if not (generation := self._masks.owner(matcher)):
+        slot_of = self._masks.slot_of
+        for matcher, reply in replies.news:
+            if (slot := slot_of.get(matcher)) is None:
                 continue
-            if not isinstance(reply, Masks):
-                self.fail(generation.request, reply)
-                continue
-            generation.timeline.end("guide")
-            if generation.unconfirmed:
-                self._dirty[generation.request] = None
-            generation.confirm(reply)
-            if reply.retracted:
-                self._scheduler.rewind(generation)
-            if reply.complete or not generation.room:
-                self._finish(generation, "stop" if reply.complete and not generation.steered else "length")
+            if isinstance(reply, Masks):
+                self._take_news(slot, reply)
             else:
-                self._masks.receive(generation, reply)
-                self._drafter.adopt(generation, reply.draft)
+                self.fail(self.generations[slot].request, reply)
+        slots = np.array([slot_of[matcher] for matcher in replies.refilled if matcher in slot_of], np.int32)
+        self._drafter.adopt_none(slots)
+        self._masks.mark_ready(slots)
+        for slot in slots[self._slots.room(slots) == 0].tolist():
+            self._finish(self.generations[slot], "length")
+
+    def _take_news(self, slot: int, masks: Masks) -> None:
+        generation, verdict = self.generations[slot], masks.verdict
+        generation.sequence.timeline.end("guide")
+        if verdict.retracted:
+            self._scheduler.truncate(generation.sequence, self._slots.length.item(slot) - verdict.retracted)
+            self._rows.note_redraw(slot)
+        if generation.answer.may_retract:
+            generation.answer.confirm(verdict, int(self._slots.generated(slot)), masks.may_retract)
+            self._outputs.mark_changed(generation)
+        if verdict.complete:
+            self._finish(generation, "length" if generation.answer.was_closed else "stop")
+        elif not self._slots.room(slot):
+            self._finish(generation, "length")
+        else:
+            self._masks.receive(slot, masks)
+            self._drafter.adopt(slot, verdict.draft)
 
     def fail(self, request: Request, error: Failure) -> None:
         self._abort(request, Update(final=True, error=error))
@@ -80,53 +125,21 @@ class RequestTracker:
     def cancel(self, request: Request) -> None:
         self._abort(request, Update(final=True, cancelled=True))
 
-    def flush(self) -> None:
-        """Send the helpers their mask requests, and the requests their new output."""
-        self._masks.flush()
-        dirty, self._dirty = self._dirty, {}
-        for request in dirty:
-            outputs, final, generations = [], True, self._requests[request]
-            for each in generations:
-                # A last token waits for its finish reason, so that a stream and a whole answer treat it alike.
-                output = each.output
-                if output.finish_reason or (output.token_ids and not each.has_last_token and not each.unconfirmed):
-                    outputs.append(each.take_output())
-                final = final and each.done
-            if final:
-                self._close(request)
-            if outputs:
-                self._emit(request, Update(tuple(outputs), final, None, False, _cached_tokens(generations) or 0))
-
     def _finish(self, generation: Generation, reason: FinishReason) -> None:
-        generation.finish(reason)
+        generation.answer.finish(reason)
         self._retire(generation)
-        self._dirty[generation.request] = None
 
     def _abort(self, request: Request, update: Update) -> None:
-        if request not in self._requests:
+        if not (generations := self._outputs.generations_of(request)):
             return
-        for generation in self._requests[request]:
-            if not generation.done:
+        for generation in generations:
+            if self.generations.get(generation.sequence.slot) is generation:
                 self._retire(generation)
-        self._dirty.pop(request, None)
-        self._close(request)
-        self._emit(request, update)
+        self._outputs.abort(request, update)
 
     def _retire(self, generation: Generation) -> None:
-        generation.done = True
-        self._scheduler.remove(generation)
-        self._masks.close(generation)
-
-    def _close(self, request: Request) -> None:
-        generations = self._requests.pop(request)
-        self.generated_tokens += sum(generation.generated for generation in generations)
-        if (cached := _cached_tokens(generations)) is not None:
-            self.prompt_tokens += len(request.prompt.token_ids)
-            self.cached_tokens += cached
-
-
-def _cached_tokens(generations: Sequence[Generation]) -> int | None:
-    """Of the first that ran, from which the others took the prompt."""
-    if len(generations) == 1:
-        return generations[0].cached
-    return min((each.cached for each in generations if each.cached is not None), default=None)
+        del self.generations[generation.sequence.slot]
+        self._outputs.retire(generation)
+        self._scheduler.remove(generation.sequence)
+        if generation.matcher:
+            self._masks.remove(generation.matcher)

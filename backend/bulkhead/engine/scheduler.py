@@ -1,128 +1,204 @@
-"""Which sequences run: their places and blocks, and preemption."""
+"""Plans each step: which sequences run, with their places and blocks, and who is preempted for whom."""
 
 import itertools
 from collections.abc import Mapping
-from typing import Generic, TypeVar
 
-from bulkhead.engine import preemption
+import numpy as np
+
 from bulkhead.engine.images import ImageEncoder
 from bulkhead.engine.kv_cache import KVCacheManager, Prefix
-from bulkhead.engine.sequence import EXPECTED_TOKENS, MaskState, Sequence
+from bulkhead.engine.plan import StepPlan
+from bulkhead.engine.preemption import VictimChooser
+from bulkhead.engine.sequence import EXPECTED_TOKENS, Sequence, by_age, slots_of
+from bulkhead.engine.slots import Bools
 from bulkhead.engine.tenants import TenantQueue
-from bulkhead.engine.token_budget import TokenBudget
+from bulkhead.engine.token_budget import AwaitsPrefix, NoRoom, Started, TokenBudget
 from bulkhead.fairness.tenant import Tenant
-from bulkhead.model.batch import Span
-from bulkhead.model.runner import Capacity
+from bulkhead.model.batch import Batch, Ints, SpanContext
 from bulkhead.protocol.prompt import BLOCK_SIZE
-
-S = TypeVar("S", bound=Sequence)
-StepPlan = dict[S, Span]
 
 MAX_SETBACKS = 32
 """A sequence that has lost blocks to others this often takes them from anyone, and keeps them until it ends."""
 
 
-class Scheduler(Generic[S]):
+class Scheduler:
     """Tenants share the places and the blocks. Within a tenant, half of the places may go to short requests."""
 
-    def __init__(
-        self, capacity: Capacity, prefix_caching: bool = True, lookahead: int = 0, images: ImageEncoder | None = None
-    ) -> None:
+    def __init__(self, cache: KVCacheManager, lookahead: int = 0, images: ImageEncoder | None = None) -> None:
         """`lookahead`: how many more positions to reserve, where there is room, for a draft model to write to."""
-        self.cache = KVCacheManager(capacity, prefix_caching)
-        self.running: list[S] = []
+        self.cache = cache
+        self.running: list[Sequence] = []
         self.num_waiting = 0
         self.preemptions = 0
-        self.images = images
-        self.tower_tokens: Mapping[S, int] = {}
-        """As in `TokenBudget`, for the step that was scheduled last."""
-        self._capacity = capacity
+        self.suspects: dict[Sequence, int] = {}
+        """The sequences of a failed step, with how many tokens each ran. Each runs alone before any other step."""
+        self._capacity = cache.capacity
+        self._slots = cache.slots
         self._lookahead = lookahead
-        self._tenants: dict[Tenant, TenantQueue[S]] = {}
+        self._images = images
+        self._victims = VictimChooser(cache)
+        self._tenants: dict[Tenant, TenantQueue] = {}
         self._arrivals = itertools.count()
         self._step = 0
-        self._admitted: set[S] = set()
+        self._started: set[Sequence] = set()
         """In this step."""
-        self._short_of_blocks: dict[S, None] = {}
-        self._protected: S | None = None
+        self._copies: list[tuple[int, int]] = []
+        """What they need copied."""
+        self._short_of_blocks: set[Sequence] = set()
+        self._protected: Sequence | None = None
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: Sequence) -> None:
+        sequence.slot = self._slots.occupy(sequence.prompt.packed, sequence.max_tokens, sequence.sampling_cost)
         sequence.arrival = next(self._arrivals)
+        self.cache.add(sequence)
         if sequence.tenant not in self._tenants:
-            self._tenants[sequence.tenant] = TenantQueue(self._step)
+            self._tenants[sequence.tenant] = TenantQueue(sequence.tenant, self._step)
         self._enqueue(sequence)
 
-    def remove(self, sequence: S) -> None:
+    def remove(self, sequence: Sequence) -> None:
         queue = self._tenants[sequence.tenant]
-        if sequence.is_running:
+        if self.cache.holds(sequence):
             self._stop_running(sequence)
         else:
             self._dequeue(sequence)
         if not queue.running and not queue.waiting:
             del self._tenants[sequence.tenant]
+        self.cache.remove(sequence)
+        self._slots.vacate(sequence.slot)
 
-    def preempt(self, sequence: S) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         """Its full blocks stay in the prefix cache for as long as nobody needs the memory."""
         self._stop_running(sequence)
         self._enqueue(sequence)
         self.preemptions += 1
 
-    def rewind(self, sequence: S) -> None:
-        """After its last tokens were taken back. The token before them is computed again, for its logits."""
-        del sequence.hashes[len(sequence.tokens) // BLOCK_SIZE :]
-        if not self.cache.rewind(sequence):
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Take back its tokens after the first `length`. That costs at most a block of recomputation.
+
+        Only a sliding window or a recurrent state may have moved too far, and then it goes back through the queue.
+        """
+        self._slots.truncate(sequence.slot, length)
+        if not self.cache.truncate(sequence):
             self.preempt(sequence)
 
-    def schedule(self, max_tokens: int) -> StepPlan[S]:
+    def schedule(self, max_tokens: int) -> StepPlan:
+        """A step that is still in flight is assumed to succeed, and to accept all of its drafts."""
         self._step += 1
-        self.cache.copies = []
-        self._grow_running()
-        if self.images:
-            self.images.keep_for(self.running)
-        budget: TokenBudget[S] = TokenBudget(max_tokens, self._capacity, self._step, self._admit, self.images)
-        granted, self.tower_tokens = budget.spend(self._tenants), budget.tower_tokens
-        self._admitted.clear()
-        span = self._span_with_rope if self._capacity.rope_scaling else self.cache.span
-        return {sequence: span(sequence, count, self._lookahead) for sequence, count in granted.items()}
+        runnable = self._grow_running()
+        if self._images:
+            self._images.abandon_unwanted()
+        while self.suspects:
+            suspect, tokens = self.suspects.popitem()
+            if suspect in runnable:
+                return self._plan({suspect: min(tokens, int(self._slots.pending(suspect.slot)))}, {}, is_retry=True)
+        budget = TokenBudget(max_tokens, self._step, self.cache, self._images, self._try_start)
+        budget.spend(runnable, self._tenants.values())
+        self._started.clear()
+        return self._plan(budget.granted, budget.tower_tokens, is_retry=False)
 
-    def _grow_running(self) -> None:
-        """Give each running sequence the blocks for its tokens. Running ahead is not worth a preemption."""
-        ahead = [sequence for sequence in self.running if sequence.in_flight]
-        for sequence in [sequence for sequence in self.running if not sequence.in_flight]:
-            sequence.skips_step = False
-            if sequence.is_running and self._follow_rope(sequence):
+    def _grow_running(self) -> list[Sequence]:
+        """Give each running sequence the blocks for its next tokens, and return those that can join the step."""
+        if self._capacity.rope_scaling:
+            for sequence in [sequence for sequence in self.running if self.cache.update_rope(sequence)]:
                 self.preempt(sequence)
-            while sequence.is_running and not self.cache.grow(sequence):
-                self._preempt_for_blocks(preemption.for_any(self._preemptible()) or sequence)
-        for sequence in ahead:
-            if sequence.in_flight:
-                sequence.skips_step = not (sequence.can_run_ahead and self.cache.grow_ahead(sequence))
+        state, running = self._slots, self.running.copy()
+        slots = slots_of(running)
+        next_position, in_flight = state.scheduled[slots], state.in_flight(slots)
+        can_join = next_position < state.max_length[slots] - 1  # or the step in flight samples its last token
+        lacks_blocks = can_join & (np.maximum(state.length[slots], next_position + 1) > state.allocated[slots])
+        preemptions = self.preemptions
+        for index in np.flatnonzero(lacks_blocks & ~in_flight).tolist():
+            while self.cache.holds(running[index]) and not self.cache.grow(running[index]):
+                self._preempt_for_blocks(self._victims.for_any(self._preemptible()) or running[index])
+        for index in np.flatnonzero(lacks_blocks & in_flight).tolist():  # running ahead is not worth a preemption
+            can_join[index] = self.cache.holds(running[index]) and self.cache.grow(running[index])
+        runnable = itertools.compress(running, (can_join & state.has_mask_in_time(slots)).tolist())
+        return list(runnable if self.preemptions == preemptions else filter(self.cache.holds, runnable))
 
-    def _admit(self, sequence: S, overtaking: bool, underway: set[bytes]) -> list[S] | None:
-        """As `token_budget.Admit`."""
+    def _plan(self, granted: Mapping[Sequence, int], tower_tokens: Mapping[Sequence, int], is_retry: bool) -> StepPlan:
+        state, sequences = self._slots, list(granted)
+        slots, lengths = slots_of(sequences), np.fromiter(granted.values(), np.int32, len(granted))
+        starts, pending = state.scheduled[slots], state.pending(slots)
+        lengths = self._fit_drafts(sequences, slots, starts, lengths, reaches_end=lengths >= pending)
+        samples = np.maximum(0, lengths - pending + 1)
+        batch = self._batch(sequences, slots, starts, lengths, samples) if sequences else None
+        state.launch(self._step, slots, lengths, samples)
+        copies, self._copies = self._copies, []
+        return StepPlan(
+            copies=copies,
+            batch=batch,
+            tower_tokens=tower_tokens,
+            is_retry=is_retry,
+            sequences=sequences,
+            slots=slots,
+            epochs=state.epoch[slots],
+            starts=starts,
+            lengths=lengths,
+            samples=samples,
+        )
+
+    def _fit_drafts(
+        self, sequences: list[Sequence], slots: Ints, starts: Ints, lengths: Ints, reaches_end: Bools
+    ) -> Ints:
+        """A draft is not worth a preemption, so it is cut to the blocks that are free. Returns the new lengths."""
+        wanted = np.minimum(starts + lengths + self._lookahead, self._slots.max_length[slots])
+        for index in np.flatnonzero(reaches_end & (wanted > self._slots.allocated[slots])).tolist():
+            self.cache.grow(sequences[index], wanted.item(index))
+        ends = np.minimum(starts + lengths, self._slots.allocated[slots])
+        if (rope := self._capacity.rope_scaling) and rope.kind == "longrope":  # no draft crosses its threshold
+            ends = np.where(self._slots.length[slots] > rope.threshold, ends, np.minimum(ends, rope.threshold))
+        return ends - starts
+
+    def _batch(self, sequences: list[Sequence], slots: Ints, starts: Ints, lengths: Ints, samples: Ints) -> Batch:
+        state, ends, contexts = self._slots, starts + lengths, {}
+        if self._capacity.recurrent or self._capacity.rope_scaling or self._images:
+            spans = zip(sequences, starts.tolist(), ends.tolist(), strict=True)
+            contexts = dict(enumerate(itertools.starmap(self._context, spans)))
+        return Batch.from_columns(
+            state.read(slots, starts, lengths),
+            first_positions=starts,
+            lengths=lengths,
+            samples=samples,
+            fed_rows=np.where(starts >= state.length[slots], state.last_row[slots], -1),
+            block_tables=state.block_tables[:, slots, : -(-ends.max() // BLOCK_SIZE)],
+            contexts=contexts,
+        )
+
+    def _context(self, sequence: Sequence, start: int, end: int) -> SpanContext:
+        bidirectional = bool(self._capacity.bidirectional_tokens)
+        return SpanContext(
+            states=self.cache.states_for(sequence, start, end) if self._capacity.recurrent else {},
+            rope_length=self.cache.rope_length(sequence),
+            images=self._images.rows(sequence, start, end, bidirectional) if self._images else (),
+            prompt_positions=sequence.prompt_positions,
+        )
+
+    def _try_start(self, sequence: Sequence, overtaking: bool, underway: set[bytes]) -> Started | NoRoom | AwaitsPrefix:
         if overtaking and len(self.running) + 1 >= self._capacity.sequences and not self._may_overtake(sequence):
-            return None
-        self._follow_rope(sequence)
+            return NoRoom()
         prefix = self.cache.find_prefix(sequence)
-        if not underway.isdisjoint(sequence.hashes[prefix.length : (len(sequence.tokens) - 1) // BLOCK_SIZE]):
-            return []
+        if not underway.isdisjoint(prefix.missing_hashes):
+            return AwaitsPrefix()
         short_of_blocks = not self.cache.has_room(prefix)
-        victims = self._victims(sequence, prefix, overtaking)
+        victims = self._choose_victims(sequence, prefix, overtaking)
         if victims is None:
             if short_of_blocks:
-                self._short_of_blocks[sequence] = None
-            return None
+                self._short_of_blocks.add(sequence)
+            return NoRoom()
         for victim in victims:
-            (self._preempt_for_blocks if short_of_blocks else self.preempt)(victim)
+            if short_of_blocks:
+                self._preempt_for_blocks(victim)
+            else:
+                self.preempt(victim)
         if self._protected is None and sequence.setbacks >= MAX_SETBACKS:
             self._protected = sequence
         sequence.overtook = overtaking
         self._start_running(sequence, prefix)
-        return victims
+        return Started(victims)
 
-    def _victims(self, claimant: S, prefix: Prefix, overtaking: bool) -> list[S] | None:
+    def _choose_victims(self, claimant: Sequence, prefix: Prefix, overtaking: bool) -> list[Sequence] | None:
         """Those whose preemption gives `claimant` a place and its blocks; None if the rules do not allow enough."""
-        victims: list[S] = []
+        victims: list[Sequence] = []
         while True:
             needs_blocks = not self.cache.has_room(prefix, victims)
             if not needs_blocks and len(self.running) - len(victims) < self._capacity.sequences:
@@ -130,84 +206,69 @@ class Scheduler(Generic[S]):
             running = [sequence for sequence in self.running if sequence not in victims]
             candidates = [sequence for sequence in self._preemptible() if sequence not in victims]
             if claimant.setbacks >= MAX_SETBACKS and self._protected is None:
-                victim = preemption.for_any(candidates)
+                victim = self._victims.for_any(candidates)
             elif needs_blocks:
-                expected = self.cache.blocks_needed(len(claimant.tokens) + min(claimant.room, EXPECTED_TOKENS))
-                victim = preemption.for_blocks(claimant, expected, running, candidates)
+                expected = self._slots.length[claimant.slot] + min(
+                    int(self._slots.room(claimant.slot)), EXPECTED_TOKENS
+                )
+                victim = self._victims.for_blocks(claimant, self.cache.blocks_needed(expected), running, candidates)
             else:
-                victim = preemption.for_place(claimant, running, candidates)
+                victim = self._victims.for_place(claimant, running, candidates)
             if not victim and overtaking:
-                victim = preemption.for_short(claimant, set(self._peers(claimant)) & set(candidates), needs_blocks)
+                victim = self._victims.for_short(claimant, set(self._peers(claimant)) & set(candidates), needs_blocks)
             if not victim:
                 return None
             victims.append(victim)
 
-    def _preemptible(self) -> list[S]:
-        return [
-            sequence
-            for sequence in self.running
-            if sequence not in self._admitted
-            and (sequence is not self._protected or sequence.mask_state is MaskState.STALLED)
-        ]
+    def _preemptible(self) -> list[Sequence]:
+        spared = self._started
+        if self._protected and not self._victims.is_stalled(self._protected):
+            spared = spared | {self._protected}
+        return [sequence for sequence in self.running if sequence not in spared]
 
-    def _peers(self, sequence: S) -> list[S]:
+    def _peers(self, sequence: Sequence) -> list[Sequence]:
+        """The running sequences of its tenant or, if that runs none, of its key."""
         own = self._tenants[sequence.tenant].running
         return own or [other for other in self.running if other.tenant.key == sequence.tenant.key]
 
-    def _may_overtake(self, sequence: S) -> bool:
+    def _may_overtake(self, sequence: Sequence) -> bool:
         """When places are scarce, half of them stay with the oldest requests, so that none of those is starved."""
         peers = self._peers(sequence)
-        return 2 * (1 + sum(peer.overtook for peer in peers)) <= len(peers)
+        overtakers = [peer for peer in peers if peer.overtook]
+        return 2 * (len(overtakers) + 1) <= len(peers)
 
-    def _preempt_for_blocks(self, sequence: S) -> None:
-        if sequence.mask_state is not MaskState.STALLED:
+    def _preempt_for_blocks(self, sequence: Sequence) -> None:
+        if not self._victims.is_stalled(sequence):
             sequence.setbacks += 1
         self.preempt(sequence)
 
-    def _start_running(self, sequence: S, prefix: Prefix) -> None:
+    def _start_running(self, sequence: Sequence, prefix: Prefix) -> None:
         self._dequeue(sequence)
         self.running.append(sequence)
         self._tenants[sequence.tenant].running.append(sequence)
-        self._admitted.add(sequence)
-        self.cache.start(sequence, prefix)
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
+        self._started.add(sequence)
+        self._copies += self.cache.start(sequence, prefix)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = self._slots.computed.item(sequence.slot)
             sequence.timeline.end("queue")
         for other in self._short_of_blocks:
-            if other.tenant != sequence.tenant or (other.priority, other.arrival) < (
-                sequence.priority,
-                sequence.arrival,
-            ):
+            if other.tenant != sequence.tenant or by_age(other) < by_age(sequence):
                 other.setbacks += 1
 
-    def _stop_running(self, sequence: S) -> None:
+    def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._tenants[sequence.tenant].running.remove(sequence)
         self.cache.release(sequence)
-        sequence.features, sequence.encoding, sequence.skips_step = {}, None, False
+        if self._images:
+            self._images.release(sequence)
         if sequence is self._protected:
             self._protected, sequence.setbacks = None, 0
 
-    def _enqueue(self, sequence: S) -> None:
+    def _enqueue(self, sequence: Sequence) -> None:
         self._tenants[sequence.tenant].enqueue(sequence)
         self.num_waiting += 1
 
-    def _dequeue(self, sequence: S) -> None:
+    def _dequeue(self, sequence: Sequence) -> None:
         self._tenants[sequence.tenant].dequeue(sequence)
-        self._short_of_blocks.pop(sequence, None)
+        self._short_of_blocks.discard(sequence)
         self.num_waiting -= 1
-
-    def _span_with_rope(self, sequence: S, count: int, lookahead: int) -> Span:
-        rope = self._capacity.rope_scaling
-        if rope and rope.kind == "longrope" and not sequence.rope_length:  # no draft crosses the threshold
-            count = min(count, rope.threshold - sequence.computed)
-        return self.cache.span(sequence, count, lookahead)._replace(rope_length=sequence.rope_length)
-
-    def _follow_rope(self, sequence: S) -> bool:
-        """Whether its length has changed its RoPE. Then its keys are void, and it shares only with those like it."""
-        rope = self._capacity.rope_scaling
-        length = rope.length_of(len(sequence.prompt.token_ids), len(sequence.tokens)) if rope else 0
-        if length == sequence.rope_length:
-            return False
-        sequence.rope_length, sequence.hashes = length, []
-        return True

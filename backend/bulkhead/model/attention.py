@@ -57,7 +57,7 @@ class TorchCache:
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch
-        self._groups = [self._slots(group) for group in batch.by_group()]
+        self._groups = [self._slots(batch, group) for group in range(len(batch.block_tables))]
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
@@ -76,12 +76,12 @@ class TorchCache:
             outputs.append(_attend(queries[start:end], context_keys, context_values, hidden, variant))
         return torch.cat(outputs)
 
-    def _slots(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _slots(self, batch: Batch, group: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Of the batch's tokens, and of every position of each sequence."""
         device = self._store.device
-        tables = torch.from_numpy(batch.block_tables).to(device, torch.long)
+        tables = torch.from_numpy(batch.block_tables[group]).to(device, torch.long)
         contexts = (tables[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)).flatten(1)
-        return torch.from_numpy(batch.slots).to(device, torch.long), contexts
+        return torch.from_numpy(batch.cache_slots(group)).to(device, torch.long), contexts
 
 
 def _attend(

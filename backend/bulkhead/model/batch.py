@@ -1,9 +1,8 @@
 """The values that pass between the engine and a model. Plain arrays, so that the engine needs no torch."""
 
-from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,34 +28,56 @@ ImageFeatures = Any
 
 
 class ImageRows(NamedTuple):
-    """Tokens in a row of one span, which stand for a part of an image."""
+    """A run of a span's tokens that stands for part of an image."""
 
     offset: int
+    """Of the run's first token in its span."""
     features: ImageFeatures
     bidirectional: bool
-    """Whether each also sees the later ones."""
+    """Whether each token of the run also attends to the later ones."""
 
 
-class Span(NamedTuple):
-    """One sequence's share of a batch."""
+class SpanContext(NamedTuple):
+    """What only some models need to know of a sequence."""
 
-    tokens: Sequence[int]
-    start: int
-    """The position of the first token; everything before it is in the cache."""
-    blocks: Sequence[int]
-    sampled: int
-    """How many of the last tokens need logits."""
-    other_blocks: Sequence[Sequence[int]] = ()
-    """The block tables of the layer groups after the first."""
     states: Mapping[int, RecurrentState] = {}
-    """By position. The one at `start` is read, and the later ones are filled."""
+    """Recurrent states by position. The one at the span's start is read, and the later ones are filled."""
     rope_length: int = 0
-    """RoPE that follows a sequence's length takes it to be at least this."""
+    """RoPE that scales with a sequence's length takes the length to be at least this."""
     images: Sequence[ImageRows] = ()
     prompt_positions: Ints | None = None
     """[axes, prompt tokens], where RoPE follows the layout of images. Later tokens go on from the largest."""
+
+
+class Span(NamedTuple):
+    """One sequence's tokens in a batch, and what it wants back. The scheduler builds the same by columns."""
+
+    tokens: Sequence[int]
+    start: int
+    """The position of the first token. Everything before it is in the cache."""
+    block_tables: Sequence[Sequence[int]]
+    """One for each group of layers."""
+    samples: int = 0
+    """A token is sampled after each of this many last tokens."""
+    targets: Mapping[int, int] = {}
+    """By offset in `tokens`: a token whose logprob is wanted, as the one that follows."""
+    hidden_states: int = 0
+    """The final hidden state is wanted for this many last tokens."""
+    context: SpanContext = SpanContext()
     fed_row: int = -1
-    """The row of the step before whose sampled token takes the place of the first of `tokens`, on the device."""
+    """The row of the previous step whose sampled token replaces the first of `tokens`, on the device."""
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`range(start, start + length)` for each pair, end to end."""
+    if not np.count_nonzero(lengths != 1):  # as in most steps
+        return starts
+    ends = lengths.cumsum(dtype=np.int32)
+    return np.arange(ends[-1], dtype=np.int32) + (starts - ends + lengths).repeat(lengths)
+
+
+def _no_tokens() -> Ints:
+    return np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -66,80 +87,104 @@ class Batch:
     tokens: Ints  # [tokens]
     positions: Ints  # [tokens]
     last_seen: Ints  # [tokens]: the last position that each attends to
-    slots: Ints  # [tokens]: block * BLOCK_SIZE + offset, where the token's key and value go
     sequences: Ints  # [tokens]: which sequence each belongs to
     starts: Ints  # [sequences + 1]: where each sequence's tokens begin
-    block_tables: Ints  # [sequences, most blocks], padded with 0
-    sampled: Ints  # [rows]: the tokens that need logits
-    fed: Ints  # [2, any]: the tokens that the step before samples, and its row for each
-    spans: Sequence[Span]
+    block_tables: Ints  # [layer groups, sequences, most blocks]; entries past a sequence's end are any block
+    contexts: Mapping[int, SpanContext]  # by sequence, for those that have one
+    fed: Ints  # [2, any]: the tokens that the previous step samples, and its row for each
+    # What is wanted back, as ascending indices into `tokens`:
+    sampled: Ints
+    scored: Ints = field(default_factory=_no_tokens)
+    targets: Ints = field(default_factory=_no_tokens)  # the token to score after each of `scored`
+    hidden: Ints = field(default_factory=_no_tokens)
+
+    @classmethod
+    def from_columns(
+        cls,
+        tokens: Ints,
+        *,
+        first_positions: Ints,
+        lengths: Ints,
+        samples: Ints,
+        fed_rows: Ints,
+        block_tables: Ints,
+        contexts: Mapping[int, SpanContext],
+    ) -> "Batch":
+        """`tokens` are end to end. The other arrays have one entry for each span."""
+        starts = np.zeros(len(lengths) + 1, np.int32)
+        lengths.cumsum(out=starts[1:])
+        positions, is_fed = ranges(first_positions, lengths), fed_rows >= 0
+        batch = cls(
+            tokens=tokens,
+            positions=positions,
+            last_seen=positions.copy(),
+            sequences=np.arange(len(lengths), dtype=np.int32).repeat(lengths),
+            starts=starts,
+            block_tables=block_tables,
+            contexts=contexts,
+            fed=np.array([starts[:-1][is_fed], fed_rows[is_fed]]),
+            sampled=ranges(starts[1:] - samples, samples),
+        )
+        for place, image in batch.image_rows():
+            if image.bidirectional:
+                batch.last_seen[place] = positions[place.stop - 1]
+        return batch
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Batch":
-        columns: Any = Span._make(zip(*spans, strict=True))  # each field holds that of every span
-        lengths, first_positions, sampled, fed_rows = (
-            np.fromiter(column, np.int32, len(spans))
-            for column in (map(len, columns.tokens), columns.start, columns.sampled, columns.fed_row)
+        column = partial(np.array, dtype=np.int32)
+        width = max(len(table) for span in spans for table in span.block_tables)
+        block_tables = np.zeros((len(spans[0].block_tables), len(spans), width), np.int32)
+        for index, span in enumerate(spans):
+            for group, table in enumerate(span.block_tables):
+                block_tables[group, index, : len(table)] = table
+        batch = cls.from_columns(
+            column([token for span in spans for token in span.tokens]),
+            first_positions=column([span.start for span in spans]),
+            lengths=column([len(span.tokens) for span in spans]),
+            samples=column([span.samples for span in spans]),
+            fed_rows=column([span.fed_row for span in spans]),
+            block_tables=block_tables,
+            contexts={index: span.context for index, span in enumerate(spans)},
         )
-        starts = np.zeros(len(spans) + 1, np.int32)
-        lengths.cumsum(out=starts[1:])
-        sequences = np.arange(len(spans), dtype=np.int32).repeat(lengths)
-        places = np.arange(starts[-1], dtype=np.int32)
-        positions = places + (first_positions - starts[:-1])[sequences]
-        tables, is_fed = _stacked(columns.blocks), fed_rows >= 0
-        return cls(
-            tokens=np.fromiter(chain.from_iterable(columns.tokens), np.int32, len(places)),
-            positions=positions,
-            last_seen=_last_seen(spans, starts, positions) if any(columns.images) else positions.copy(),
-            slots=_slots(tables, sequences, positions),
-            sequences=sequences,
-            starts=starts,
-            block_tables=tables,
-            sampled=places[places >= (starts[1:] - sampled)[sequences]],
-            fed=np.stack([starts[:-1][is_fed], fed_rows[is_fed]]),
-            spans=spans,
+        targets = [(index, *target) for index, span in enumerate(spans) for target in sorted(span.targets.items())]
+        hidden_states = column([span.hidden_states for span in spans])
+        return replace(
+            batch,
+            scored=column([batch.starts[index] + offset for index, offset, _ in targets]),
+            targets=column([token for _, _, token in targets]),
+            hidden=ranges(batch.starts[1:] - hidden_states, hidden_states),
         )
 
-    def image_rows(self) -> Iterator[tuple[slice, ImageFeatures]]:
-        """By their place in the batch."""
-        for index, span in enumerate(self.spans):
-            for rows in span.images:
-                first = int(self.starts[index]) + rows.offset
-                yield slice(first, first + len(rows.features)), rows.features
+    @property
+    def with_logits(self) -> Ints:
+        """The sampled tokens, and then the scored ones."""
+        return np.concatenate([self.sampled, self.scored])
 
-    def by_group(self) -> list["Batch"]:
-        """This batch with the block tables of each layer group."""
-        if not self.spans[0].other_blocks:
-            return [self]
-        others = map(_stacked, zip(*(span.other_blocks for span in self.spans), strict=True))
-        return [self] + [
-            replace(self, block_tables=tables, slots=_slots(tables, self.sequences, self.positions))
-            for tables in others
-        ]
+    def without_outputs(self) -> "Batch":
+        """The same work, where only the cache is to be filled."""
+        return replace(self, sampled=_no_tokens(), scored=_no_tokens(), targets=_no_tokens(), hidden=_no_tokens())
 
+    def cache_slots(self, group: int = 0) -> Ints:
+        """[tokens]: where each token's key and value go in a group of layers, as block * BLOCK_SIZE + offset."""
+        blocks = self.block_tables[group, self.sequences, self.positions // BLOCK_SIZE]
+        return blocks * BLOCK_SIZE + self.positions % BLOCK_SIZE
 
-def _last_seen(spans: Sequence[Span], starts: Ints, positions: Ints) -> Ints:
-    last_seen = positions.copy()
-    for index, span in enumerate(spans):
-        for offset, features, bidirectional in span.images:
-            if bidirectional:
-                first = starts[index] + offset
-                last_seen[first : first + len(features)] = span.start + offset + len(features) - 1
-    return last_seen
+    def places(self) -> list[slice]:
+        """Of each sequence's tokens."""
+        return list(map(slice, self.starts[:-1].tolist(), self.starts[1:].tolist()))
 
+    def context(self, sequence: int) -> SpanContext:
+        return self.contexts.get(sequence, SpanContext())
 
-def _stacked(tables: Sequence[Sequence[int]]) -> Ints:
-    """The engine's tables are arrays, which are copied whole."""
-    joined, lengths = array("i"), np.fromiter(map(len, tables), np.int32, len(tables))
-    for table in tables:
-        joined.extend(table)
-    stacked = np.zeros((len(tables), lengths.max()), dtype=np.int32)
-    stacked[np.arange(stacked.shape[1]) < lengths[:, None]] = joined
-    return stacked
-
-
-def _slots(tables: Ints, sequences: Ints, positions: Ints) -> Ints:
-    return tables[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    def image_rows(self) -> list[tuple[slice, ImageRows]]:
+        """With their places among the batch's tokens."""
+        rows = []
+        for sequence, context in self.contexts.items():
+            for image in context.images:
+                first = int(self.starts[sequence]) + image.offset
+                rows.append((slice(first, first + len(image.features)), image))
+        return rows
 
 
 @dataclass(frozen=True)
@@ -151,7 +196,6 @@ class SampleRows:
     top_p: Floats
     min_p: Floats
     uniform: Floats  # the row's random number, in [0, 1)
-    drafts: Ints  # the token that was drafted for this position, or -1
     logprobs: Ints  # how many alternatives to report beside the chosen token, or -1 for no report
     mask_rows: Ints  # the row of `masks`, or -1
     masks: Ints  # [any, ceil(vocabulary / 32)]
@@ -166,7 +210,7 @@ class SampleRows:
     def of(cls, count: int, masks: Ints | None = None, **columns: ArrayLike) -> "SampleRows":
         """Greedy and with no adjustments, unless `columns` say otherwise. One value stands for every row."""
         floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0}
-        integers = {"top_k": 0, "drafts": -1, "logprobs": -1, "mask_rows": -1}
+        integers = {"top_k": 0, "logprobs": -1, "mask_rows": -1}
         arrays: dict[str, Any] = {
             name: np.full(count, columns.pop(name, default), dtype)
             for defaults, dtype in ((floats, np.float32), (integers, np.int32))
@@ -183,7 +227,5 @@ class SampleRows:
 @dataclass(frozen=True)
 class Sampled:
     tokens: list[int]
-    confirmed: list[bool]
-    """Whether the row chose its draft token, which makes the next row valid."""
     logprobs: dict[int, Logprobs]
     """By row."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from bulkhead.model.batch import Batch, ImageFeatures, Ints, Sampled, SampleRows
+from bulkhead.model.batch import Batch, Floats, ImageFeatures, Ints, Sampled, SampleRows
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
 
 
@@ -53,11 +52,11 @@ class Capacity:
     step_timeout_seconds: float
     """A step that takes longer has hung."""
     asynchronous: bool = False
-    """Whether `submit` returns while the device works, which leaves the processor to the masks."""
+    """Whether `forward` returns while the device works, which leaves the processor to the masks."""
     feeds_tokens: bool = False
     """Whether a step can take tokens from the one before, by `Span.fed_row`, before the host has read them."""
     windows: tuple[int | None, ...] = (None,)
-    """As in `CacheLayout`. A sequence has a block table for each."""
+    """How far back each group of layers attends; None is all the way. A sequence has a block table for each."""
     recurrent: bool = False
     """Whether some layers keep a state for each sequence."""
     snapshots: int = 0
@@ -67,28 +66,31 @@ class Capacity:
     """How many of an image's tokens see each other. They run in one step, and `batch_tokens` has that many to spare."""
 
 
-@dataclass(frozen=True)
-class StepFuture:
-    """A forward pass that may still be running. It is valid until the runner's next `submit`."""
+class PendingTokens(NamedTuple):
+    """Sampling that may still be running on the device. It stays valid after the runner's next forward pass."""
 
-    result: Callable[[SampleRows], Sampled]
-    """Waits for the pass, and chooses a token for each sampled row. It is not called for a batch that has none.
+    wait: Callable[[], Sampled]
 
-    The rows come only now, so that their masks can be filled while the device works.
-    """
-    queue: Callable[[SampleRows], Callable[[], Sampled]] | None = None
-    """As `result`, where the runner `feeds_tokens`, but it returns at once.
 
-    The function that it returns waits for the tokens, and may be called after the next `submit`.
-    """
+def already(sampled: Sampled) -> PendingTokens:
+    """For a device that samples at once."""
+    return PendingTokens(lambda: sampled)
 
-    @classmethod
-    def queued(cls, queue: Callable[[SampleRows], Callable[[], Sampled]]) -> "StepFuture":
-        return cls(lambda rows: queue(rows)(), queue)
 
-    def begin(self, rows: SampleRows) -> Callable[[], Sampled]:
-        """Queues the sampling, where the runner can. The function waits for the result."""
-        return self.queue(rows) if self.queue else partial(self.result, rows)
+class Forward(Protocol):
+    """A forward pass that may still be running. It is valid until the runner's next one."""
+
+    def sample(self, rows: SampleRows) -> PendingTokens:
+        """Choose a token after each of the batch's `sampled` tokens, of which there must be some.
+
+        The rows come only now, so that their masks can be filled while the device works.
+        """
+
+    def logprobs(self) -> Floats:
+        """[scored]: of the batch's `targets`, with no mask or penalty."""
+
+    def hidden_states(self) -> Floats:
+        """[hidden, hidden size]: after the final norm, for the batch's `hidden` tokens."""
 
 
 class Tower(Protocol):
@@ -98,7 +100,7 @@ class Tower(Protocol):
         """Calls `pace` before each piece of its work, with the piece's cost in tokens of a step."""
 
     def positions(self, prompt: TokenPrompt) -> Ints | None:
-        """As in `Span`. Raises ValueError for a prompt that the model cannot take."""
+        """[axes, tokens], if RoPE follows the layout of images. Raises ValueError for a prompt that it cannot take."""
 
 
 class Runner(Protocol):
@@ -110,5 +112,5 @@ class Runner(Protocol):
     def copy_block(self, source: int, target: int) -> None:
         """In every layer. It allocates nothing, so it fails only with the device."""
 
-    def submit(self, batch: Batch) -> StepFuture:
+    def forward(self, batch: Batch) -> Forward:
         """Start the forward pass, which writes the batch's keys and values to the cache."""

@@ -29,7 +29,7 @@ def sample(logits: torch.Tensor, rows: SampleRows) -> Sampled:
 
 
 def report(tokens: list[int], logits: torch.Tensor, rows: SampleRows) -> Sampled:
-    """Add the verdict on each draft, and the logprobs that were asked for."""
+    """Add the logprobs that were asked for."""
     chosen = np.array(tokens)
     wanted = np.flatnonzero((rows.logprobs >= 0) & (chosen >= 0))
     if not len(wanted):
@@ -53,13 +53,12 @@ def score(values: torch.Tensor, chosen: torch.Tensor, rows: SampleRows) -> torch
 
 def assemble(tokens: list[int], rows: SampleRows, scores: dict[int, list[float]]) -> Sampled:
     """`scores` has rows of `score`, by their row of the batch."""
-    chosen = np.array(tokens)
     reports = {}
     for row, (logprob, rank, *pairs) in scores.items():
         if tokens[row] >= 0:
             top = [(int(id), value) for id, value in zip(pairs[::2], pairs[1::2], strict=True) if value > -np.inf]
             reports[row] = Logprobs(logprob, int(rank), top[: rows.logprobs[row]])
-    return Sampled(tokens, ((chosen == rows.drafts) & (chosen >= 0)).tolist(), reports)
+    return Sampled(tokens, reports)
 
 
 def masked(logits: torch.Tensor, rows: SampleRows, which: np.ndarray) -> torch.Tensor:

@@ -24,10 +24,13 @@ class TokenPrompt:
     shared_length: int = 0
     """How many tokens the user shares with the other users of its key. The user's name enters the hashes after them."""
 
-    def block(self, tokens: Sequence[int], index: int) -> list[int]:
+    def block(self, tokens: memoryview, index: int) -> Sequence[int]:
         """What tells a block of `tokens` from others: its ids, with each digest mixed into the token at its place."""
-        block = list(tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
-        for offset, digest in self._digests.get(index, ()):
+        ids = tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
+        if index not in self._digests:
+            return array("i", ids.tobytes())  # the prefix cache keeps it, and a list would take five times the memory
+        block = ids.tolist()
+        for offset, digest in self._digests[index]:
             if offset < len(block):
                 block[offset] = -abs(block[offset]) - int.from_bytes(digest)
         return block
@@ -44,20 +47,30 @@ class TokenPrompt:
             digests.setdefault(index, []).append((offset, digest))
         return digests
 
-    def extend_hashes(self, hashes: list[bytes], tokens: Sequence[int], salt: bytes) -> list[bytes]:
+    def extend_hashes(self, hashes: list[bytes], tokens: memoryview, salt: bytes) -> list[bytes]:
         """Add the hash of each further full block of `tokens`, which are this prompt and its answer so far.
 
         A hash covers all earlier blocks, and no client can forge a collision.
         """
         for start in range(len(hashes) * BLOCK_SIZE, len(tokens) - BLOCK_SIZE + 1, BLOCK_SIZE):
-            content = array("i", tokens[start : start + BLOCK_SIZE]).tobytes()
+            content = tokens[start : start + BLOCK_SIZE].tobytes()
             for offset, digest in self._digests.get(len(hashes), ()):
                 content += bytes([offset]) + digest
             hashes.append(hashlib.blake2b((hashes[-1] if hashes else salt) + content, digest_size=16).digest())
         return hashes
 
+    def precompute(self) -> None:
+        """Fill the cached properties, so that a thread that must not wait finds them ready."""
+        _ = self.packed, self.block_hashes
+
+    @cached_property
+    def packed(self) -> "array[int]":
+        """Its ids in a form that is copied quickly."""
+        return array("i", self.token_ids)
+
+    @cached_property
     def block_hashes(self) -> list[bytes]:
-        return self.extend_hashes([], self.token_ids, self.salt)
+        return self.extend_hashes([], memoryview(self.packed), self.salt)
 
 
 def prefix_salt(key: str, cache_salt: object) -> bytes:

@@ -41,11 +41,11 @@ class Output:
 class Update:
     """Exactly one update of a request is final, whatever happens."""
 
-    outputs: tuple[Output, ...] = ()
+    outputs: Sequence[Output] = ()
+    cached_tokens: int = 0
     final: bool = False
     error: Failure | None = None
     cancelled: bool = False
-    cached_tokens: int = 0
 
 
 def merge_outputs(updates: Sequence[Update]) -> list[Output]:
@@ -67,7 +67,7 @@ def merge_outputs(updates: Sequence[Update]) -> list[Output]:
     ]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Request:
     prompt: TokenPrompt
     params: SamplingParams

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -28,9 +28,21 @@ class TokenTable:
         added = tokenizer.get_added_tokens_decoder()
         self.specials = {token: entry.content for token, entry in added.items() if entry.special and token < size}
         self.first_token = lru_cache(4096)(self._first_token)
+        self.specials_except = lru_cache(64)(self._specials_except)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """By token. It is empty for one that is special, ends an answer, or has only part of a character."""
+        texts = list(map(_whole_characters, self.pieces))
+        for token in (*self.specials, *self.eos_ids):
+            texts[token] = ""
+        return texts
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join(self.pieces[token] for token in tokens)
+
+    def _specials_except(self, kept: tuple[str, ...]) -> frozenset[int]:
+        return frozenset(token for token, text in self.specials.items() if text not in kept)
 
     def _first_token(self, text: bytes) -> int | None:
         """As in mid-text: after a NUL, which takes the space that some tokenizers put before a text."""
@@ -42,6 +54,13 @@ class TokenTable:
         """The usual tokens of a word, at the start of a text and after a space."""
         forms = {word, word.lstrip(" "), " " + word.lstrip(" ")} - {"", " "} or {word}
         return {tuple(self.tokenizer.encode(form, add_special_tokens=False).ids) for form in forms} - {()}
+
+
+def _whole_characters(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return ""
 
 
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:

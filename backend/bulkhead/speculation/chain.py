@@ -46,6 +46,8 @@ class Lookups:
     """What looks for guesses in the prompt and the answer so far."""
 
     def __init__(self, table: TokenTable, prompt: Sequence[int]) -> None:
+        self.length = len(prompt)
+        """How many tokens it has been given."""
         self.ngrams = Ngrams(prompt)
         self.text = TextLookup(table, prompt)
 
@@ -55,6 +57,7 @@ class Lookups:
         return twin
 
     def extend(self, tokens: Sequence[int]) -> None:
+        self.length += len(tokens)
         self.ngrams.extend(tokens)
         self.text.extend(tokens)
 

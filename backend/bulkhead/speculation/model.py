@@ -20,15 +20,15 @@ def guess(runner: Runner, spans: Mapping[Key, Span], lengths: Mapping[Key, int])
     """Run `spans`, which keep the cache in step with the target's, then continue the sampled ones."""
     guesses: dict[Key, list[int]] = {key: [] for key in spans}
     while spans:
-        future = runner.submit(Batch.of(list(spans.values())))
-        sampled = {key: span for key, span in spans.items() if span.sampled}
-        tokens = future.result(SampleRows.of(len(sampled))).tokens if sampled else []
+        forward = runner.forward(Batch.of(list(spans.values())))
+        sampled = {key: span for key, span in spans.items() if span.samples}
+        tokens = forward.sample(SampleRows.of(len(sampled))).wait().tokens if sampled else []
         spans = {}
         for (key, span), token in zip(sampled.items(), tokens, strict=True):
             if token < 0:
                 continue
             guesses[key].append(token)
             position = span.start + len(span.tokens)
-            if len(guesses[key]) < lengths[key] and position < len(span.blocks) * BLOCK_SIZE:
-                spans[key] = Span([token], position, span.blocks, sampled=1)
+            if len(guesses[key]) < lengths[key] and position < len(span.block_tables[0]) * BLOCK_SIZE:
+                spans[key] = Span([token], position, span.block_tables, samples=1)
     return guesses

@@ -6,6 +6,9 @@ thirds of the time, and gave fewer tokens than no drafts. So only as many draft 
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 _DECREASE, _INCREASE = 0.05, 0.01
 _GOLDEN_RATIO = 0.6180339887
 
@@ -29,6 +32,6 @@ class DraftThrottle:
         else:
             self._share = min(1.0, self._share + _INCREASE)
 
-    def allows(self, arrival: int) -> bool:
+    def allows(self, arrivals: NDArray[np.int64]) -> NDArray[np.bool_]:
         """The same sequences from step to step, since a late draft builds on the one before it."""
-        return arrival * _GOLDEN_RATIO % 1 < self._share
+        return arrivals * _GOLDEN_RATIO % 1 < self._share

@@ -3,7 +3,7 @@ import torch
 
 from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.attention import TorchCache, Variant
-from bulkhead.model.batch import Batch, ImageRows, Span
+from bulkhead.model.batch import Batch, ImageRows, Span, SpanContext
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.layout import CacheLayout
@@ -26,13 +26,13 @@ def check(spans, heads=4, kv_heads=2, size=32, dtype=torch.float32, processors=1
     variant = Variant(size**-0.5, sinks=torch.randn(heads).to(WHERE, dtype) + 2 if sinks else None, **options)
     tables = scattered_blocks([old + new for old, new in spans], blocks)
     cache.layers[0].fill_(torch.nan)
-    past = Batch.of([Span([0] * old, 0, table, 0) for (old, _), table in zip(spans, tables, strict=True)])
-    slots = torch.from_numpy(past.slots).to(WHERE, torch.long)
+    past = Batch.of([Span([0] * old, 0, [table], 0) for (old, _), table in zip(spans, tables, strict=True)])
+    slots = torch.from_numpy(past.cache_slots()).to(WHERE, torch.long)
     cache.layers[0][:, slots] = torch.randn(2, len(slots), kv_heads, size).to(WHERE, dtype)
     reference._layers[0].copy_(cache.layers[0])
 
-    new_spans = [Span([0] * new, old, table, 0) for (old, new), table in zip(spans, tables, strict=True)]
-    batch = Batch.of([*new_spans[:-1], new_spans[-1]._replace(images=images)])
+    new_spans = [Span([0] * new, old, [table], 0) for (old, new), table in zip(spans, tables, strict=True)]
+    batch = Batch.of([*new_spans[:-1], new_spans[-1]._replace(context=SpanContext(images=images))])
     # Heads first in memory, as transformers hands them over.
     inputs = [
         torch.randn(n, len(batch.tokens), size).to(WHERE, dtype).transpose(0, 1) for n in (heads, *[kv_heads] * 2)

@@ -1,5 +1,5 @@
 import gc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.forwards import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -24,6 +24,7 @@ from support.devices import (
     WHERE,
     build,
     builder,
+    check_outputs,
     decode,
     sample_rows,
     small_model,
@@ -64,13 +65,13 @@ def test_quantised_weights_give_what_they_give_on_the_cpu(family, quantization):
 def test_sampled_tokens_feed_the_next_step_before_they_are_read(family):
     model, prompts = small_model(family, num_hidden_layers=1), [[5, 6, 7], [8, 9]]
     expected, runner = [generate(model, prompt, 2) for prompt in prompts], build(model)
-    spans = [Span(prompt, 0, [index], 1) for index, prompt in enumerate(prompts)]
-    first = runner.submit(Batch.of(spans)).queue(sample_rows(2))
-    spans = [Span([3, 4], 0, [2], 0), Span([0], 2, [1], 1, fed_row=1), Span([0], 3, [0], 1, fed_row=0)]
-    second = runner.submit(Batch.of(spans)).queue(sample_rows(2))
-    assert list(map(list, zip(first().tokens, second().tokens[::-1], strict=True))) == expected
+    spans = [Span(prompt, 0, [[index]], 1) for index, prompt in enumerate(prompts)]
+    first = runner.forward(Batch.of(spans)).sample(sample_rows(2))
+    spans = [Span([3, 4], 0, [[2]], 0), Span([0], 2, [[1]], 1, fed_row=1), Span([0], 3, [[0]], 1, fed_row=0)]
+    second = runner.forward(Batch.of(spans)).sample(sample_rows(2))
+    assert list(map(list, zip(first.wait().tokens, second.wait().tokens[::-1], strict=True))) == expected
     with pytest.raises(ValueError, match="was not sampled"):
-        runner.submit(Batch.of([Span([0], 3, [1], 1, fed_row=2)]))
+        runner.forward(Batch.of([Span([0], 3, [[1]], 1, fed_row=2)]))
 
 
 def test_padded_replays_from_one_buffer_match_exact_steps():
@@ -94,8 +95,8 @@ def test_a_bucket_has_one_layout_and_keeps_nothing_of_the_last_batch():
         fixed = (step.tokens, step.positions, step.slots, step.tiles)
         return [(part.data_ptr(), part.shape) for part in fixed], step.tables.data_ptr(), step.tile_rows, step.splits
 
-    fullest = steps.write(Batch.of([Span([1], 63, [1, 2, 3, 4, 5], 1)] * 7), 8)
-    step = steps.write(Batch.of([Span([4] * 5, 14, [3, 1], 1)]), 8)
+    fullest = steps.write(Batch.of([Span([1], 63, [[1, 2, 3, 4, 5]], 1)] * 7), 8)
+    step = steps.write(Batch.of([Span([4] * 5, 14, [[3, 1]], 1)]), 8)
     assert layout(step) == layout(fullest)
     assert step.slots.tolist() == [62, 63, 16, 17, 18, -1, -1, -1]
     assert step.tiles.tolist() == [[0, 4, 14, 0], [4, 1, 18, 0], *[[0] * 4] * 6]
@@ -112,17 +113,17 @@ def test_the_warm_up_stays_within_small_limits():
 
 @pytest.mark.parametrize(
     "span",
-    [Span([VOCABULARY], 0, [0], 1), Span([-1], 0, [0], 1), Span([1], 0, [32], 1), Span([1], 512, [0] * 33, 1)],
+    [Span([VOCABULARY], 0, [[0]], 1), Span([-1], 0, [[0]], 1), Span([1], 0, [[32]], 1), Span([1], 512, [[0] * 33], 1)],
     ids=["token", "negative token", "block", "position"],
 )
 def test_an_index_out_of_range_never_reaches_the_device(span):
     runner = build(small_model("gpt2"), kernels="torch")
     with pytest.raises(ValueError, match="is outside 0 to"):
-        runner.submit(Batch.of([span]))
-    future = runner.submit(Batch.of([Span([1], 0, [0], 1)]))
+        runner.forward(Batch.of([span]))
+    forward = runner.forward(Batch.of([Span([1], 0, [[0]], 1)]))
     with pytest.raises(ValueError, match="is outside 0 to"):
-        future.result(sample_rows(1, adjustments=[{VOCABULARY: (1, 1)}]))
-    assert future.result(sample_rows(1)).tokens[0] >= 0
+        forward.sample(sample_rows(1, adjustments=[{VOCABULARY: (1, 1)}])).wait()
+    assert forward.sample(sample_rows(1)).wait().tokens[0] >= 0
 
 
 @pytest.mark.parametrize(
@@ -230,11 +231,11 @@ def test_two_steps_are_queued_without_a_wait():
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        first = runner.submit(Batch.of([Span([1, 2, 3], 0, [0], 1)])).queue(rows)
-        second = runner.submit(Batch.of([Span([0], 3, [0], 1, fed_row=0)])).queue(rows)
+        first = runner.forward(Batch.of([Span([1, 2, 3], 0, [[0]], 1)])).sample(rows)
+        second = runner.forward(Batch.of([Span([0], 3, [[0]], 1, fed_row=0)])).sample(rows)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert min(first().tokens + second().tokens) >= 0
+    assert min(first.wait().tokens + second.wait().tokens) >= 0
 
 
 @needs_gpu
@@ -255,3 +256,8 @@ def test_real_memory_is_measured_and_running_out_is_survived():
     with pytest.raises(ConfigError, match="ran out of memory"):
         build(small_model("llama"), kv_cache_tokens=total)
     assert decode(runner, PROMPTS, 2)[0] == [generate(small_model("llama"), prompt, 2) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_span_gets_samples_logprobs_and_hidden_states(family):
+    check_outputs(build(small_model(family, num_hidden_layers=1)), small_model(family, num_hidden_layers=1))

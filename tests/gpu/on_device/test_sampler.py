@@ -21,8 +21,8 @@ def masks_of(*allowed, width=WIDTH):
 
 
 def check(logits, rows):
-    actual, expected = Sampler(Device(WHERE)).queue(logits.to(WHERE), rows)(), sampling.sample(logits, rows)
-    assert (actual.tokens, actual.confirmed) == (expected.tokens, expected.confirmed)
+    actual, expected = Sampler(Device(WHERE)).queue(logits.to(WHERE), rows).wait(), sampling.sample(logits, rows)
+    assert actual.tokens == expected.tokens
     assert actual.logprobs.keys() == expected.logprobs.keys()
     for row, report in expected.logprobs.items():
         assert actual.logprobs[row].logprob == pytest.approx(report.logprob, abs=1e-4)
@@ -43,13 +43,13 @@ def test_mixed_rows_match_the_reference(width):
         top_p=random.choice([1, 1, 0.9, 0.5, 1e-9], count),
         min_p=random.choice([0, 0, 0.05, 1], count),
         uniform=random.random(count),
-        drafts=[tokens[0] for tokens in favourites],
         logprobs=random.choice([-1, 0, 5], count),
         mask_rows=random.choice([-1, 1, 3], count),
         masks=masks_of([], range(0, width, 3), [], [31, 32, width - 1], width=width),
         adjustments=[{tokens[row % 4]: (1.3, -0.5), width - 1: (2, 6)} for row, tokens in enumerate(favourites)],
     )
-    assert set(check(logits, rows).confirmed) == {False, True}
+    chosen = check(logits, rows).tokens
+    assert {token == tokens[0] for token, tokens in zip(chosen, favourites, strict=True)} == {False, True}
 
 
 def test_a_cut_is_the_same_whether_few_or_most_weights_reach_it():
@@ -80,7 +80,6 @@ def test_a_row_fails_alone(temperature):
         6,
         temperature=temperature,
         logprobs=[2, 2, 1, 2, 2, 1],
-        drafts=-1,
         mask_rows=[-1, -1, 1, 0, 1, -1],
         masks=masks_of([], [9]),
         adjustments=[{}, {3: (1, -math.inf)}, {}, {}, {9: (1, -math.inf)}, {}],

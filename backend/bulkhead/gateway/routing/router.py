@@ -24,7 +24,7 @@ class RoutedPrompt:
 
     @classmethod
     def of(cls, prompt: TokenPrompt, exact: bool) -> "RoutedPrompt":
-        return cls(array("i", prompt.token_ids), prompt.block_hashes(), exact)
+        return cls(prompt.packed, prompt.block_hashes, exact)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 from bulkhead.errors import GuideError
 from bulkhead.guides.helper.closing import Closer
 from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_ending, expected_text
-from bulkhead.guides.helper.messages import Advance, Advanced, Refusal, Start
+from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Retraction, Start
 from bulkhead.guides.helper.narrowing import Narrowing
 from bulkhead.guides.helper.respelling import respelt
 from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_only, has
 from bulkhead.guides.tokens import TokenMasks
-from bulkhead.speculation.chain import Draft, Lookups, propose
+from bulkhead.speculation.chain import Draft, DraftBudget, Lookups, propose
 from bulkhead_render.inputs import shown
 from bulkhead_render.layout.json_text import compact
 
@@ -32,8 +32,9 @@ class Answer:
         self._masks = masks
         self._sources = start.sources
         self._usual_tokens = not start.has_bans
-        self._parsed = start.plan.parsed
         self._matcher = guide.matcher(start.sources)
+        self._parsed = cast(ParsedMatcher, self._matcher) if start.plan.parsed else None
+        """The same matcher, if it can refuse a token that its mask allowed."""
         self._lookups = Lookups(tokens, start.prompt)
         has_json = start.plan.guide.is_json or start.plan.parts
         self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
@@ -46,12 +47,14 @@ class Answer:
         self._depth = 0
 
         self._tokens = self._take_prefill(start.prefill)
+        self._followed = len(self._tokens)
+        """How many of `_tokens` the lookups and the layout have seen."""
         self._closer: Closer | None = None
         for token in start.tokens:
             self._insist(token)
-        self._record(start.tokens)
+        self._tokens += start.tokens
         if start.plan.guide.closes and self._parsed:
-            self._closer = Closer(cast(ParsedMatcher, self._matcher), start.max_tokens - len(start.tokens))
+            self._closer = Closer(self._parsed, start.max_tokens - len(start.tokens))
         if not start.tokens and not (self._closer and self._closer.can_close()):
             if start.must_close:
                 raise GuideError(
@@ -60,47 +63,60 @@ class Answer:
                 )
             self._closer = None
 
-    def advance(self, order: Advance) -> Advanced:
-        """Fill the masks and give the draft; or validate an answer that is complete."""
-        kept, refusal = list[int](), None
-        for token in order.tokens:
-            if token in self._table.eos_ids:
-                self._record(kept)
-                return self._complete()
-            if refusal := self._take(token):
-                break
-            kept.append(token)
-            self._held = self._held + 1 if self._in_quotation() else 0
-        self._record(kept)
-        self._steered = [] if refusal else self._steered[len(kept) :]
-        if refusal and not self._parsed:
-            raise self._broken_mask(order.tokens[len(kept)])
-        retracted = len(order.tokens) - len(kept)
-        if self._parsed and cast(ParsedMatcher, self._matcher).repeated():
+    def advance(self, tokens: Sequence[int], budget: DraftBudget, hint: Sequence[int] = ()) -> Advanced:
+        """Take the chosen tokens. Then fill the masks and give the draft, or validate an answer that is complete."""
+        kept, retraction = self._take_all(tokens)
+        if kept < len(tokens) and not retraction:  # the next is EOS
+            return self._complete()
+        retracted = len(tokens) - kept
+        if self._parsed and self._parsed.repeated():
             return self._complete(retracted, whole=False)
-        if refusal is Refusal.INVALID and (taken_back := self._respell(order.tokens[len(kept)])) is not None:
-            refusal, retracted = Refusal.RESPELT, retracted + taken_back
+        if retraction is Retraction.INVALID and (taken_back := self._respell(tokens[kept])) is not None:
+            retraction, retracted = Retraction.RESPELT, retracted + taken_back
 
         mask, self._depth = self._masks[0], 0
         self._fill_mask(mask)
-        if refusal is Refusal.INVALID:
-            self._narrowing.narrow(mask, order.tokens[len(kept)], is_new_place=bool(kept))
-        elif kept or refusal is Refusal.RESPELT:
+        if retraction is Retraction.INVALID:
+            self._narrowing.narrow(mask, tokens[kept], is_new_place=kept > 0)
+        elif kept or retraction is Retraction.RESPELT:
             self._narrowing.reset()
         if self._nothing_but_eos(mask):
             if not mask.any():
                 raise self._dead_end()
             return self._complete(retracted)
-        if self._closer and (refusal is Refusal.NO_ROOM or not self._closer.room):
-            refusal = Refusal.NO_ROOM
-            if (ending := self._closer.ending()) is None:
-                self._closer = None  # it would refuse every token, so the answer goes on until it is cut
-            elif not ending:
-                return self._complete(retracted)._replace(refusal=refusal)
-            else:
-                self._steered = ending[:1]
-                allow_only(mask, ending[0])
-        return Advanced(self._draft(order), False, retracted, refusal, self._held)
+
+        if self._closer and (retraction is Retraction.NO_ROOM or not self._closer.room):
+            retraction = Retraction.NO_ROOM
+            if self._steer_to_ending(self._closer):
+                return self._complete(retracted)._replace(retraction=retraction)
+        draft = self._draft(budget, hint) if budget.length else ACCEPTED.draft
+        if not (draft.tokens or retraction or self._held):
+            return ACCEPTED
+        return Advanced(draft, retracted=retracted, retraction=retraction, held=self._held)
+
+    def _take_all(self, tokens: Sequence[int]) -> tuple[int, Retraction | None]:
+        """Up to an EOS, or to a token that the guide refuses. Returns how many it kept, and why it refused the next."""
+        kept, retraction = 0, None
+        for token in tokens:
+            if token in self._table.eos_ids or (retraction := self._take(token)):
+                break
+            kept += 1
+            self._held = self._held + 1 if self._in_quotation() else 0
+        self._tokens += tokens[:kept]
+        self._steered = [] if retraction else self._steered[kept:]
+        if retraction and not self._parsed:
+            raise self._broken_mask(tokens[kept])
+        return kept, retraction
+
+    def _steer_to_ending(self, closer: Closer) -> bool:
+        """Allow only the next token of a shortest ending. Returns whether the answer can end where it is."""
+        ending = closer.ending()
+        if ending is None:
+            self._closer = None  # it would refuse every token, so the answer goes on until it is cut
+        elif ending:
+            self._steered = ending[:1]
+            allow_only(self._masks[0], ending[0])
+        return ending == []
 
     def forced(self) -> Sequence[int]:
         if steered := self._steered[self._depth :]:
@@ -144,11 +160,10 @@ class Answer:
         else:
             self._matcher.fill_mask(mask)
 
-    def _draft(self, order: Advance) -> Draft:
-        if not order.budget.length:
-            return Draft()
+    def _draft(self, budget: DraftBudget, hint: Sequence[int]) -> Draft:
+        self._catch_up()
         self._depth, self._draft_layout = 0, self._layout and self._layout.fork()
-        draft = propose(order.budget, self._lookups, order.hint, self)
+        draft = propose(budget, self._lookups, hint, self)
         if not self._depth:
             return draft
         self._undo(self._depth)
@@ -156,7 +171,7 @@ class Answer:
         return draft._replace(length=self._depth - 1) if self._nothing_but_eos(self._masks[self._depth]) else draft
 
     def _in_quotation(self) -> bool:
-        return self._sources is not None and self._parsed and cast(ParsedMatcher, self._matcher).in_quotation()
+        return self._sources is not None and self._parsed is not None and self._parsed.in_quotation()
 
     def _respell(self, refused: int) -> int | None:
         """Steer a quotation to the span that the model meant, if there is one. Returns the tokens taken back."""
@@ -175,17 +190,19 @@ class Answer:
             for token in held[len(held) - count :]:
                 self._insist(token)
             return None
+        self._catch_up()
         del self._tokens[len(self._tokens) - count :]
+        self._followed = len(self._tokens)
         self._held, self._steered = self._held - count, tokens
         self._layout = self._layout and self._layout.restarted(self._table.join(self._tokens))
         return count
 
-    def _take(self, token: int) -> Refusal | None:
+    def _take(self, token: int) -> Retraction | None:
         if not self._matcher.accept(token):
-            return Refusal.INVALID
+            return Retraction.INVALID
         if self._closer and not self._closer.accept(token):
             self._matcher.rollback(1)
-            return Refusal.NO_ROOM
+            return Retraction.NO_ROOM
         return None
 
     def _insist(self, token: int) -> None:
@@ -198,8 +215,9 @@ class Answer:
         if count and self._closer:
             self._closer.rollback(count)
 
-    def _record(self, tokens: Sequence[int]) -> None:
-        self._tokens += tokens
+    def _catch_up(self) -> None:
+        """Only drafts need the lookups and the layout, so those follow the answer only when it is time to draft."""
+        tokens, self._followed = self._tokens[self._followed :], len(self._tokens)
         self._lookups.extend(tokens)
         if self._layout:
             self._layout.feed(self._table.join(tokens))
@@ -216,14 +234,14 @@ class Answer:
 
     def _complete(self, retracted: int = 0, whole: bool = True) -> Advanced:
         self._guide.validate(self._tokens, self._sources, whole)
-        return Advanced(Draft(), True, retracted)
+        return Advanced(complete=True, retracted=retracted)
 
     def _nothing_but_eos(self, mask: Mask) -> bool:
         eos_ids = self._table.eos_ids
         if np.count_nonzero(mask) > len(eos_ids):
             return False
         allowed = sum(word.bit_count() for word in mask[mask != 0].view(np.uint32).tolist())
-        return allowed == sum(has(mask, token) for token in eos_ids)
+        return allowed == len([token for token in eos_ids if has(mask, token)])
 
     def _broken_mask(self, token: int) -> GuideError:
         return GuideError(f"the guide refused token {token} after {self._tail()}, though its mask allowed it")

@@ -45,7 +45,8 @@ class Shared:
         """By slot: whether a helper is working on it now, which names the suspect if that helper dies."""
 
 
-class Prepare(NamedTuple):
+@dataclass(frozen=True)
+class Prepare:
     key: bytes
     guide: Guide
 
@@ -69,22 +70,18 @@ class Start(NamedTuple):
     """The answer so far, from which the matcher is rebuilt."""
 
 
-class Advance(NamedTuple):
-    slot: int
-    tokens: Sequence[int]
-    """Those chosen since the last time."""
-    budget: DraftBudget
-    hint: Sequence[int]
-    start: Start | None
+Advance = tuple[Sequence[int], DraftBudget, Sequence[int], Start | None]
+"""The tokens chosen since the last time, a budget for the draft, the draft model's guess, and at first a `Start`.
+
+A step sends hundreds, and a named tuple takes five times as long to pickle.
+"""
 
 
-class Close(NamedTuple):
+class Close:
     """It is carried out at once. An `Advance` of the slot that has not begun is answered with `Failed`."""
 
-    slot: int
 
-
-class Refusal(Enum):
+class Retraction(Enum):
     """Why a guide took tokens back."""
 
     INVALID = auto()
@@ -98,15 +95,14 @@ class Refusal(Enum):
 class Advanced(NamedTuple):
     """The slot's masks are filled: one for the next token and one after each draft token."""
 
-    draft: Draft
-    complete: bool
+    draft: Draft = Draft()
+    complete: bool = False
     """The answer is over, and it passed the final validation."""
     retracted: int = 0
     """How many of the answer's last tokens the guide took back."""
-    refusal: Refusal | None = None
+    retraction: Retraction | None = None
     held: int = 0
     """How many of the rest it may still take back."""
-    seconds: float = 0
 
 
 class Refused(NamedTuple):
@@ -124,12 +120,11 @@ class Failed(NamedTuple):
 
 
 Order = Prepare | Advance | Close
-HelperReply = Prepared | Advanced | Refused | Failed
-
-
-class Envelope(NamedTuple):
-    """Flows take turns, so replies come in any order, each with its order's number."""
-
-    number: int
-    flow: Flow
-    order: Order
+Envelope = tuple[int, Flow, Order]
+"""A number, whose order it is, and the order. The number is the answer's slot, or negative for a `Prepare`."""
+HelperReply = Prepared | Advanced | Refused | Failed | None
+"""None stands for `ACCEPTED`."""
+Receipt = tuple[int, float, HelperReply]
+"""Flows take turns, so replies come in any order. Each has its order's number, and the processor time that it took."""
+ACCEPTED = Advanced()
+"""The usual reply to an `Advance`."""

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from bulkhead.guides.helper import messages
 from bulkhead.guides.helper.answer import Answer
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead.guides.helper.messages import (
+    ACCEPTED,
     Advance,
     Advanced,
     Close,
@@ -21,10 +23,13 @@ from bulkhead.guides.helper.messages import (
     HelperReply,
     Prepare,
     Prepared,
+    Receipt,
     Refused,
+    Start,
 )
 from bulkhead.guides.matcher import CompiledGuide
 from bulkhead.guides.plan import GuidePlan
+from bulkhead.speculation.chain import DraftBudget
 from bulkhead_render.inputs import shown
 
 if TYPE_CHECKING:
@@ -47,9 +52,11 @@ class HelperService:
             setup.cache_bytes, lambda entry: min(max(entry[0].size(), 1 << 18), setup.cache_bytes // 2)
         )
         self._queue: FairQueue[Envelope] = FairQueue()
-        self._queued_slots: dict[int, int] = {}
-        """The number of each slot's `Advance` that has not begun."""
-        self._replies: list[tuple[int, HelperReply]] = []
+        self._queued: dict[int, Envelope] = {}
+        """By number: the orders that have not begun and have not been closed."""
+        self._receipts: list[Receipt] = []
+        self._clock = 0.0
+        """The processor time at which the current order began."""
 
     def serve(self, connection: Connection) -> None:
         """Raises EOFError when the connection closes."""
@@ -58,39 +65,38 @@ class HelperService:
                 for envelope in connection.recv():
                     self._receive(envelope)
                 self._flush(connection)
-            flush_at, tenant = time.monotonic() + _FLUSH_SECONDS, None
+            flush_at, tenant, self._clock = time.monotonic() + _FLUSH_SECONDS, None, time.process_time()
             while self._queue and time.monotonic() < flush_at:
-                number, flow, order = self._queue.pop()
-                if isinstance(order, Advance):
-                    if self._queued_slots.get(order.slot) != number:
-                        continue
-                    del self._queued_slots[order.slot]
+                number, flow, order = envelope = self._queue.pop()
+                if self._queued.get(number) is not envelope or isinstance(order, Close):
+                    continue
+                del self._queued[number]
                 if flow[:2] != tenant:  # a reply does not wait for another tenant's order, which may be slow
                     self._flush(connection)
                     tenant = flow[:2]
-                if not isinstance(order, Close):
-                    self._replies.append((number, self._carry_out(order)))
+                reply = self._carry_out(number, order)
+                started, self._clock = self._clock, time.process_time()
+                self._receipts.append((number, self._clock - started, None if reply is ACCEPTED else reply))
             self._flush(connection)
 
     def _receive(self, envelope: Envelope) -> None:
-        order = envelope.order
-        if isinstance(order, Close):
-            self._answers.pop(order.slot, None)
-            if (number := self._queued_slots.pop(order.slot, None)) is not None:
-                self._replies.append((number, Failed("the answer was closed")))
+        number, flow, order = envelope
+        if not isinstance(order, Close):
+            self._queued[number] = envelope
+            self._queue.push(flow, envelope)
             return
-        if isinstance(order, Advance):
-            self._queued_slots[order.slot] = envelope.number
-        self._queue.push(envelope.flow, envelope)
+        self._answers.pop(number, None)
+        if self._queued.pop(number, None):
+            self._receipts.append((number, 0, Failed("the answer was closed")))
 
     def _flush(self, connection: Connection) -> None:
-        if self._replies:
-            connection.send(self._replies)
-            self._replies = []
+        if self._receipts:
+            connection.send(self._receipts)
+            self._receipts = []
 
-    def _carry_out(self, order: Prepare | Advance) -> HelperReply:
+    def _carry_out(self, number: int, order: Prepare | Advance) -> HelperReply:
         try:
-            return self._prepare(order) if isinstance(order, Prepare) else self._advance(order)
+            return self._prepare(order) if isinstance(order, Prepare) else self._advance(number, *order)
         except GuideError as error:
             return Refused(error.reason)
         except MemoryError:
@@ -114,14 +120,15 @@ class HelperService:
         self._compiled[key] = entry  # weighed again, since masks that were computed on demand make it grow
         return entry
 
-    def _advance(self, order: Advance) -> Advanced:
-        self._shared.busy[order.slot] = 1
+    def _advance(
+        self, slot: int, tokens: Sequence[int], budget: DraftBudget, hint: Sequence[int], start: Start | None
+    ) -> Advanced:
+        self._shared.busy[slot] = 1
         try:
-            if start := order.start:
+            if start:
                 compiled, _ = self._compile(start.key, start.plan)
-                masks = self._masks[order.slot]
-                self._answers[order.slot] = Answer(self.tokens, compiled, start, masks, self._habits)
-            started = time.process_time()
-            return self._answers[order.slot].advance(order)._replace(seconds=time.process_time() - started)
+                self._answers[slot] = Answer(self.tokens, compiled, start, self._masks[slot], self._habits)
+                self._clock = time.process_time()  # only masks count towards a guide's debt
+            return self._answers[slot].advance(tokens, budget, hint)
         finally:
-            self._shared.busy[order.slot] = 0
+            self._shared.busy[slot] = 0

@@ -42,7 +42,7 @@ class CachedGuide:
 
 
 @dataclass
-class _Refusal:
+class _CachedError:
     tier: type[Failure]
     reason: str
     expires: float = math.inf
@@ -57,10 +57,10 @@ class CompileCache:
         self._slow_helpers = slow_helpers
         self._quick_seconds = _QUICK_SECONDS * setup.time_scale
         limit = setup.cache_bytes // 4
-        self._verdicts: LRUCache[bytes, CachedGuide | _Refusal] = LRUCache(
+        self._verdicts: LRUCache[bytes, CachedGuide | _CachedError] = LRUCache(
             limit, lambda verdict: min(4096 + len(pickle.dumps(verdict)), limit)
         )
-        self._underway: dict[bytes, asyncio.Task[CachedGuide | _Refusal]] = {}
+        self._underway: dict[bytes, asyncio.Task[CachedGuide | _CachedError]] = {}
         self._turns = FairLock()
         self._trial: Helper | None = None
 
@@ -71,7 +71,7 @@ class CompileCache:
                 order = Prepare(key, matcher.guide.shared())
                 self._underway[key] = asyncio.create_task(self._judge(order, matcher.tenant))
             verdict = await asyncio.shield(self._underway[key])
-        if isinstance(verdict, _Refusal):
+        if isinstance(verdict, _CachedError):
             raise verdict.tier(verdict.reason)
         return verdict
 
@@ -85,7 +85,7 @@ class CompileCache:
         async with self._turns.turn(Tenant()):
             await self._trial_helper()
 
-    async def _judge(self, order: Prepare, tenant: Tenant) -> CachedGuide | _Refusal:
+    async def _judge(self, order: Prepare, tenant: Tenant) -> CachedGuide | _CachedError:
         started = time.monotonic()
         reply: HelperReply | Lost
         try:
@@ -93,7 +93,7 @@ class CompileCache:
                 reply = await self._prepare(order, tenant)
         except TimeoutError:
             if not self._slow_helpers.holds(order.key):
-                return _Refusal(BusyError, "too many slow guides are being compiled")
+                return _CachedError(BusyError, "too many slow guides are being compiled")
             (await self._slow_helpers.helper(order.key, tenant)).end(reply := Lost.TOO_SLOW)
         finally:
             del self._underway[order.key]
@@ -105,7 +105,7 @@ class CompileCache:
             self._verdicts[order.key] = verdict
         return verdict
 
-    def _verdict(self, order: Prepare, reply: HelperReply | Lost) -> CachedGuide | _Refusal:
+    def _verdict(self, order: Prepare, reply: HelperReply | Lost) -> CachedGuide | _CachedError:
         retry_at = time.monotonic() + _RETRY_SECONDS
         if isinstance(reply, Prepared):
             guide = CachedGuide(order.key, reply.plan)
@@ -113,12 +113,14 @@ class CompileCache:
                 self.mark_slow(guide, f"compiling it took {reply.compile_seconds:.2f} s")
             return guide
         if isinstance(reply, Refused):
-            return _Refusal(GuideError, reply.reason, math.inf if reply.lasting else retry_at)
+            return _CachedError(GuideError, reply.reason, math.inf if reply.lasting else retry_at)
         if isinstance(reply, Lost):  # it may have been the load, or bad luck
             kind = order.guide.kind.replace("_", " ")
             limits = f"{CPU_SECONDS:g} s of processor time, {DEADLINE_SECONDS:g} s in all and guide_memory_mb"
-            return _Refusal(GuideError, f"compiling the {kind} {reply.value}; the limits are {limits}", retry_at)
-        return _Refusal(InternalError, reply.reason if isinstance(reply, Failed) else "a guide helper's reply is odd")
+            return _CachedError(GuideError, f"compiling the {kind} {reply.value}; the limits are {limits}", retry_at)
+        return _CachedError(
+            InternalError, reply.reason if isinstance(reply, Failed) else "a guide helper's reply is odd"
+        )
 
     async def _prepare(self, order: Prepare, tenant: Tenant) -> HelperReply | Lost:
         """A helper may be lost through no fault of the guide's, so the guide gets a second one."""
@@ -160,5 +162,5 @@ class CompileCache:
 
 def _call(helper: Helper, order: Prepare, tenant: Tenant) -> asyncio.Future[HelperReply | Lost]:
     future: asyncio.Future[HelperReply | Lost] = asyncio.get_running_loop().create_future()
-    helper.send(order, (*tenant, False, 0), lambda reply: None if future.done() else future.set_result(reply))
+    helper.prepare(order, (*tenant, False, 0), lambda reply, _: None if future.done() else future.set_result(reply))
     return future

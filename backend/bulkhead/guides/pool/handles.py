@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from bulkhead.errors import Failure
 from bulkhead.fairness.tenant import Tenant
-from bulkhead.guides.helper.messages import Refusal
-from bulkhead.speculation.chain import Draft, DraftBudget
+from bulkhead.guides.helper.messages import Advanced
+from bulkhead.speculation.chain import DraftBudget
 from bulkhead_render.guide import Guide
 
 _DIGEST_BYTES = 16
@@ -30,7 +30,7 @@ def is_same_guide(key: bytes, other: bytes) -> bool:
     return key[:_DIGEST_BYTES] == other[:_DIGEST_BYTES]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MatcherHandle:
     """Stands for one answer's matcher, whichever helper holds it."""
 
@@ -40,34 +40,30 @@ class MatcherHandle:
     max_tokens: int
     has_bans: bool
     tenant: Tenant
-    request: int
-    """The same for all answers of one request, which together get one turn in a helper."""
+    turn: int
+    """Answers with the same number share one turn in a helper. A request of several samples has a number of its own."""
     is_quick: bool = False
     """Set by the pool once it knows that the guide compiles quickly."""
 
 
-class MaskRequest(NamedTuple):
-    """A matcher has at most one open, and each gets one reply: `Masks` or an error."""
+MaskRequest = tuple[MatcherHandle, Sequence[int], DraftBudget, Sequence[int]]
+"""A matcher, the tokens chosen since its last request, a budget for the draft, and the draft model's guess.
 
-    matcher: MatcherHandle
-    tokens: Sequence[int]
-    budget: DraftBudget
-    hint: Sequence[int] = ()
+A matcher has at most one open, and each gets one reply. A step makes hundreds, which is why it is a plain tuple.
+"""
 
 
 class Masks(NamedTuple):
     row: int
     """The first of the masks in `GuidePool.masks`. They stay as they are until the matcher's next request."""
-    draft: Draft
-    complete: bool
-    quick: bool
+    is_quick: bool
     """Whether the next masks will come from a shared helper."""
     may_retract: bool
     """Whether the guide may refuse a token that these masks allow."""
-    retracted: int
-    """This and the rest are as in `Advanced`."""
-    refusal: Refusal | None
-    held: int
+    verdict: Advanced
 
 
-MaskReplies = list[tuple[MatcherHandle, Masks | Failure]]
+class MaskReplies(NamedTuple):
+    refilled: list[MatcherHandle]
+    """Their tokens were accepted, and their next mask is filled. They have no draft, and nothing else has changed."""
+    news: list[tuple[MatcherHandle, Masks | Failure]]

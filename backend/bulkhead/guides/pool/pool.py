@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from bulkhead.errors import BusyError, Failure, GuideError, InternalError
-from bulkhead.guides.helper.messages import Advance, Advanced, Close, Failed, HelperReply, Refused, Setup, Shared, Start
+from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Failed, HelperReply, Refused, Setup, Shared, Start
 from bulkhead.guides.pool.compile_cache import DEADLINE_SECONDS, CachedGuide, CompileCache
 from bulkhead.guides.pool.handles import MaskReplies, MaskRequest, Masks, MatcherHandle
-from bulkhead.guides.pool.process import Helper, Lost, Zygote
+from bulkhead.guides.pool.process import Callback, Helper, Lost, Zygote
 from bulkhead.guides.pool.slow_helpers import SlowHelpers
 from bulkhead.system import memory_file
 
@@ -23,24 +23,29 @@ _MASK_ALLOWANCE_SECONDS = 0.003
 _MAX_DEBT_SECONDS = 0.15
 
 
-@dataclass
+@dataclass(slots=True)
 class _MatcherState:
+    matcher: MatcherHandle
     slot: int
+    on_reply: Callback = field(init=False)
+    request: MaskRequest | None = None
+    """The one that is open."""
     tokens: list[int] = field(default_factory=list)
     """The answer so far, from which the matcher can be rebuilt."""
     guide: CachedGuide | None = None
     helper: Helper | None = None
     isolated: bool = False
     """Whether `helper` is a slow one."""
-    has_open_request: bool = False
+    placing: asyncio.Task[None] | None = None
+    reported_quick: bool | None = None
+    """The `Masks.is_quick` that the engine has last been told."""
     closed: bool = False
     losses: int = 0
     """How often a helper was lost while it worked on this answer."""
-    placing: asyncio.Task[None] | None = None
 
     @property
     def needs_isolation(self) -> bool:
-        return bool(self.losses or (self.guide and self.guide.slow))
+        return self.losses > 0 or (self.guide is not None and self.guide.slow)
 
 
 class GuidePool:
@@ -57,7 +62,7 @@ class GuidePool:
         self._forking = asyncio.Lock()
         self._matchers: dict[MatcherHandle, _MatcherState] = {}
         self._free_slots = list(reversed(range(setup.slots)))
-        self._replies: MaskReplies = []
+        self._replies: MaskReplies | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="guides", daemon=True)
         self._thread.start()
@@ -107,37 +112,40 @@ class GuidePool:
 
     def _receive(self, requests: Sequence[MaskRequest], closed: Sequence[MatcherHandle]) -> None:
         for request in requests:
-            if request.matcher not in self._matchers:
-                if not self._free_slots:
-                    self._reply(request.matcher, BusyError("too many guided answers are open; try again later"))
-                    continue
-                self._matchers[request.matcher] = _MatcherState(self._free_slots.pop())
-            state = self._matchers[request.matcher]
-            state.has_open_request = True
-            self._dispatch(request, state)
+            if state := self._matchers.get(request[0]) or self._open(request[0]):
+                state.request = request
+                self._dispatch(state, request)
         for matcher in closed:
-            if matcher in self._matchers:
-                self._close_matcher(matcher, self._matchers[matcher])
+            if state := self._matchers.get(matcher):
+                self._close_matcher(state)
 
-    def _close_matcher(self, matcher: MatcherHandle, state: _MatcherState) -> None:
+    def _open(self, matcher: MatcherHandle) -> _MatcherState | None:
+        if not self._free_slots:
+            self._outgoing().news.append((matcher, BusyError("too many guided answers are open; try again later")))
+            return None
+        state = self._matchers[matcher] = _MatcherState(matcher, self._free_slots.pop())
+        state.on_reply = partial(self._replied, state)
+        return state
+
+    def _close_matcher(self, state: _MatcherState) -> None:
         state.closed = True
         if state.placing:
             state.placing.cancel()
-        if state.placing or not state.has_open_request:
-            self._vacate(matcher, state)
+        if state.placing or not state.request:
+            self._vacate(state)
         elif state.helper:  # it may still write to the slot, which is freed once it replies
-            state.helper.send(Close(state.slot))
+            state.helper.close_answer(state.slot)
 
-    def _dispatch(self, request: MaskRequest, state: _MatcherState) -> None:
+    def _dispatch(self, state: _MatcherState, request: MaskRequest) -> None:
         if state.helper and state.helper.alive and state.isolated == state.needs_isolation:
-            self._advance(state.helper, request, state, None)
+            self._advance(state.helper, state, request, None)
         else:
             self._leave_helper(state)
-            state.placing = self._loop.create_task(self._place(request, state))
+            state.placing = self._loop.create_task(self._place(state, request))
 
-    async def _place(self, request: MaskRequest, state: _MatcherState) -> None:
+    async def _place(self, state: _MatcherState, request: MaskRequest) -> None:
         """Build the matcher in the helper where it belongs, by replaying its tokens."""
-        deadline, matcher = self._loop.time() + DEADLINE_SECONDS + 1, request.matcher
+        deadline, matcher = self._loop.time() + DEADLINE_SECONDS + 1, state.matcher
         try:
             guide = state.guide = state.guide or await self.compile_cache.get(matcher)
             state.isolated = state.needs_isolation
@@ -147,98 +155,103 @@ class GuidePool:
                 else:
                     helper = await self._quick_helper(state.slot)
         except (GuideError, BusyError, InternalError) as error:
-            self._conclude(request, state, error)
+            self._conclude(state, error)
         except TimeoutError:
-            self._conclude(request, state, BusyError("too many slow guides are in use; try again later"))
+            self._conclude(state, BusyError("too many slow guides are in use; try again later"))
         except Exception as error:
-            self._conclude(request, state, InternalError(f"the guide helpers failed: {error}"))
+            self._conclude(state, InternalError(f"the guide helpers failed: {error}"))
         else:
             state.helper, state.placing = helper, None
             helper.answers += 1
-            own = matcher.guide
             start = Start(
-                guide.key,
-                guide.plan,
-                matcher.prompt,
-                matcher.max_tokens,
-                matcher.has_bans,
-                own.must_close,
-                own.prefill,
-                own.sources,
-                state.tokens,
+                key=guide.key,
+                plan=guide.plan,
+                prompt=matcher.prompt,
+                max_tokens=matcher.max_tokens,
+                has_bans=matcher.has_bans,
+                must_close=matcher.guide.must_close,
+                prefill=matcher.guide.prefill,
+                sources=matcher.guide.sources,
+                tokens=state.tokens,
             )
-            self._advance(helper, request, state, start)
+            self._advance(helper, state, request, start)
 
-    def _advance(self, helper: Helper, request: MaskRequest, state: _MatcherState, start: Start | None) -> None:
-        order = Advance(state.slot, request.tokens, request.budget, request.hint, start)
+    def _advance(self, helper: Helper, state: _MatcherState, request: MaskRequest, start: Start | None) -> None:
+        matcher, tokens, budget, hint = request
+        key, user = matcher.tenant
         # Guides that are on their way to being slow share one turn, which also protects a client of the same tenant.
-        in_debt = bool(state.guide and state.guide.debt)
-        flow = (*request.matcher.tenant, in_debt, request.matcher.request)
-        helper.send(order, flow, partial(self._replied, request, state))
+        in_debt = state.guide is not None and state.guide.debt > 0
+        helper.send(state.slot, (key, user, in_debt, matcher.turn), (tokens, budget, hint, start), state.on_reply)
 
-    def _replied(self, request: MaskRequest, state: _MatcherState, reply: HelperReply | Lost) -> None:
-        guide, was_at_work = state.guide, bool(self._shared.busy[state.slot])
-        self._shared.busy[state.slot] = 0
-        if state.closed or not guide:
-            self._vacate(request.matcher, state)
-        elif isinstance(reply, Advanced):
-            self._charge(guide, reply)
-            state.tokens += request.tokens
-            del state.tokens[len(state.tokens) - reply.retracted :]
-            row, quick = state.slot * self._setup.masks_per_slot, not state.needs_isolation
-            masks = Masks(
-                row, reply.draft, reply.complete, quick, guide.plan.parsed, reply.retracted, reply.refusal, reply.held
-            )
-            self._conclude(request, state, masks)
+    def _replied(self, state: _MatcherState, reply: HelperReply | Lost, seconds: float) -> None:
+        guide, request = state.guide, state.request
+        if state.closed or not guide or not request:
+            self._vacate(state)
+        elif reply is None or isinstance(reply, Advanced):
+            if guide.debt or seconds > _MASK_ALLOWANCE_SECONDS:
+                self._charge(guide, seconds, masks=1 + (reply or ACCEPTED).draft.length)
+            state.tokens += request[1]
+            self._report_masks(state, guide, reply)
         elif isinstance(reply, Refused):
-            self._conclude(request, state, GuideError(reply.reason))
+            self._conclude(state, GuideError(reply.reason))
         elif isinstance(reply, Failed):
-            self._conclude(request, state, InternalError(reply.reason))
-        elif isinstance(reply, Lost) and reply is not Lost.EVICTED and was_at_work:
-            self._suspect(request, state, guide, reply)
+            self._conclude(state, InternalError(reply.reason))
+        elif isinstance(reply, Lost) and reply is not Lost.EVICTED and self._shared.busy[state.slot]:
+            self._suspect(state, request, guide, reply)
         else:
-            self._dispatch(request, state)
+            self._dispatch(state, request)
 
-    def _charge(self, guide: CachedGuide, reply: Advanced) -> None:
-        allowance = _MASK_ALLOWANCE_SECONDS * self._setup.time_scale * (1 + reply.draft.length)
-        guide.debt = max(0.0, guide.debt + reply.seconds - allowance)
+    def _report_masks(self, state: _MatcherState, guide: CachedGuide, verdict: Advanced | None) -> None:
+        is_quick = not state.needs_isolation
+        if verdict is None and is_quick == state.reported_quick and not guide.plan.parsed:
+            state.request = None
+            self._outgoing().refilled.append(state.matcher)
+            return
+        state.reported_quick, verdict = is_quick, verdict or ACCEPTED
+        del state.tokens[len(state.tokens) - verdict.retracted :]
+        self._conclude(state, Masks(state.slot * self._setup.masks_per_slot, is_quick, guide.plan.parsed, verdict))
+
+    def _charge(self, guide: CachedGuide, seconds: float, masks: int) -> None:
+        guide.debt = max(0.0, guide.debt + seconds - _MASK_ALLOWANCE_SECONDS * self._setup.time_scale * masks)
         if guide.debt > _MAX_DEBT_SECONDS * self._setup.time_scale:
             self.compile_cache.mark_slow(guide, f"its masks took {guide.debt:.2f} s more than their allowance")
 
-    def _suspect(self, request: MaskRequest, state: _MatcherState, guide: CachedGuide, how: Lost) -> None:
+    def _suspect(self, state: _MatcherState, request: MaskRequest, guide: CachedGuide, how: Lost) -> None:
         """Being at work when a helper was lost proves nothing. So the answer is first tried again, alone."""
         state.losses += 1
-        if how is Lost.TOO_SLOW or state.losses > 1:
+        is_guilty = how is Lost.TOO_SLOW or state.losses > 1
+        if is_guilty:
             self.compile_cache.mark_slow(guide, f"its helper {how.value}")
-        if state.isolated and (how is Lost.TOO_SLOW or state.losses > 1):
-            reason = (
-                f"following or validating the guide {how.value} after {len(state.tokens) + len(request.tokens)} tokens"
-            )
-            self._conclude(request, state, GuideError(reason))
+        if is_guilty and state.isolated:
+            tokens = len(state.tokens) + len(request[1])
+            self._conclude(state, GuideError(f"following or validating the guide {how.value} after {tokens} tokens"))
         else:
-            self._dispatch(request, state)
+            self._dispatch(state, request)
 
-    def _conclude(self, request: MaskRequest, state: _MatcherState, reply: Masks | Failure) -> None:
-        state.has_open_request, state.placing = False, None
-        self._reply(request.matcher, reply)
+    def _conclude(self, state: _MatcherState, reply: Masks | Failure) -> None:
+        state.request = state.placing = None
+        self._outgoing().news.append((state.matcher, reply))
 
-    def _reply(self, matcher: MatcherHandle, reply: Masks | Failure) -> None:
-        if not self._replies:
-            self._loop.call_soon(self._flush)
-        self._replies.append((matcher, reply))
+    def _outgoing(self) -> MaskReplies:
+        """The replies that go to the engine together, at the end of this turn of the event loop."""
+        if self._replies is None:
+            self._replies = MaskReplies([], [])
+            self._loop.call_soon(self._flush, self._replies)
+        return self._replies
 
-    def _flush(self) -> None:
-        replies, self._replies = self._replies, []
+    def _flush(self, replies: MaskReplies) -> None:
+        self._replies = None
         self._deliver(replies)
 
-    def _vacate(self, matcher: MatcherHandle, state: _MatcherState) -> None:
+    def _vacate(self, state: _MatcherState) -> None:
         self._leave_helper(state)
         self._free_slots.append(state.slot)
-        del self._matchers[matcher]
+        del self._matchers[state.matcher], state.on_reply  # which refers back to it
 
     def _leave_helper(self, state: _MatcherState) -> None:
+        self._shared.busy[state.slot] = 0  # a helper that was lost has left it set
         if state.helper:
-            state.helper.send(Close(state.slot))
+            state.helper.close_answer(state.slot)
             state.helper.answers -= 1
             state.helper = None
 

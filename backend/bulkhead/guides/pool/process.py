@@ -14,7 +14,7 @@ from enum import Enum
 import psutil
 
 from bulkhead.fairness.queue import Flow
-from bulkhead.guides.helper.messages import Envelope, HelperReply, Order, Setup
+from bulkhead.guides.helper.messages import Close, Envelope, HelperReply, Order, Prepare, Setup
 from bulkhead.system import memory_file
 from bulkhead_render.child import PythonChild
 
@@ -38,7 +38,8 @@ class Lost(Enum):
     """Through no fault of its work."""
 
 
-Callback = Callable[[HelperReply | Lost], None]
+Callback = Callable[[HelperReply | Lost, float], None]
+"""Takes an order's reply, and the processor time that the order took."""
 
 
 class Helper:
@@ -52,7 +53,7 @@ class Helper:
         self._first_bytes = self._process.memory_info().rss
         self._writer = writer
         self._orders: list[Envelope] = []
-        self._numbers = itertools.count()
+        self._prepare_numbers = itertools.count(-1, -1)
         self._owed: dict[int, Callback] = {}
         self._replies = 0
         self._spent = 0.0
@@ -83,18 +84,23 @@ class Helper:
         except psutil.Error:
             return 0
 
-    def send(self, order: Order, flow: Flow = (), callback: Callback | None = None) -> None:
-        """Orders given in one turn of the event loop travel together. All but `Close` get a reply."""
+    def prepare(self, order: Prepare, flow: Flow, callback: Callback) -> None:
+        self.send(next(self._prepare_numbers), flow, order, callback)
+
+    def close_answer(self, slot: int) -> None:
+        self.send(slot, (), Close(), None)
+
+    def send(self, number: int, flow: Flow, order: Order, callback: Callback | None) -> None:
+        """Orders given in one turn of the event loop travel together."""
         if not self.alive:
             if callback:
-                asyncio.get_running_loop().call_soon(callback, Lost.CRASHED)
+                asyncio.get_running_loop().call_soon(callback, Lost.CRASHED, 0)
             return
         if not self._orders:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._orders.append(Envelope(number := next(self._numbers), flow, order))
+        self._orders.append((number, flow, order))
         if callback:
             self._owed[number] = callback
-            self._owing.set()
 
     def demote(self) -> None:
         """For good: an unprivileged process cannot be given its priority back."""
@@ -114,22 +120,24 @@ class Helper:
         if owed and how is not Lost.EVICTED:
             log.warning("A guide helper %s with %d orders open", how.value, len(owed))
         for callback in owed.values():
-            callback(how)
+            callback(how, 0)
 
     def _flush(self) -> None:
         orders, self._orders = self._orders, []
         if self.alive:
             payload = pickle.dumps(orders)
             self._writer.write(len(payload).to_bytes(4) + payload)  # as multiprocessing's connections frame it
+            self._owing.set()
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
             while True:
                 size = int.from_bytes(await reader.readexactly(4))
-                for number, reply in pickle.loads(await reader.readexactly(size)):
-                    self._replies, self._spent = self._replies + 1, 0.0
+                receipts = pickle.loads(await reader.readexactly(size))
+                self._replies, self._spent = self._replies + 1, 0.0
+                for number, seconds, reply in receipts:
                     if self.alive:
-                        self._owed.pop(number)(reply)
+                        self._owed.pop(number)(reply, seconds)
         self.end(Lost.CRASHED)
 
     async def _watch(self) -> None:

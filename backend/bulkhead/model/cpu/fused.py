@@ -4,16 +4,19 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn import functional
 
 from bulkhead.model import llama
 from bulkhead.model.architecture import Architecture
-from bulkhead.model.batch import Batch, Sampled, SampleRows
+from bulkhead.model.batch import Batch, Floats, Ints, SampleRows
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, Role, placeholder
-from bulkhead.model.runner import Capacity, StepFuture, Tower
+from bulkhead.model.outputs import target_logprobs
+from bulkhead.model.runner import Capacity, PendingTokens, Tower
 
 
 def can_fuse(architecture: Architecture, layout: CacheLayout) -> bool:
@@ -51,11 +54,12 @@ class FusedRunner:
         embedding, head = model.get_input_embeddings().weight, model.lm_head.weight
         packed_embedding = self._pack(Linear(embedding), Role.VOCABULARY)
         embedding.data = placeholder(embedding)
+        self._final_norm = decoder.norm.weight.detach().to(torch.float32, copy=True)
         self._model = native.Llama(
             packed_embedding,
             packed_embedding if head is embedding else self._pack(Linear(head), Role.VOCABULARY),
             ctypes.addressof(self._layers),
-            self._hold(decoder.norm.weight),
+            native.address(self._final_norm),
             self._hold(llama.rotations(model, self.capacity.context)),
             len(self._layers),
             decoder.config.rms_norm_eps,
@@ -67,21 +71,41 @@ class FusedRunner:
     def copy_block(self, source: int, target: int) -> None:
         self._cache.copy_block(source, target)
 
-    def submit(self, batch: Batch) -> StepFuture:
+    def forward(self, batch: Batch) -> "FusedRunner":
+        """It is its own `Forward`, and computes logits only when asked, so that it can skip those that a mask bans."""
         if len(batch.tokens) > len(self._stream):
             raise ValueError(f"a batch of {len(batch.tokens)} tokens is over the limit of {len(self._stream)}")
-        for place, features in batch.image_rows():
-            batch.tokens[place], self._stream[place] = -1, features[:, 0]
-        sampled = (batch.sampled, len(batch.sampled))
+        for place, image in batch.image_rows():
+            batch.tokens[place], self._stream[place] = -1, image.features[:, 0]
+        kept = np.union1d(batch.with_logits, batch.hidden)
+        self._batch, self._kept = batch, kept
         self._library.call(
-            "forward", self._cache.is_integer, self._model, native.Batch.of(batch), *sampled, self._stream
+            "forward", self._cache.is_integer, self._model, native.Batch.of(batch), kept, len(kept), self._stream
         )
-        return StepFuture(self._sample)
+        return self
 
-    def _sample(self, rows: SampleRows) -> Sampled:
-        logits, described = self._logits[: len(rows.temperature)], native.SampleRows.of(rows)
-        self._library.call("logits", self._model, self._stream, described, logits)
+    def sample(self, rows: SampleRows) -> PendingTokens:
+        logits = self._logits_of(self._batch.sampled, rows)
         return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
+
+    def logprobs(self) -> Floats:
+        logits = self._logits_of(self._batch.scored, SampleRows.of(len(self._batch.scored)))
+        return target_logprobs(logits[:, : self.capacity.vocabulary], self._batch.targets)
+
+    def hidden_states(self) -> Floats:
+        residuals = self._residuals(self._batch.hidden)
+        return functional.rms_norm(residuals, self._final_norm.shape, self._final_norm, self._model.epsilon).numpy()
+
+    def _residuals(self, tokens: Ints) -> torch.Tensor:
+        """The kernel leaves those of the kept tokens in the stream's first rows."""
+        if len(tokens) == len(self._kept):
+            return self._stream[: len(tokens)]
+        return self._stream[self._kept.searchsorted(tokens)]
+
+    def _logits_of(self, tokens: Ints, rows: SampleRows) -> torch.Tensor:
+        logits = self._logits[: len(tokens)]
+        self._library.call("logits", self._model, self._residuals(tokens), native.SampleRows.of(rows), logits)
+        return logits
 
     def _describe(self, layer: llama.Layer, index: int) -> native.LlamaLayer:
         def interleaved(gate_then_up: torch.Tensor) -> torch.Tensor:

@@ -34,16 +34,19 @@ class Matrix(Structure):
     )
 
 
-_BATCH_ARRAYS = "tokens positions last_seen slots sequences block_tables"
-
-
 class Batch(Structure):
-    _fields_ = _fields(c_void_p, _BATCH_ARRAYS) + _fields(c_int32, "size table_width")
+    _fields_ = _fields(c_void_p, "tokens positions last_seen slots sequences block_tables") + _fields(
+        c_int32, "size table_width"
+    )
 
     @classmethod
-    def of(cls, batch: values.Batch) -> "Batch":
-        arrays = (getattr(batch, name) for name in _BATCH_ARRAYS.split())
-        return cls(*map(address, arrays), len(batch.tokens), batch.block_tables.shape[1])
+    def of(cls, batch: values.Batch, group: int = 0) -> "Batch":
+        """For one group of layers."""
+        tables = np.ascontiguousarray(batch.block_tables[group])
+        arrays = batch.tokens, batch.positions, batch.last_seen, batch.cache_slots(group), batch.sequences, tables
+        described = cls(*map(address, arrays), len(batch.tokens), tables.shape[1])
+        described.arrays = arrays  # so that they live as long as their addresses
+        return described
 
 
 class Attention(Structure):
@@ -103,16 +106,14 @@ class Library:
         self.call("set_threads", torch.get_num_threads())
 
     def call(self, function: str, *arguments: int | Structure | np.ndarray | torch.Tensor | None) -> None:
-        converted = [
-            each
-            if isinstance(each, int)
-            else ctypes.byref(each)
-            if isinstance(each, Structure)
-            else c_void_p(address(each))
-            for each in arguments
-        ]
-        if getattr(self._functions, function)(*converted):
+        if getattr(self._functions, function)(*map(_as_c_argument, arguments)):
             raise MemoryError(f"out of memory in the {function} kernel")
+
+
+def _as_c_argument(value: int | Structure | np.ndarray | torch.Tensor | None) -> object:
+    if isinstance(value, int):
+        return value
+    return ctypes.byref(value) if isinstance(value, Structure) else c_void_p(address(value))
 
 
 @cache

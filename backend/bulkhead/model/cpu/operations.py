@@ -10,11 +10,12 @@ from torch.nn import functional
 
 from bulkhead.model import sampling
 from bulkhead.model.attention import Variant
-from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
+from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.cpu import library as native
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, WeightFormat
 from bulkhead.model.quantisation.matrix import CODE_OFFSET, GROUP, Quantised
+from bulkhead.model.runner import PendingTokens, already
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 CHUNK = 16
@@ -106,7 +107,7 @@ class NativeCache:
         self.is_integer = dtype != torch.float32
         """Then it holds 16-bit integers, and two more places for each head's float32 scale."""
         heads = max((layer.shape.kv_heads for layer in layout.layers), default=0)
-        self._width = layout.width + 2 * heads * self.is_integer
+        self._width = layout.width + 2 * heads if self.is_integer else layout.width
         stored = torch.int16 if self.is_integer else dtype
         self._store = torch.empty(layout.places, 2, blocks, BLOCK_SIZE * self._width, dtype=stored)
 
@@ -120,8 +121,7 @@ class NativeCache:
         self._store[:, :, target] = self._store[:, :, source]
 
     def begin(self, batch: Batch) -> None:
-        self._held = batch.by_group()
-        self._groups = [native.Batch.of(group) for group in self._held]
+        self._groups = [native.Batch.of(batch, group) for group in range(len(batch.block_tables))]
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
@@ -154,7 +154,7 @@ class FullAttention:
         return (functional.pad(heads, (0, extra)) if (extra := -self._size % CHUNK) else heads).contiguous()
 
     def _call(self, count: int, *tensors: torch.Tensor | None) -> None:
-        batch = Batch.of([Span([0] * count, 0, range(self._blocks), 0)])
+        batch = Batch.of([Span([0] * count, 0, [range(self._blocks)])])
         batch.last_seen[:] = self._count - 1
         self._library.call("attention", False, self._layer, native.Batch.of(batch), *tensors)
 
@@ -167,11 +167,13 @@ def gelu(library: native.Library, inputs: torch.Tensor) -> torch.Tensor:
     return inputs
 
 
-def sample(library: native.Library, logits: torch.Tensor, rows: SampleRows, vocabulary: int | None = None) -> Sampled:
-    """As `sampling.sample`. With `vocabulary`, the logits are already float32 and padded to whole panels."""
+def sample(
+    library: native.Library, logits: torch.Tensor, rows: SampleRows, vocabulary: int | None = None
+) -> PendingTokens:
+    """By the rules of `model.sampling`. With `vocabulary`, the logits are already float32, in whole panels."""
     if vocabulary is None:
         vocabulary = logits.shape[1]
         logits = functional.pad(logits.float(), (0, -vocabulary % library.panel_width)).contiguous()
     tokens = np.empty(len(logits), dtype=np.int32)
     library.call("sample", native.SampleRows.of(rows), logits, logits.shape[1], vocabulary, tokens)
-    return sampling.report(tokens.tolist(), logits[:, :vocabulary], rows)
+    return already(sampling.report(tokens.tolist(), logits[:, :vocabulary], rows))

@@ -27,8 +27,7 @@ class KernelCache:
         self._blocks[target] = self._blocks[source]
 
     def begin(self, batch: Batch) -> None:
-        groups = batch.by_group()
-        self._steps = {kind: buffer.write(groups[kind[0]]) for kind, buffer in self.steps.items()}
+        self._steps = {kind: buffer.write(batch, group=kind[0]) for kind, buffer in self.steps.items()}
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant

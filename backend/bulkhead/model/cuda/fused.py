@@ -17,8 +17,9 @@ from bulkhead.model.cuda.kernels.layers import add_and_norm, gate, rotate_and_st
 from bulkhead.model.cuda.sampler import Sampler
 from bulkhead.model.cuda.step import Step, buckets
 from bulkhead.model.linear import Linear
+from bulkhead.model.outputs import TensorOutputs
 from bulkhead.model.parallel.ranks import Ranks
-from bulkhead.model.runner import Capacity, StepFuture, Tower
+from bulkhead.model.runner import Capacity, Forward, Tower
 
 
 class FusedRunner:
@@ -48,7 +49,7 @@ class FusedRunner:
     @torch.inference_mode()
     def capture(self, record: Callable[[Pass], Pass]) -> None:
         """Before any request, since it writes to block 0. The largest goes first, and the others reuse its memory."""
-        batch = Batch.of([Span([0], 0, [0], sampled=0)])
+        batch = Batch.of([Span([0], 0, [[0]])])
         for bucket in reversed(buckets(self.capacity.batch_tokens)):
             self._graphs[bucket] = record(partial(self._run_layers, self._steps.write(batch, bucket)))
 
@@ -57,14 +58,15 @@ class FusedRunner:
         self._cache.copy_block(source, target)
 
     @torch.inference_mode()
-    def submit(self, batch: Batch) -> StepFuture:
+    def forward(self, batch: Batch) -> Forward:
         bucket = min((size for size in self._graphs if size >= len(batch.tokens)), default=None)
         step = self._steps.write(batch, bucket)
         self._sampler.feed(batch, step.tokens)
         hidden = self._graphs[bucket]() if bucket else self._run_layers(step)
-        # Outside the graph, since the number of sampled rows does not follow from the number of tokens.
-        logits = self._head(hidden.index_select(0, step.sampled))
-        return StepFuture.queued(partial(self._sampler.queue, logits))
+        # Outside the graph, since the number of wanted rows does not follow from the number of tokens.
+        wanted = hidden.index_select(0, step.wanted)
+        count = len(batch.with_logits)
+        return TensorOutputs(batch, self._head(wanted[:count]), wanted[count:], self._sampler.queue)
 
     def _run_layers(self, step: Step) -> torch.Tensor:
         """[tokens, hidden]. Rows of padding hold anything, but no operation mixes them with the others."""

@@ -1,14 +1,11 @@
 """What stands between the engine and any runner on a GPU."""
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 
-from bulkhead.model.batch import Batch, Sampled, SampleRows, Span
+from bulkhead.model.batch import Batch, Floats, SampleRows, Span
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.step import BUCKETS
-from bulkhead.model.runner import Runner, StepFuture, Tower
+from bulkhead.model.runner import Forward, PendingTokens, Runner, Tower
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
@@ -25,23 +22,16 @@ class GuardedRunner:
         with self._device.in_use():
             self._runner.copy_block(source, target)
 
-    def submit(self, batch: Batch) -> StepFuture:
+    def forward(self, batch: Batch) -> "_GuardedForward":
         capacity = self.capacity
-        if len(batch.tokens) > capacity.batch_tokens or len(batch.block_tables) > capacity.sequences:
+        if len(batch.tokens) > capacity.batch_tokens or batch.block_tables.shape[1] > capacity.sequences:
             raise ValueError(f"a batch is over {capacity.batch_tokens} tokens or {capacity.sequences} sequences")
         _check("token", batch.tokens, capacity.vocabulary)
+        _check("token", batch.targets, capacity.vocabulary)
         _check("position", batch.positions, capacity.context)
-        for group in batch.by_group():
-            _check("block", group.block_tables, capacity.blocks)
+        _check("block", batch.block_tables, capacity.blocks)
         with self._device.in_use():
-            future = self._runner.submit(batch)
-        return StepFuture.queued(partial(self._queue, future))
-
-    def _queue(self, future: StepFuture, rows: SampleRows) -> Callable[[], Sampled]:
-        _check("token", rows.adjust_tokens, self.capacity.vocabulary)
-        with self._device.in_use():
-            read = future.begin(rows)
-        return self._device.in_use()(read)
+            return _GuardedForward(self._device, self._runner.forward(batch), capacity.vocabulary)
 
     def warm_up(self) -> None:
         """Compile every kernel that a request can need, and prove that the largest step fits. Writes to block 0."""
@@ -50,9 +40,30 @@ class GuardedRunner:
         # Tiles and splits change only at powers of two.
         for tokens in {min(1 << power, most) for power in range(BUCKETS[-1].bit_length())} | {most}:
             lengths = [min(capacity.context, tokens - start) for start in range(0, tokens, capacity.context)]
-            table, other_groups = [0] * -(-max(lengths) // BLOCK_SIZE), len(capacity.windows) - 1
-            future = self.submit(Batch.of([Span([0] * n, 0, table, 1, [table] * other_groups) for n in lengths]))
-            future.result(_demanding_rows(len(lengths), capacity.vocabulary))
+            tables = [[0] * -(-max(lengths) // BLOCK_SIZE)] * len(capacity.windows)
+            forward = self.forward(Batch.of([Span([0] * length, 0, tables, samples=1) for length in lengths]))
+            forward.sample(_demanding_rows(len(lengths), capacity.vocabulary)).wait()
+
+
+class _GuardedForward:
+    def __init__(self, device: Device, forward: Forward, vocabulary: int) -> None:
+        self._device = device
+        self._forward = forward
+        self._vocabulary = vocabulary
+
+    def sample(self, rows: SampleRows) -> PendingTokens:
+        _check("token", rows.adjust_tokens, self._vocabulary)
+        with self._device.in_use():
+            pending = self._forward.sample(rows)
+        return PendingTokens(self._device.in_use()(pending.wait))
+
+    def logprobs(self) -> Floats:
+        with self._device.in_use():
+            return self._forward.logprobs()
+
+    def hidden_states(self) -> Floats:
+        with self._device.in_use():
+            return self._forward.hidden_states()
 
 
 def _check(name: str, indices: np.ndarray, limit: int) -> None:

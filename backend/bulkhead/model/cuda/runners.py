@@ -17,7 +17,6 @@ from bulkhead.model.cuda import memory
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.fused import FusedRunner
-from bulkhead.model.cuda.generic import KernelRunner
 from bulkhead.model.cuda.graphs import Recorder
 from bulkhead.model.cuda.guard import GuardedRunner
 from bulkhead.model.cuda.kernels.experts import grouped_linear
@@ -155,7 +154,8 @@ class Builder:
             for module in () if self._packer else filter(is_experts, model.modules()):
                 module.forward = GroupedExperts(module, lambda layer: partial(grouped_linear, layer))
             forward = FlatForward(model, architecture, cache, device.where)
-            return KernelRunner(forward, capacity, Sampler(device, architecture.ranks))
+            sampler = Sampler(device, architecture.ranks)
+            return GenericRunner(forward, capacity, sampler.queue, sampler.feed)
         layers = [layer for _, layer in sorted(self._fused_layers.items())]
         runner = FusedRunner(device, model, layers, cache, capacity, architecture.ranks)
         if device.is_gpu and not self._settings.enforce_eager:

@@ -1,7 +1,5 @@
 """Sampling on the device. Everything is queued while the forward pass runs; reading the result is the only wait."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
@@ -10,6 +8,7 @@ from bulkhead.model.batch import Batch, Sampled, SampleRows
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.kernels import sampling as kernels
 from bulkhead.model.parallel.ranks import ALONE, Ranks
+from bulkhead.model.runner import PendingTokens
 
 
 class Sampler:
@@ -19,8 +18,8 @@ class Sampler:
         self._last_tokens = torch.zeros(0, dtype=torch.int32, device=device.where)
 
     @torch.inference_mode()
-    def queue(self, logits: torch.Tensor, rows: SampleRows) -> Callable[[], Sampled]:
-        """As `sampling.sample`, once the function that it returns is called."""
+    def queue(self, logits: torch.Tensor, rows: SampleRows) -> PendingTokens:
+        """Sample by the rules of `model.sampling`, without waiting for the device."""
         logits, count = logits.contiguous(), len(logits)
         indices, guided = np.arange(count, dtype=np.int32), rows.mask_rows >= 0
         wanted = indices[rows.logprobs >= 0]
@@ -49,7 +48,7 @@ class Sampler:
             by_row = scored.reshape(len(wanted), -1).tolist() if len(wanted) else []
             return sampling.assemble(tokens.astype(int).tolist(), rows, dict(zip(wanted.tolist(), by_row, strict=True)))
 
-        return read
+        return PendingTokens(read)
 
     def feed(self, batch: Batch, tokens: torch.Tensor) -> None:
         """Write the tokens that were sampled last to their places among `tokens`, on every rank."""

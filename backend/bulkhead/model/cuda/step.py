@@ -28,7 +28,7 @@ class Step:
     slots: torch.Tensor  # [tokens], -1 for padding
     tiles: torch.Tensor  # [tiles, 4]: first token, number of tokens (0 for padding), first position, start in `tables`
     tables: torch.Tensor  # [sequences, blocks]
-    sampled: torch.Tensor  # [rows]
+    wanted: torch.Tensor  # [any]: the tokens that need logits, and then those whose hidden states are wanted
     tile_rows: int
     """A tile has a row for each token and each query head that shares a KV head."""
     splits: int
@@ -49,28 +49,28 @@ class StepBuffer:
         self._has_long_contexts = capacity.context > _LONG_CONTEXT
         tokens = max(capacity.batch_tokens, *buckets(capacity.batch_tokens))
         tables = capacity.sequences * -(-capacity.context // BLOCK_SIZE)
-        self._buffer = torch.zeros(9 * tokens + tables + 7 * ALIGNMENT, dtype=torch.int32, device=device.where)
+        self._buffer = torch.zeros(11 * tokens + tables + 7 * ALIGNMENT, dtype=torch.int32, device=device.where)
 
-    def write(self, batch: Batch, bucket: int | None = None) -> Step:
+    def write(self, batch: Batch, bucket: int | None = None, group: int = 0) -> Step:
         """With `bucket`, all that a graph reads has the same address, and the same launch sizes, for every batch."""
         size = bucket or len(batch.tokens)
         tile_rows = max(16 if size <= BUCKETS[-1] else 64, 1 << (self._group - 1).bit_length())
-        tables = batch.block_tables[:, : batch.positions.max() // BLOCK_SIZE + 1]
+        tables = batch.block_tables[group, :, : batch.positions.max() // BLOCK_SIZE + 1]
         tiles = _tiles(batch, tile_rows // self._group, tables.shape[1])
         arrays = (
             _padded(batch.tokens, size, 0),
             _padded(batch.positions, size, 0),
             _padded(batch.last_seen, size, 0),
-            _padded(batch.slots, size, -1),
+            _padded(batch.cache_slots(group), size, -1),
             _padded(tiles, bucket or len(tiles), 0),
             tables,
-            batch.sampled,
+            np.concatenate([batch.with_logits, batch.hidden]),
         )
         wanted = self._device.processors * _PROGRAMS_PER_PROCESSOR // (size * self._kv_heads)
         least_splits = min(_MAX_SPLITS, 1 << max(0, wanted.bit_length() - 1))
         splits = max(least_splits, _LONG_SPLITS if size <= BUCKETS[-1] and self._has_long_contexts else 1)
-        tokens, positions, last_seen, slots, tiled, table, sampled = self._device.upload_into(self._buffer, arrays)
-        return Step(tokens, positions, last_seen, slots, tiled, table, sampled, tile_rows, splits, least_splits)
+        tokens, positions, last_seen, slots, tiled, table, kept = self._device.upload_into(self._buffer, arrays)
+        return Step(tokens, positions, last_seen, slots, tiled, table, kept, tile_rows, splits, least_splits)
 
 
 def _tiles(batch: Batch, tile_tokens: int, table_width: int) -> Ints:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 from transformers import AttentionInterface, DynamicCache
@@ -15,6 +16,9 @@ from bulkhead.model.generic import latent
 from bulkhead.model.generic.recurrent import RecurrentLayers
 from bulkhead.model.generic.rope import PerSequenceRope
 from bulkhead.model.vision.decoder import ImageInputs
+
+Feed = Callable[[Batch, torch.Tensor], None]
+"""Writes the tokens that the previous step sampled into a batch's tokens on the device."""
 
 _IMPLEMENTATION = "bulkhead"
 # Not a keyword argument, since some models do not pass those on to their attention.
@@ -42,11 +46,12 @@ class FlatForward:
             self._images.hook.remove()
 
     @torch.inference_mode()
-    def __call__(self, batch: Batch, feed: Callable[[Batch, torch.Tensor], None] | None = None) -> torch.Tensor:
-        """The logits of the sampled tokens. `feed` fills in the batch's fed tokens."""
-        tokens, positions, sampled = (
+    def __call__(self, batch: Batch, feed: Feed | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits and the hidden states that the batch wants."""
+        distinct, rows = np.unique(batch.with_logits, return_inverse=True)
+        tokens, positions, kept = (
             torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)
-            for array in (batch.tokens, batch.positions, batch.sampled)
+            for array in (batch.tokens, batch.positions, distinct)
         )
         if feed:
             feed(batch, tokens)
@@ -58,17 +63,23 @@ class FlatForward:
         outer = _attend.set(self._attend)
         try:
             # Through the causal-LM wrapper, not lm_head, so that a family's logit scaling and capping apply.
-            logits: torch.Tensor = self._model(
+            output = self._model(
                 input_ids=tokens[None],
                 attention_mask=torch.ones_like(tokens)[None],
                 position_ids=self._images.begin(batch, positions) if self._images else positions[None],
                 cache=self._positions,
                 use_cache=True,
-                logits_to_keep=sampled,
-            ).logits[0]
+                logits_to_keep=kept,
+                output_hidden_states=bool(len(batch.hidden)),
+            )
         finally:
             _attend.reset(outer)
-        return logits if len(logits) == len(sampled) else logits[sampled]
+        logits = output.logits[0]
+        if len(logits) != len(kept):  # some models ignore `logits_to_keep`
+            logits = logits[kept]
+        if len(batch.scored):
+            logits = logits[rows]
+        return logits, output.hidden_states[-1][0, batch.hidden] if len(batch.hidden) else torch.empty(0, 0)
 
     def _attend(
         self,

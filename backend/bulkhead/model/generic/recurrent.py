@@ -57,13 +57,12 @@ class RecurrentLayers:
         if not self.modules:
             return
         alike: dict[tuple[int, int, bool], list[_Segment]] = defaultdict(list)
-        for span, row in zip(batch.spans, batch.starts.tolist(), strict=False):
-            end = span.start + len(span.tokens)
-            cuts = sorted({span.start, end, *(position for position in span.states if span.start < position < end)})
+        for index, place in enumerate(batch.places()):
+            states, start = batch.context(index).states, int(batch.positions[place.start])
+            end = start + place.stop - place.start
+            cuts = sorted({start, end, *(position for position in states if start < position < end)})
             for order, (first, last) in enumerate(pairwise(cuts)):
-                segment = _Segment(
-                    row + first - span.start, span.states[first] if first else None, span.states.get(last)
-                )
+                segment = _Segment(place.start + first - start, states[first] if first else None, states.get(last))
                 alike[order, last - first, first == 0].append(segment)
         self._calls: list[_Call] = []
         for (_, length, _), segments in sorted(alike.items()):

@@ -23,7 +23,7 @@ class PerSequenceRope:
         if not self._scaling:
             return
         kind, threshold = self._scaling
-        least = np.array([span.rope_length for span in batch.spans])[batch.sequences]
+        least = np.array([batch.context(index).rope_length for index in range(len(batch.starts) - 1)])[batch.sequences]
         lengths = np.maximum(least, batch.positions + 1).clip(threshold, threshold + 1 if kind == "longrope" else None)
         self._rows = {int(length): torch.from_numpy(np.flatnonzero(lengths == length)) for length in np.unique(lengths)}
         self._order = torch.cat(list(self._rows.values())).argsort()

@@ -1,31 +1,28 @@
 """The runner for every model that has no fused layers."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 
 from bulkhead.model import sampling
-from bulkhead.model.batch import Batch, Sampled, SampleRows
-from bulkhead.model.generic.forward import FlatForward
-from bulkhead.model.runner import Capacity, StepFuture, Tower
+from bulkhead.model.batch import Batch
+from bulkhead.model.generic.forward import Feed, FlatForward
+from bulkhead.model.outputs import Sampler, TensorOutputs
+from bulkhead.model.runner import Capacity, Forward, Tower, already
 
 
 class GenericRunner:
     def __init__(
-        self,
-        forward: FlatForward,
-        capacity: Capacity,
-        sample: Callable[[torch.Tensor, SampleRows], Sampled] = sampling.sample,
+        self, model: FlatForward, capacity: Capacity, sampler: Sampler | None = None, feed: Feed | None = None
     ) -> None:
+        """By default it samples in plain PyTorch."""
         self.capacity = capacity
         self.tower: Tower | None = None
-        self._forward = forward
-        self._sample = torch.inference_mode()(sample)
+        self._model = model
+        self._sampler = sampler or (lambda logits, rows: already(sampling.sample(logits, rows)))
+        self._feed = feed
 
     @torch.inference_mode()
     def copy_block(self, source: int, target: int) -> None:
-        self._forward.cache.copy_block(source, target)
+        self._model.cache.copy_block(source, target)
 
-    def submit(self, batch: Batch) -> StepFuture:
-        return StepFuture(partial(self._sample, self._forward(batch)))
+    def forward(self, batch: Batch) -> Forward:
+        return TensorOutputs(batch, *self._model(batch, self._feed), self._sampler)

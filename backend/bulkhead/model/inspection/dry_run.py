@@ -8,7 +8,7 @@ import torch
 
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import TorchCache
-from bulkhead.model.batch import Batch, RecurrentState, Span
+from bulkhead.model.batch import Batch, Span, SpanContext
 from bulkhead.model.generic.forward import FlatForward
 from bulkhead.model.inspection.skeleton import Skeleton
 from bulkhead.model.layout import CacheLayout
@@ -25,10 +25,10 @@ def agrees(skeleton: Skeleton, architecture: Architecture) -> bool:
 
     cache = TorchCache(CacheLayout.of(architecture.attention), 2, torch.float32, cpu)
     forward = FlatForward(model, architecture, cache, cpu)
-    states: dict[int, RecurrentState] = {5: {}, 8: {}}
-    neighbour = Span(tokens[-3:], 0, [1], sampled=0)
-    first = forward(Batch.of([neighbour, Span(tokens[:5], 0, [0], 5, states=states)]))
-    rest = forward(Batch.of([neighbour, Span(tokens[5:], 5, [0], 4, states=states)]))
+    context = SpanContext(states={5: {}, 8: {}})
+    neighbour = Span(tokens[-3:], 0, [[1]])
+    first, _ = forward(Batch.of([neighbour, Span(tokens[:5], 0, [[0]], samples=5, context=context)]))
+    rest, _ = forward(Batch.of([neighbour, Span(tokens[5:], 5, [[0]], samples=4, context=context)]))
     forward.detach()
     error = (torch.cat([first, rest]) - expected).abs().max() / expected.std()
     return bool(error <= _TOLERANCE)

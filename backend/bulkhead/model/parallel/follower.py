@@ -5,7 +5,6 @@ import signal
 import socket
 import threading
 import time
-from dataclasses import replace
 from enum import Enum, auto
 from multiprocessing.connection import Connection
 
@@ -51,7 +50,7 @@ def main(leader: socket.socket) -> None:
         report(Report.READY)
         while True:
             if isinstance(order := connection.recv(), Batch):
-                runner.submit(replace(order, sampled=order.sampled[:0]))
+                runner.forward(order.without_outputs())
             else:
                 runner.copy_block(*order)
     except Exception as error:

@@ -18,7 +18,7 @@ from bulkhead.model.loading import load_runner, ranks_of
 from bulkhead.model.parallel import follower, group
 from bulkhead.model.parallel.follower import Report
 from bulkhead.model.parallel.planning import share_of
-from bulkhead.model.runner import DeviceLostError, StepFuture, Tower
+from bulkhead.model.runner import DeviceLostError, Forward, Tower
 from bulkhead_render.child import PythonChild
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,9 @@ class ParallelRunner:
         with self._on_all_ranks((source, target)):
             self._runner.copy_block(source, target)
 
-    def submit(self, batch: Batch) -> StepFuture:
+    def forward(self, batch: Batch) -> Forward:
         with self._on_all_ranks(batch):
-            return self._runner.submit(batch)
+            return self._runner.forward(batch)
 
     def close(self) -> None:
         """Any thread may call it. It also frees a step that waits for another rank."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bulkhead.model.batch import Batch, ImageFeatures, Ints, Span
+from bulkhead.model.batch import Batch, ImageFeatures, Ints
 
 
 class ImageInputs:
@@ -15,11 +15,13 @@ class ImageInputs:
 
     def begin(self, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
         """The model's `position_ids`, from the batch's positions on the device."""
-        self._rows = list(batch.image_rows())
-        axes = next((len(span.prompt_positions) for span in batch.spans if span.prompt_positions is not None), 0)
+        self._rows = [(place, image.features) for place, image in batch.image_rows()]
+        prompts = [batch.context(index).prompt_positions for index in range(len(batch.starts) - 1)]
+        axes = next((len(prompt) for prompt in prompts if prompt is not None), 0)
         if not axes:
             return positions[None]
-        laid_out = np.concatenate([_positions(span, axes) for span in batch.spans], axis=1)
+        spans = zip(batch.places(), prompts, strict=True)
+        laid_out = np.concatenate([_positions(batch.positions[place], prompt, axes) for place, prompt in spans], axis=1)
         return torch.from_numpy(laid_out).to(positions, non_blocking=True)[:, None]
 
     def _insert(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -34,10 +36,9 @@ class ImageInputs:
         return args, kwargs
 
 
-def _positions(span: Span, axes: int) -> Ints:
-    plain = np.arange(span.start, span.start + len(span.tokens), dtype=np.int32)
-    if (prompt := span.prompt_positions) is None:
+def _positions(plain: Ints, prompt: Ints | None, axes: int) -> Ints:
+    if prompt is None:
         return np.tile(plain, (axes, 1))
-    known = prompt[:, span.start : span.start + len(plain)]
+    known = prompt[:, plain[0] : plain[-1] + 1]
     later = plain[known.shape[1] :] + (prompt[0, -1] + 1 - prompt.shape[1])  # a prompt ends in text
     return np.concatenate([known, np.tile(later, (axes, 1))], axis=1)
