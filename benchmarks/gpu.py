@@ -11,10 +11,12 @@ import math
 import queue
 import random
 import string
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, count, islice, product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,12 +28,15 @@ from bulkhead.engine.engine import Engine
 from bulkhead.model.cuda import runners
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.inspection.support import inspect
-from bulkhead.model.loading import build_runner
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.request import Request, Update
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.system import tune_collector
 from bulkhead_render import Guide
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.models import build_runner
 
 SHAPE_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {"8b": (128256, 4096, 14336, 32, 32), "tiny": (512, 64, 64, 1, 4)}

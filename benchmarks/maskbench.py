@@ -15,22 +15,24 @@ from pathlib import Path
 
 import numpy as np
 
-from bulkhead.guides.verdicts import Judge, load_vocabulary
+from bulkhead.guides.compiler import Compiler
+from bulkhead.guides.helper.verdicts import verdict
+from bulkhead.guides.vocabulary import load_vocabulary
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
 
 
-def judge_case(judge: Judge, case: dict, every_mask: bool) -> tuple[str, float, dict[str, str]]:
+def judge_case(compiler: Compiler, case: dict, every_mask: bool) -> tuple[str, float, dict[str, str]]:
     """The engine, the seconds to compile, and an example of each kind of fault."""
     guide = Guide("json_schema", json.dumps(case["schema"]), disable_additional_properties=False)
     faults, started = {}, time.process_time()
     try:
-        plan = judge.compiler.prepare(guide)
-        compiled = judge.compiler.compile(plan)
+        plan = compiler.prepare(guide)
+        compiled = compiler.compile(plan)
         seconds = time.process_time() - started
         for test in case["tests"]:
             answer = json.dumps(test["data"], ensure_ascii=False)
-            word, reason = judge.verdict(compiled, answer, every_mask)
+            word, reason = verdict(compiler.tokens, compiled, answer, every_mask)
             if word != ("allowed" if test["valid"] else "blocked"):
                 faults[f"{'valid' if test['valid'] else 'invalid'} {word}"] = reason or answer
     except GuideError as error:
@@ -53,10 +55,10 @@ def main() -> int:
     if not cases:
         parser.error("no schema is selected")
 
-    judge = Judge(load_vocabulary(args.model))
+    compiler = Compiler(load_vocabulary(args.model))
     outcomes, engines, times = Counter(), Counter(), []
     for case in cases:
-        engine, seconds, faults = judge_case(judge, case, args.every_mask)
+        engine, seconds, faults = judge_case(compiler, case, args.every_mask)
         outcomes.update(list(faults) or ["exact"])
         engines[engine] += 1
         times.append(1000 * seconds)

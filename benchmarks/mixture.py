@@ -21,12 +21,13 @@ import transformers
 from bulkhead.config.settings import Settings
 from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.inspection.support import inspect
-from bulkhead.model.loading import build_runner, make_builder
+from bulkhead.model.loading import make_builder
 from bulkhead.model.runner import Runner
 from bulkhead.system import usable_cores
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from support.models import build_runner
 
 SHARED = {"vocab_size": 49152, "hidden_size": 1024, "num_hidden_layers": 24, "tie_word_embeddings": True}
 SHARED |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 64}

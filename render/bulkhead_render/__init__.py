@@ -10,7 +10,8 @@ from bulkhead_render.errors import (
 )
 from bulkhead_render.guide import Guide, Reasoning
 from bulkhead_render.options import RenderOptions
-from bulkhead_render.parsing.answer import AnswerParser, CallArguments, CallStart, Content, Delta, Thought
+from bulkhead_render.parsing.answer import CallArguments, CallStart, Content, Delta, Thought
+from bulkhead_render.parsing.translating import AnswerParser
 from bulkhead_render.prompt import Prompt, PromptImage
 from bulkhead_render.renderer import Renderer
 from bulkhead_render.request.chat import ChatRequest, parse_request

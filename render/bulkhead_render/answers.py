@@ -3,14 +3,11 @@
 from dataclasses import replace
 
 from bulkhead_render.families.call_guides import ends_at_repeat
-from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import strings_in
-from bulkhead_render.layout.json_text import json_prefill
-from bulkhead_render.layout.places import one_line_filter
-from bulkhead_render.parsing.answer import AnswerParser
-from bulkhead_render.parsing.filters import OneLineParser, RepeatDropper, SpaceDropper
+from bulkhead_render.parsing.parsers import SpaceDropper
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest
+from bulkhead_render.translation.prefill import json_prefill
 
 
 def with_chat_answer(prompt: Prompt, request: ChatRequest) -> Prompt:
@@ -20,7 +17,7 @@ def with_chat_answer(prompt: Prompt, request: ChatRequest) -> Prompt:
     # A prefill may have begun with any of the keys.
     guide = replace(prompt.guide, prefill=prefill, any_order='"' in prefill).quoting(_sources(request))
     content = request.guide and replace(request.guide, prefill=prefill)
-    return with_filters(replace(prompt, guide=guide), content, ends_at_repeat(request))
+    return replace(prompt, guide=guide, content_guide=content, drops_repeats=ends_at_repeat(request))
 
 
 def with_leading_space(prompt: Prompt, request: ChatRequest) -> Prompt:
@@ -32,18 +29,7 @@ def with_leading_space(prompt: Prompt, request: ChatRequest) -> Prompt:
         if guide.kind not in ("regex", "choice", "grammar") or guide.reasoning:
             return prompt
         guide = replace(guide, leading_space=True)
-    return replace(prompt, guide=guide, parser=lambda: SpaceDropper(prompt.parser()))
-
-
-def with_filters(prompt: Prompt, content: Guide | None, drops_repeats: bool = False) -> Prompt:
-    """`content` is the guide of the content alone, without reasoning and tools."""
-    content_filter, one_line = one_line_filter(content), prompt.guide and not prompt.guide.any_whitespace
-
-    def parser() -> AnswerParser:
-        answer = OneLineParser(prompt.parser(), content_filter()) if one_line else prompt.parser()
-        return RepeatDropper(answer) if drops_repeats else answer
-
-    return replace(prompt, parser=parser)
+    return replace(prompt, guide=guide, format_parser=lambda: SpaceDropper(prompt.format_parser()))
 
 
 def _prefill(prompt: Prompt, request: ChatRequest) -> str:

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from bulkhead_render.guide import Guide, Reasoning
-from bulkhead_render.parsing.answer import AnswerParser
+from bulkhead_render.parsing.answer import FormatParser
 from bulkhead_render.parsing.parsers import ContentParser
+from bulkhead_render.parsing.translating import AnswerParser
+from bulkhead_render.translation.places import translator_factory
+from bulkhead_render.translation.translator import Translator, json_translator
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,21 @@ class Prompt:
     guide: Guide | None = None
     markers: tuple[str, ...] = ()
     """Special tokens that must stay in the text that the parser is given. All others, and the EOS, are dropped."""
-    parser: Callable[[], AnswerParser] = field(default=ContentParser, repr=False, compare=False)
-    """Makes the parser for one sample."""
+    format_parser: Callable[[], FormatParser] = field(default=ContentParser, repr=False, compare=False)
     reasoning: Reasoning | None = None
     """The block in which the model may reason before it answers."""
-    translator: Callable[[], AnswerParser] | None = field(default=None, repr=False, compare=False)
-    """Where the model does not write arguments as JSON: makes a parser that gives each value as soon as it is read."""
     images: tuple[PromptImage, ...] = ()
     """In the order of their tokens."""
+    content_guide: Guide | None = field(default=None, repr=False)
+    """The guide of the content alone, without reasoning and tools."""
+    drops_repeats: bool = False
+    """Whether the answer ends at a call that equals an earlier one."""
+
+    def parser(self) -> AnswerParser:
+        """A new one, for one sample."""
+        new_arguments = Translator if not self.guide or self.guide.any_whitespace else json_translator
+        return AnswerParser(self.format_parser(), self._new_content(), new_arguments, self.drops_repeats)
+
+    @cached_property
+    def _new_content(self) -> Callable[[], Translator]:
+        return translator_factory(self.content_guide)

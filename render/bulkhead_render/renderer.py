@@ -10,7 +10,7 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bulkhead_render.answers import with_chat_answer, with_filters, with_leading_space
+from bulkhead_render.answers import with_chat_answer, with_leading_space
 from bulkhead_render.checkpoint import Checkpoint, load_checkpoint
 from bulkhead_render.encoder import Encoder, check_length
 from bulkhead_render.errors import (
@@ -87,7 +87,7 @@ class Renderer:
             # What the profile does to a prompt, not its name: a tokenizer saved without its config still matches.
             asdict(replace(self._profile, name="", model_types=(), end_tokens=())),
             self._harmony is not None,
-            asdict(options),
+            options.model_dump(),
             checkpoint.vision and (checkpoint.vision.image_token_id, checkpoint.vision.processor_files),
         ]
         self.fingerprint = hashlib.sha256(json.dumps(deciders, sort_keys=True).encode()).hexdigest()
@@ -186,8 +186,8 @@ class Renderer:
             # Ids outside the vocabulary are for the engine to refuse.
             text, ids = self.tokenizer.decode([id for id in prompt if id >= 0], skip_special_tokens=False), prompt
         if guide:
-            return with_filters(Prompt(listing + text, ids, True, guide.quoting((text,))), guide)
-        return Prompt(text, ids, True, reasoning=self._templated.reasoning_after(text))
+            return Prompt(listing + text, ids, exact=True, guide=guide.quoting((text,)), content_guide=guide)
+        return Prompt(text, ids, exact=True, reasoning=self._templated.reasoning_after(text))
 
     def encode(self, text: str) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""

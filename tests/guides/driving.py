@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bulkhead.guides.compiler import Compiler
+from bulkhead.guides.helper import verdicts
 from bulkhead.guides.helper.answer import Answer
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead.guides.helper.messages import Retraction, Start
 from bulkhead.guides.matcher import has
 from bulkhead.guides.tokens import unpack
-from bulkhead.guides.verdicts import Judge, load_vocabulary
+from bulkhead.guides.vocabulary import load_vocabulary
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render.guide import Guide
 from support import SMOL
@@ -21,8 +23,12 @@ MODEL = SMOL
 
 
 @cache
-def judge():
-    return Judge(load_vocabulary(MODEL))
+def default_compiler():
+    return Compiler(load_vocabulary(MODEL))
+
+
+def judge(compiled, text, every_mask=False):
+    return verdicts.verdict(default_compiler().tokens, compiled, text, every_mask)
 
 
 def schema_guide(schema, **options):
@@ -30,16 +36,16 @@ def schema_guide(schema, **options):
 
 
 def build(guide, compiler=None):
-    compiler = compiler or judge().compiler
+    compiler = compiler or default_compiler()
     return compiler.compile(compiler.prepare(guide))
 
 
 def verdict(compiled, text):
-    return judge().verdict(compiled, text, every_mask=True).word
+    return judge(compiled, text, every_mask=True).word
 
 
 def mask_of(matcher, compiler=None):
-    mask = np.full_like((compiler or judge().compiler).tokens.ordinary_mask, -1)
+    mask = np.full_like((compiler or default_compiler()).tokens.ordinary_mask, -1)
     matcher.fill_mask(mask)
     return mask
 
@@ -58,7 +64,7 @@ def follows(compiled, tokens, compiler=None):
         assert accepted == allowed or (allowed and is_parsed(compiled))
         if not accepted:
             return False
-    return has(mask_of(matcher, compiler), (compiler or judge().compiler).tokens.eos_ids[0])
+    return has(mask_of(matcher, compiler), (compiler or default_compiler()).tokens.eos_ids[0])
 
 
 @cache
@@ -70,7 +76,7 @@ def _weights(compiler):
 
 def walk(compiled, seed, steps=120, compiler=None):
     """A seeded random answer's tokens, or None if it does not end in time. Fails at a dead end or a wrong mask."""
-    compiler = compiler or judge().compiler
+    compiler = compiler or default_compiler()
     rng, tokens, matcher = random.Random(seed), [], compiled.matcher()
     eos = compiler.tokens.eos_ids[0]
     for _ in range(steps):
@@ -103,7 +109,7 @@ class Generated(NamedTuple):
 
 def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
     """Drives a helper's answer as the engine does. `choose` gets the text so far and the allowed ids, and gives one."""
-    compiler = compiler or judge().compiler
+    compiler = compiler or default_compiler()
     table, plan, policy = compiler.tokens, compiler.prepare(guide.shared()), DraftPolicy(["forced"], 16, 32)
     masks = np.zeros((17, len(table.ordinary_mask)), np.int32)
     start = Start(b"", plan, [], max_tokens, False, guide.must_close, guide.prefill, guide.sources, [])
@@ -127,7 +133,7 @@ def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
 
 
 def at_random(seed, compiler=None):
-    rng, compiler = np.random.default_rng(seed), compiler or judge().compiler
+    rng, compiler = np.random.default_rng(seed), compiler or default_compiler()
     weights = _weights(compiler).copy()
     weights[list(compiler.tokens.eos_ids)] = 3000
 
@@ -140,7 +146,7 @@ def at_random(seed, compiler=None):
 
 def wanting(wanted, otherwise=0):
     """A model that writes `wanted` in the tokenizer's own tokens for as long as it may, and then chooses at random."""
-    table, fallback = judge().compiler.tokens, at_random(otherwise)
+    table, fallback = default_compiler().tokens, at_random(otherwise)
 
     def choose(text, allowed):
         rest = wanted.encode().removeprefix(text)

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from bulkhead import GuideError
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead_render import Guide, Reasoning
-from guides.driving import at_random, build, generate, judge, schema_guide, wanting
+from guides.driving import at_random, build, default_compiler, generate, schema_guide, wanting
 from guides.test_random import random_regex, random_schema
 from guides.test_schemas import INTEGER, STRING, record
 from render.material import CITY, chat, family, read, tool
@@ -32,7 +32,7 @@ def test_the_models_own_layout_is_kept_and_drafted(layout):
 
 
 def test_forced_text_has_its_usual_tokens_whatever_the_model_prefers():
-    table, guide = judge().compiler.tokens, Guide("choice", '["a", "an unmistakable conclusion"]')
+    table, guide = default_compiler().tokens, Guide("choice", '["a", "an unmistakable conclusion"]')
 
     def single_letters(text, allowed):
         return min(set(allowed) - set(table.eos_ids), key=lambda token: len(table.pieces[token]))
@@ -86,7 +86,7 @@ def test_a_quotation_is_a_span_of_one_source():
 def test_a_quotation_in_another_case_or_spacing_becomes_the_span_that_was_meant(wanted, start, options):
     source = "Bill to Rae: a bicycle, a kayak and a rain jacket for été, on two\r\nlines."
     exact, script = json.dumps(wanted, ensure_ascii=False).encode(), wanting(json.dumps(wanted, ensure_ascii=False))
-    table = judge().compiler.tokens
+    table = default_compiler().tokens
 
     def in_its_own_spelling(text, allowed):
         """It goes on from as many letters as have been written, however those are now spelt."""
@@ -103,7 +103,7 @@ def test_a_quotation_does_not_split_a_word_but_may_split_a_script_without_spaces
     compiled = build(schema_guide(QUOTE))
     for text, expected in {"Bil": False, "ill": False, "Bill": True, "kg": True, "Name": True, "房的": True}.items():
         matcher = compiled.matcher(["Bill 5kg getName 厨房的灯"])
-        assert all(map(matcher.accept, judge().compiler.tokens.split(f'"{text}"'.encode()))) == expected, text
+        assert all(map(matcher.accept, default_compiler().tokens.split(f'"{text}"'.encode()))) == expected, text
 
 
 def test_a_quotation_obeys_its_other_keywords():
@@ -130,7 +130,7 @@ def test_every_closed_answer_is_valid_and_fits(batch):
         rng = random.Random(seed)
         schema, room = record(a=random_schema(rng), b=STRING, c=random_schema(rng)), rng.randrange(12, 40)
         try:
-            if judge().compiler.prepare(schema_guide(schema)).checked_at_end:
+            if default_compiler().prepare(schema_guide(schema)).checked_at_end:
                 continue
             answer = generate(schema_guide(schema, **CLOSE), at_random(seed), room)
         except GuideError as error:

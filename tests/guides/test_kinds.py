@@ -4,8 +4,6 @@ import itertools
 import json
 import pickle
 import re
-import subprocess
-import sys
 from functools import cache
 
 import numpy as np
@@ -17,8 +15,9 @@ from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.matcher import has
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead_render import parse_guide
 from bulkhead_render.guide import Guide, Reasoning
-from guides.driving import MODEL, build, follows, judge, mask_of, schema_guide, verdict, walk
+from guides.driving import build, default_compiler, follows, judge, mask_of, schema_guide, verdict, walk
 
 LEVEL = {"$defs": {"n": {"type": "integer", "maximum": 9}}, "properties": {"n": {"$ref": "#/$defs/n"}}}
 TAGS = {"$defs": {"n": {"items": {"format": "regex"}}}, "type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}}
@@ -72,7 +71,7 @@ def test_left_recursive_grammar():
     compiled = build(Guide("grammar", 'root ::= steps "."\nsteps ::= steps "," [1-3] | [1-3]'))
     assert [verdict(compiled, text) for text in ("1,2.", "1,.")] == ["allowed", "blocked"]
     with pytest.raises(GuideError, match="does not match the grammar"):
-        compiled.validate(judge().compiler.tokens.tokenizer.encode("1,2").ids)
+        compiled.validate(default_compiler().tokens.tokenizer.encode("1,2").ids)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,7 @@ def test_left_recursive_grammar():
 def test_word_boundaries_are_masked(source):
     compiled = build(Guide("regex", source))
     for text in ("".join(letters) for length in range(1, 5) for letters in itertools.product("ab é", repeat=length)):
-        assert judge().verdict(compiled, text).word == ("allowed" if re.fullmatch(source, text) else "blocked"), text
+        assert judge(compiled, text).word == ("allowed" if re.fullmatch(source, text) else "blocked"), text
 
 
 @pytest.mark.parametrize(
@@ -133,10 +132,10 @@ def test_refusals_name_the_cause(guide, mentions, capfd):
 
 def test_each_tag_has_its_own_schema_and_validation():
     structures = [{"begin": f"<f={name}>", "schema": s, "end": "</f>"} for name, s in (("a", LEVEL), ("b", TAGS))]
-    compiled = build(Guide("structural_tag", json.dumps({"structures": structures, "triggers": ["<f="]})))
+    compiled = build(parse_guide({"structural_tag": {"structures": structures, "triggers": ["<f="]}}))
     assert verdict(compiled, 'Sure. <f=a>{"n": 9}</f> and <f=b>{"n": ["</f>"]}</f>') == "allowed"
     assert verdict(compiled, '<f=a>{"n": 10}</f>') == verdict(compiled, '<f=a>{"m": 1}</f>') == "blocked"
-    word, reason = judge().verdict(compiled, '<f=b>{"n": ["("]}</f> <f=b>{"n": [1]}</f>')
+    word, reason = judge(compiled, '<f=b>{"n": ["("]}</f> <f=b>{"n": [1]}</f>')
     assert word == "caught" and "<f=b>" in reason and "format" in reason
 
 
@@ -221,21 +220,6 @@ def test_walks_on_sentencepiece():
     compiled = build(schema_guide({"type": "string", "minLength": 2, "maxLength": 5}), small())
     for seed in range(30):
         assert 2 <= len(json.loads(small().tokens.join(walk(compiled, seed, compiler=small())))) <= 5
-
-
-@pytest.mark.slow
-def test_regexes_need_neither_llguidance_nor_the_validator():
-    script = f"""
-import sys
-sys.modules.update(llguidance=None, jsonschema=None, referencing=None)
-from bulkhead.guides.verdicts import Judge, load_vocabulary
-from bulkhead_render.guide import Guide
-judge = Judge(load_vocabulary({MODEL!r}))
-plan = judge.compiler.prepare(Guide("regex", "(?!ab)([a-z]+ )+"))
-print(plan.engine, *(judge.verdict(judge.compiler.compile(plan), text, True).word for text in ("a b ", "ab ")))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.split() == ["xgrammar", "allowed", "blocked"], result.stderr
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from bulkhead.guides.frontends.schema.formats import FORMATS
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.guide import Guide
-from guides.driving import build, judge, mask_of, schema_guide, walk
+from guides.driving import build, default_compiler, judge, mask_of, schema_guide, walk
 
 ROUNDS = int(os.environ.get("GUIDE_FUZZ_ROUNDS", "1"))
 KEYS = ["a", "b", "xé", 'q"']
@@ -77,7 +77,7 @@ def random_schema(rng, depth=3):
 
 @pytest.mark.parametrize("batch", range(4 * ROUNDS))
 def test_schemas(batch):
-    compiler, finished = judge().compiler, 0
+    compiler, finished = default_compiler(), 0
     for seed in range(50 * batch, 50 * batch + 50):
         rng = random.Random(seed)
         schema = random_schema(rng)
@@ -90,7 +90,7 @@ def test_schemas(batch):
             continue
         compiled = compiler.compile(plan)
         for value in values:
-            word = judge().verdict(compiled, json.dumps(value, ensure_ascii=False)).word
+            word = judge(compiled, json.dumps(value, ensure_ascii=False)).word
             if not reference.is_valid(value):
                 assert word == "blocked" or (word == "caught" and plan.checked_at_end), (schema, value)
             elif not guide.disable_additional_properties:
@@ -133,9 +133,9 @@ def test_regexes_mean_what_fullmatch_means(batch):
             continue
         for text in texts:
             expected = "allowed" if re.fullmatch(source, text) else "blocked"
-            assert judge().verdict(compiled, text).word == expected, (source, text)
+            assert judge(compiled, text).word == expected, (source, text)
         if (tokens := walk(compiled, seed, steps=20)) is not None:
-            assert re.fullmatch(source, judge().compiler.tokens.join(tokens).decode()), source
+            assert re.fullmatch(source, default_compiler().tokens.join(tokens).decode()), source
             finished += 1
     assert finished > 25
 
@@ -145,9 +145,9 @@ def test_choices_are_literal_text(count):
     rng = random.Random(count)
     choices = ["".join(rng.choices('ab\\"|.*[\n\t\0\x7f é🦉/%', k=rng.randrange(1, 6))) for _ in range(count)]
     compiled = build(Guide("choice", json.dumps(choices)))
-    assert {judge().verdict(compiled, choice).word for choice in choices} == {"allowed"}
+    assert {judge(compiled, choice).word for choice in choices} == {"allowed"}
     for seed in range(20):
-        assert judge().compiler.tokens.join(walk(compiled, seed)).decode() in choices
+        assert default_compiler().tokens.join(walk(compiled, seed)).decode() in choices
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -156,7 +156,7 @@ def test_no_format_is_wider_than_the_validator(name):
     answers = list(filter(None, (walk(compiled, seed, steps=150) for seed in range(5 * ROUNDS))))
     assert answers
     for tokens in answers:
-        Draft202012Validator.FORMAT_CHECKER.check(json.loads(judge().compiler.tokens.join(tokens)), name)
+        Draft202012Validator.FORMAT_CHECKER.check(json.loads(default_compiler().tokens.join(tokens)), name)
 
 
 def test_number_ranges():
@@ -170,7 +170,7 @@ def test_number_ranges():
         for value in [low, high + 2, *near]:
             value = int(value) if value == int(value) else value
             expected = "allowed" if reference.is_valid(value) else "blocked"
-            assert judge().verdict(compiled, json.dumps(value)).word == expected, (schema, value)
+            assert judge(compiled, json.dumps(value)).word == expected, (schema, value)
 
 
 def test_accept_agrees_with_every_bit_of_the_mask():

@@ -8,7 +8,7 @@ import pytest
 from bulkhead import GuideError
 from bulkhead.guides.frontends.schema.validation import Validator
 from bulkhead_render.guide import Guide
-from guides.driving import build, follows, judge, schema_guide, verdict
+from guides.driving import build, default_compiler, follows, judge, schema_guide, verdict
 
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -174,12 +174,12 @@ def test_masks_enforce(name, place):
     for expected, instances in (("allowed", allowed), ("blocked", blocked)):
         for instance in instances:
             text = json.dumps(instance, ensure_ascii=False)
-            assert judge().verdict(compiled, text, every_mask=len(text) < 2000).word == expected, instance
+            assert judge(compiled, text, every_mask=len(text) < 2000).word == expected, instance
 
 
 @pytest.mark.parametrize("extra", [{}, {"maxLength": 8}, {"maxLength": 800}, {"pattern": "^[^x]*$"}])
 def test_strings_hold_only_well_formed_text(extra):
-    compiled, tokens = build(schema_guide({**STRING, **extra})), judge().compiler.tokens
+    compiled, tokens = build(schema_guide({**STRING, **extra})), default_compiler().tokens
     for bad in (b"\t", b"\n", b"\xed\xa0\x80", b"\xc3", b"\x80", b"\\x", b"\\ud83e"):
         assert not follows(compiled, [tokens.by_piece[bytes([byte])] for byte in b'"%s"' % bad]), bad
     quote = tokens.by_piece[b'"']
@@ -236,13 +236,13 @@ def test_json_object_is_any_object():
 
 def test_xgrammar_is_the_default():
     plain = record(a={**STRING, "maxLength": 40}, b={**INTEGER, "maximum": 9}, c={"pattern": r"^T-\d{5}$"})
-    assert judge().compiler.prepare(schema_guide(plain)).engine == "xgrammar"
-    assert judge().compiler.prepare(schema_guide(CASES["pattern with lengths"][0])).engine == "llguidance"
+    assert default_compiler().prepare(schema_guide(plain)).engine == "xgrammar"
+    assert default_compiler().prepare(schema_guide(CASES["pattern with lengths"][0])).engine == "llguidance"
 
 
 def test_a_large_tagged_union_is_exact():
     union = {"oneOf": [record(kind={"const": number}, text=STRING) for number in range(600)]}
-    assert judge().compiler.prepare(schema_guide(union)).checked_at_end == ()
+    assert default_compiler().prepare(schema_guide(union)).checked_at_end == ()
 
 
 @pytest.mark.parametrize(
@@ -253,9 +253,9 @@ def test_a_large_tagged_union_is_exact():
     ],
 )
 def test_the_validator_catches_what_the_plan_lists(keyword, schema, instance):
-    plan = judge().compiler.prepare(schema_guide(record(x=schema)))
+    plan = default_compiler().prepare(schema_guide(record(x=schema)))
     assert plan.checked_at_end == (f"{keyword} at #/properties/x",)
-    word, reason = judge().verdict(judge().compiler.compile(plan), json.dumps({"x": instance}))
+    word, reason = judge(default_compiler().compile(plan), json.dumps({"x": instance}))
     assert word == "caught" and f'"{keyword}" at #/properties/x' in reason and "$.x" in reason
 
 

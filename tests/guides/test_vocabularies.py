@@ -15,7 +15,7 @@ from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.thinking import ThinkingBudget
 from bulkhead_render import Guide, Reasoning, Renderer, RenderOptions
-from bulkhead_render.layout.places import one_line_filter
+from bulkhead_render.translation.places import translator_factory
 from guides.driving import at_random, build, follows, generate, schema_guide
 from guides.vocabularies import real_checkpoint
 from render.material import CITY, WEATHER, chat, dumps, read, response_format, smollm3_renderer, user
@@ -146,10 +146,12 @@ def test_other_guides(model, guide, right, wrong):
 def test_a_word_in_its_usual_tokens(model, fields):
     content = "negative"
     prompt, ids = model.renderer.render(chat(**fields, reasoning_effort="none")), model.ids(content)
-    assert not prompt.guide or model.writes(prompt.guide, ids)
     assert read(prompt, model.stream(ids)) == ("", content, [])
-    if prompt.guide and not prompt.guide.free_text:
-        assert "".join(map(one_line_filter(prompt.guide)().feed, model.stream(ids))) == content
+    if fields:
+        assert model.writes(prompt.guide, ids)
+    if fields and "tools" not in fields:
+        assert not model.writes(prompt.guide, model.ids("Maybe!"))
+        assert "".join(map(translator_factory(prompt.guide)().feed, model.stream(ids))) == content
 
 
 def test_an_answers_own_space_stays(model):

@@ -16,10 +16,9 @@ from bulkhead.model.cpu.library import libraries
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear
-from bulkhead.model.loading import build_runner
 from bulkhead.model.quantisation.matrix import Quantised, in_groups
 from bulkhead.model.quantisation.rounding import LEVELS, quantise
-from support.models import VOCABULARY, tiny_model
+from support.models import VOCABULARY, build_runner, tiny_model
 from support.rows import rows_for
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -55,7 +55,10 @@ def test_todays_gateway(released):
     with started("gateway", f"--worker={released.grpc_address}") as gateway:
         whole = gateway.wait_until_ready().chat(chat(user="ada"))[1]["choices"][0]["message"]["content"]
         assert gateway.call("/v1/messages", chat())[1]["content"] == [{"type": "text", "text": whole}]
-        assert "confidence" in gateway.call("/v1/completions", {"prompt": COUNTING, "regex": "[0-9]"})[1]["choices"][0]
+        digit = {"prompt": COUNTING, "structured_outputs": {"regex": "[0-9]"}}
+        assert gateway.call("/v1/completions", digit)[1]["choices"][0]["text"].isdigit()
+        digit["structured_outputs"]["confidence"] = True
+        assert "config.pbtxt" in gateway.call("/v1/completions", digit)[1]["error"]["message"]
 
 
 def test_a_front_model_reports_the_death_of_the_engines_process(released):

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import time
 
 import pytest
 import xgrammar
@@ -344,17 +343,15 @@ def test_the_headers_of_a_message_are_not_content(name, fields, thought):
     assert answer(renderer(source, True).render(chat(**fields)), text, True) == (thought, content, [])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hermes", *NOTATIONS])
-def test_a_long_string_streams_in_linear_time(name):
-    def seconds(length):
-        text = FORMATS[name].spell([("trip_back", {"city": "a <b> \n" * length})])
-        parser, started = prompt_for(name).parser(), time.process_time()
-        deltas = sum(len(parser.feed(text[at : at + 4], ())) for at in range(0, len(text), 4))
-        assert deltas > length
-        return time.process_time() - started
-
-    assert seconds(16_000) < 20 * seconds(2_000)
+def test_a_long_string_streams_without_being_kept(name):
+    """A parser that kept the text would copy or search it again for each piece."""
+    text = FORMATS[name].spell([("trip_back", {"city": "a <b> \n" * 400})])
+    parser, given = prompt_for(name).parser(), ""
+    for end in range(4, len(text) - 100, 4):
+        given += "".join(getattr(delta, "text", "") for delta in parser.feed(text[end - 4 : end], ()))
+        assert len(given) > end - 150
+        assert len(parser._parser._stream._text) < 150
 
 
 @pytest.mark.parametrize("name", ["hermes", *NOTATIONS])

@@ -1,10 +1,15 @@
 """Each format's guide, compiled for real, admits what its parser reads, and nothing with bad arguments."""
 
+from itertools import accumulate
+
 import numpy as np
+import openai_harmony
 import pytest
 
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead.protocol.thinking import ThinkingBudget
+from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import GuideError
 from render.material import CITY, CLOCK, NAMED, WEATHER, byte_tokenizer, chat, family, read, tool
 from render.test_answers import SPELLINGS, spelt
@@ -105,3 +110,27 @@ def test_harmonys_channels(admits, gpt_oss):
         for before in ("", analysis):
             answers = (call, wrong, announced, prose, formatted, "")
             assert {answer for answer in answers if admits(prompt, before + answer)} == expected, fields
+
+
+@pytest.mark.parametrize(
+    ("fields", "rest", "expected"),
+    [
+        ({"guided_json": CITY}, OSLO[1], (OSLO[1], [])),
+        ({"tools": [WEATHER]}, "<|channel|>final<|message|>No.", ("No.", [])),
+        (
+            {"tools": [WEATHER]},
+            " to=functions.weather<|channel|>commentary <|constrain|>json<|message|>" + OSLO[1],
+            ("", [OSLO]),
+        ),
+    ],
+)
+def test_harmonys_reasoning_is_cut_off_at_its_budget(admits, gpt_oss, harmony_vocabulary, fields, rest, expected):
+    prompt, tokenizer = gpt_oss.render(chat(**fields)), byte_tokenizer()
+    table = TokenTable(tokenizer, tokenizer.get_vocab_size(), [EOS])
+    budget, analysis = ThinkingBudget(prompt.reasoning, 3, table), "<|channel|>analysis<|message|>Hmm"
+    states = accumulate(tokenizer.encode(analysis).ids, budget.after, initial=budget.initial)
+    assert list(map(budget.is_spent, states))[-2:] == [False, True]
+    text = analysis + table.join(budget.cutoff).decode() + rest
+    assert admits(prompt, text)
+    ids = openai_harmony.load_harmony_encoding("HarmonyGptOss").encode(text, allowed_special="all")
+    assert read(prompt, [(text, ids)]) == ("Hmm", *expected)

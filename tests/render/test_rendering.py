@@ -243,7 +243,7 @@ def test_bad_options_and_models(tmp_path):
     with pytest.raises(ValueError, match=r"hermes, llama3, .*generic, harmony"):
         RenderOptions(tool_call_format="xml")
     with pytest.raises(ValueError, match="escape_control_tokens"):
-        RenderOptions(escape_control_tokens="no")
+        RenderOptions(escape_control_tokens="sometimes")
     with pytest.raises(OSError, match=r"cannot load the tokenizer .* has no tokenizer\.json"):
         Renderer.from_pretrained(tmp_path)
 

@@ -7,9 +7,8 @@ from bulkhead.config.settings import Settings
 from bulkhead.model.batch import Batch, SampleRows, Span, SpanContext
 from bulkhead.model.cuda import runners
 from bulkhead.model.inspection.support import inspect
-from bulkhead.model.loading import build_runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
-from support.models import tiny_model
+from support.models import build_runner, tiny_model
 
 ON_GPU = torch.cuda.is_available()
 WHERE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from bulkhead.model.weights import layers_of
 from support.architectures import shrunk
 
 VOCABULARY = 49152  # SmolLM2's, so that tiny models can use its tokenizer
@@ -82,3 +83,10 @@ def generate(model, prompt, count, **options):
     return model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)[
         0, len(prompt) :
     ].tolist()
+
+
+def build_runner(model, builder):
+    """For a model that is already in memory, which this takes apart."""
+    for name, layer in layers_of(model.requires_grad_(False)):
+        builder.prepare(name, layer)
+    return builder.finish(model)

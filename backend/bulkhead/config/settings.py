@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from bulkhead.config.vllm import from_vllm
 from bulkhead.errors import ConfigError, RenderError, first_line
-from bulkhead_render import Renderer, RenderOptions
+from bulkhead_render import Renderer
 from bulkhead_render.inputs import load_json, shown
+from bulkhead_render.options import PromptOptions, ShowSchema
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ class StructuredOutputs(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     on_max_tokens: Literal["cut", "close"] = "cut"
-    show_schema: Literal["auto", "always", "never"] = "auto"
+    show_schema: ShowSchema = "auto"
     confidence: bool = False
 
 
-class Settings(BaseModel):
+class Settings(PromptOptions):
     """None leaves a value to the model or the device."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(protected_namespaces=())
 
     model: str = Field(min_length=1)
     revision: str | None = None
@@ -62,7 +62,7 @@ class Settings(BaseModel):
     log_requests: bool = False
 
     generation_config: Literal["none", "auto"] = "none"
-    override_generation_config: dict[str, Any] = {}
+    override_generation_config: dict[str, Any] = Field(default_factory=dict)
 
     proposers: tuple[Literal["forced", "ngram"], ...] = ("forced", "ngram")
     draft_model: str | None = None
@@ -73,17 +73,7 @@ class Settings(BaseModel):
     guide_cache_mb: int = Field(256, ge=1)
     guide_memory_mb: int = Field(2048, ge=64)
 
-    allowed_media_domains: tuple[str, ...] = ()
-    mm_processor_kwargs: dict[str, Any] = {}
     image_cache_mb: int = Field(256, ge=0)
-
-    chat_template: str | None = None
-    trust_request_chat_template: bool = False
-    family: str | None = None
-    tool_call_format: str | None = None
-    strict_template_kwargs: bool = True
-    allow_text_tool_arguments: bool = False
-    escape_control_tokens: bool = True
 
     @field_validator("served_model_name", "proposers", "allowed_media_domains", mode="before")
     @classmethod
@@ -95,10 +85,6 @@ class Settings(BaseModel):
     def _object_or_text(cls, value: object) -> object:
         value = json.loads(value) if isinstance(value, str) else value
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
-
-    @property
-    def show_schema(self) -> str:
-        return self.structured_outputs.show_schema
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -113,12 +99,11 @@ class Settings(BaseModel):
 
     def renderer(self) -> Renderer:
         """The one renderer of these settings, for the `llm` model, the `render` model and the gateway alike."""
-        options = {field.name: getattr(self, field.name) for field in fields(RenderOptions)}
+        options = self.model_dump(include=set(PromptOptions.model_fields))
+        options["show_schema"] = self.structured_outputs.show_schema
         try:
             return Renderer.from_pretrained(self.model, revision=self.revision, **options)
-        except RenderError as error:
-            raise ConfigError(first_line(error)) from error
-        except OSError as error:
+        except (RenderError, OSError) as error:
             raise ConfigError(first_line(error)) from error
         except ValueError as error:
             raise ConfigError(f"cannot load the tokenizer of {self.model!r}: {first_line(error)}") from error

@@ -1,31 +1,28 @@
-"""How a schema will be enforced, asked of a process that can be ended if the schema makes it hang or crash."""
+"""How a schema will be enforced. A guide helper works it out, and is ended if the schema makes it hang."""
 
-import atexit
+import asyncio
+import hashlib
 import json
 import os
 import threading
 from collections.abc import Iterable
 from functools import cache
-from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple
+from importlib.util import find_spec
+from typing import Any
 
-import psutil
-
-from bulkhead.errors import ConfigError, GuideError
+from bulkhead.errors import ConfigError, GuideError, first_line
+from bulkhead.guides.helper.messages import CheckAnswer, Failed, Prepare, Refused, Setup, Verdict
 from bulkhead.guides.plan import GuidePlan
+from bulkhead.guides.pool.process import Helper, Lost, Zygote
 from bulkhead.guides.pool.slow_helpers import CPU_SECONDS
-from bulkhead_render.child import PythonChild
+from bulkhead.guides.vocabulary import load_vocabulary
+from bulkhead.system import memory_file
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import load_json
 from bulkhead_render.request.guide_fields import guide_source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MEMORY_BYTES = 4 << 30
-
-
-class Verdict(NamedTuple):
-    word: Literal["allowed", "blocked", "caught"]
-    reason: str = ""
+_CACHE_BYTES, _MEMORY_BYTES = 256 << 20, 4 << 30
 
 
 def check_schema(
@@ -46,13 +43,11 @@ def explain_schema(
     schema: object, instances: Iterable[object], model: str, closed: bool
 ) -> tuple[GuidePlan, list[Verdict]]:
     try:
-        source = (
-            schema.decode() if isinstance(schema, bytes) else schema if isinstance(schema, str) else json.dumps(schema)
-        )
+        source = schema if isinstance(schema, str | bytes) else json.dumps(schema)
     except (TypeError, ValueError, RecursionError) as error:
         raise GuideError(f"the schema is not valid JSON: {error}") from None
-    source = guide_source(load_json(source, "the schema", GuideError), "the schema")
-    guide = Guide("json_schema", source, disable_additional_properties=closed)
+    text = guide_source(load_json(source, "the schema", GuideError), "the schema")
+    guide = Guide("json_schema", text, disable_additional_properties=closed)
     answers = [json.dumps(instance, ensure_ascii=False) for instance in instances]
     return _checker(str(model), os.getpid()).check(guide, answers)
 
@@ -64,57 +59,41 @@ def _checker(model: str, owner: int) -> "Checker":
 
 
 class Checker:
-    """Keeps the process of `verdicts.py` between calls, since it takes seconds to start."""
+    """Keeps its helper between calls, since the first takes seconds to start."""
 
     def __init__(self, model: str) -> None:
-        self._model = model
-        self._lock = threading.Lock()
-        self._child: PythonChild | None = None
-        atexit.register(self._end)
+        if not find_spec("xgrammar"):
+            raise ConfigError("checking a schema needs the extra triton-bulkhead[engine]")
+        try:
+            vocabulary = load_vocabulary(model)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot load the tokenizer of {model!r}: {first_line(error)}") from None
+        setup = Setup(vocabulary, slots=1, masks_per_slot=1, cache_bytes=_CACHE_BYTES, memory_bytes=_MEMORY_BYTES)
+        self._zygote = Zygote(setup, memory_file("masks"))
+        self._helper: Helper | None = None
+        self._turn = asyncio.Lock()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="schema-check", daemon=True).start()
 
     def check(self, guide: Guide, answers: list[str]) -> tuple[GuidePlan, list[Verdict]]:
-        with self._lock:
-            try:
-                child = self._child if self._child and self._child.alive else self._start()
-                process = psutil.Process(child.process.pid)
-                self._connection.send((guide, answers))
-                replies = []
-                for index in range(len(answers) + 1):
-                    replies.append(self._reply(process, f"check instance {index}" if index else "compile the schema"))
-                    if isinstance(replies[-1], GuideError):
-                        break
-            except BaseException:  # it may still be at work, and its late reply would answer the next call
-                self._end()
-                raise
-        if isinstance(replies[-1], GuideError):
-            raise replies[-1]
-        return replies[0], replies[1:]
+        return asyncio.run_coroutine_threadsafe(self._check(guide, answers), self._loop).result()
 
-    def _start(self) -> PythonChild:
-        self._child = PythonChild("bulkhead.guides.verdicts", self._model)
-        self._connection = Connection(self._child.socket.detach())
-        try:
-            failure = self._connection.recv()
-        except EOFError:
-            failure = ConfigError("the guide compiler did not start; it needs the extra triton-bulkhead[engine]")
-        if failure:
-            raise failure
-        return self._child
+    async def _check(self, guide: Guide, answers: list[str]) -> tuple[GuidePlan, list[Verdict]]:
+        key = hashlib.sha256(repr(guide).encode()).digest()
+        async with self._turn:
+            plan = (await self._ask(Prepare(key, guide), "compile the schema")).plan
+            orders = (CheckAnswer(key, plan, answer) for answer in answers)
+            return plan, [await self._ask(order, f"check instance {number}") for number, order in enumerate(orders, 1)]
 
-    def _reply(self, process: psutil.Process, task: str) -> Any:
-        started = sum(process.cpu_times()[:2])
-        while not self._connection.poll(0.1):
-            if sum(process.cpu_times()[:2]) - started > CPU_SECONDS:
-                raise GuideError(f"it took more than {CPU_SECONDS:g} s to {task}")
-            if process.memory_info().rss > MEMORY_BYTES:
-                raise GuideError(f"it took more than {MEMORY_BYTES >> 30} GiB to {task}")
-        try:
-            return self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise GuideError(f"the grammar engine crashed when asked to {task}") from None
-
-    def _end(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child.process.wait()
-        self._child = None
+    async def _ask(self, order: Prepare | CheckAnswer, task: str) -> Any:
+        if not self._helper or not self._helper.alive:
+            self._helper = await self._zygote.fork()
+        self._helper.cpu_limit = CPU_SECONDS
+        reply = await self._helper.ask(order, flow=())
+        if reply is Lost.TOO_SLOW:
+            raise GuideError(f"it took more than {CPU_SECONDS:g} s to {task}")
+        if isinstance(reply, Lost):
+            raise GuideError(f"the grammar engine {reply.value} when asked to {task}")
+        if isinstance(reply, Refused | Failed):
+            raise GuideError(reply.reason)
+        return reply

@@ -4,33 +4,32 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bulkhead.guides.backends.ebnf import SHORT_STRING
+from bulkhead.guides.backends.llguidance import LlguidanceEngine, LlguidanceGrammar
 from bulkhead.guides.backends.xgrammar import XgrammarEngine, XgrammarGrammar
 from bulkhead.guides.final_check import Check, check_parts, final_check
+from bulkhead.guides.frontends.string_grammar import string_language
 from bulkhead.guides.ir.expressions import NOTHING, Expr, Grammar, Lexeme, Quoted, walk
-from bulkhead.guides.ir.lookahead import Lengths, Lookahead
+from bulkhead.guides.ir.lengths import Lengths
+from bulkhead.guides.ir.lookahead import Lookahead
 from bulkhead.guides.ir.memo import forget_all
 from bulkhead.guides.ir.parser import Parser
 from bulkhead.guides.ir.pruning import without_lexemes
 from bulkhead.guides.ir.regex import translate
-from bulkhead.guides.ir.shortest import NoText, shortest
+from bulkhead.guides.ir.shortest import Search, shortest
 from bulkhead.guides.ir.widening import widened
 from bulkhead.guides.matcher import CompiledGuide, Matcher
 from bulkhead.guides.parsed_matcher import ExactMatcher
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.guides.planning import HAS_LLGUIDANCE, HAS_VALIDATOR, plan_guide, read_guide
+from bulkhead.guides.planning import plan_guide, read_guide
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
-
-if TYPE_CHECKING:
-    from bulkhead.guides.backends.llguidance import LlguidanceEngine, LlguidanceGrammar
 
 _SUBJECTS = {
     "json_schema": "schema",
@@ -50,15 +49,10 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.tokens = TokenMasks(vocabulary)
         self._xgrammar = XgrammarEngine(self.tokens)
-        self._llguidance: LlguidanceEngine | None = None
-        if HAS_LLGUIDANCE:
-            from bulkhead.guides.backends import llguidance
-
-            self._llguidance = llguidance.LlguidanceEngine(self.tokens)
+        self._llguidance = LlguidanceEngine(self.tokens)
         self._read = lru_cache(1)(partial(read_guide, tokens=self.tokens))
         self._scope = b""
-        if HAS_VALIDATOR:
-            self._warm_up()
+        self._warm_up()
 
     def prepare(self, guide: Guide) -> GuidePlan:
         """Check the guide and choose its engine. Raises GuideError."""
@@ -72,7 +66,7 @@ class Compiler:
     def compile(self, plan: GuidePlan) -> CompiledGuide:
         """Raises GuideError."""
         self._enter(plan.guide.scope)
-        engine = self._llguidance if plan.engine == "llguidance" and self._llguidance else self._xgrammar
+        engine = self._llguidance if plan.engine == "llguidance" else self._xgrammar
         # A plan passes between processes, which our grammars cannot, so the guide is read again.
         exact = self._read(plan.guide).grammar if plan.parsed else None
         return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), exact, self)
@@ -84,8 +78,6 @@ class Compiler:
 
     def _warm_up(self) -> None:
         """Fill xgrammar's rule cache with the masks inside strings, each of which is a walk over the vocabulary."""
-        from bulkhead.guides.frontends.string_grammar import string_language
-
         string_language("lark", "start: INT\n%import common.INT")  # Lark builds its own parser at its first use
         for in_schema in (False, True):  # each of these classes is a scan of all of Unicode, of 40 ms
             translate(r"\d\D\w\W\s\S.", in_schema=in_schema)
@@ -104,12 +96,12 @@ class Compiler:
 
 class _Compiled:
     def __init__(
-        self, plan: GuidePlan, native: "XgrammarGrammar | LlguidanceGrammar", exact: Grammar | None, compiler: Compiler
+        self, plan: GuidePlan, native: XgrammarGrammar | LlguidanceGrammar, exact: Grammar | None, compiler: Compiler
     ) -> None:
         self._plan, self._native, self._exact, self._compiler = plan, native, exact, compiler
         self._tokens = compiler.tokens
         self._loose = _loose_lexemes(exact, plan) if exact else set()
-        self._lengths = Lengths(exact) if exact and plan.guide.closes else None
+        self._lengths = Lengths(exact.rules) if exact and plan.guide.closes else None
         reasoning = plan.guide.reasoning
         self._block = ReasoningBlock(plan.guide, reasoning, self._tokens, native.matcher) if reasoning else None
 
@@ -137,12 +129,12 @@ class _Compiled:
             return self._native.matcher()
         parser, lengths = Parser(self._exact, sources), self._lengths
         quotations = (part for part in self._loose if isinstance(part, Quoted) and part.from_input)
-        if unfit := {part for part in quotations if shortest(parser.language(part)) is NoText.EXISTS}:
+        if unfit := {part for part in quotations if shortest(parser.language(part)) is Search.EMPTY}:
             # Or the model could write a key for which there is no value.
             if (possible := without_lexemes(self._exact, unfit)).root is NOTHING:
                 where = sorted(possible.origins[part].rpartition(" at ")[2] for part in unfit)
                 raise GuideError(f"no span of the input fits the x-quote string at {' or '.join(where[:5])}")
-            parser, lengths = Parser(possible, sources), lengths and Lengths(possible)
+            parser, lengths = Parser(possible, sources), lengths and Lengths(possible.rules)
         return ExactMatcher(self._native.matcher(), parser, Lookahead(parser, self._loose, lengths), self._tokens)
 
     def _check_reserved(

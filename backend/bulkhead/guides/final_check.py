@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
+from bulkhead.guides.frontends.schema.validation import Validator
 from bulkhead.guides.frontends.text import read_choices
 from bulkhead.guides.matcher import Captures
 from bulkhead.guides.plan import GuidePlan
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import load_json, shown, strings_in
+from bulkhead_render.translation.translator import json_translator
 
 Check = Callable[[bytes, Sequence[str] | None], None]
 """Of an answer, and the texts that it may quote."""
@@ -22,18 +24,16 @@ def read_schema_source(guide: Guide) -> object:
 def final_check(plan: GuidePlan) -> Check:
     """The check of the whole text. It raises GuideError."""
     guide = plan.guide
-    if guide.kind in ("json_schema", "json_object"):
-        # Imported here so that regexes and grammars work without the validator's packages.
-        from bulkhead.guides.frontends.schema.validation import Validator
-
-        return Validator(read_schema_source(guide)).check
+    validator = Validator(read_schema_source(guide)) if guide.is_json else None
     choices = set(read_choices(guide.source)) if guide.kind == "choice" else None
 
     def check(answer: bytes, sources: Sequence[str] | None) -> None:
         try:
             text = answer.decode().removeprefix(" " if guide.leading_space else "")
         except UnicodeDecodeError:
-            raise GuideError(f"the answer to the {guide.kind} is not valid UTF-8") from None
+            raise GuideError("the answer is not valid UTF-8") from None
+        if validator:
+            validator.check(json_translator().feed(text), sources)
         if guide.kind == "regex" and not re.fullmatch(guide.source, text):
             raise GuideError(f"the answer {shown(text)} does not match the regex {shown(guide.source)}")
         if choices and text not in choices:
@@ -50,15 +50,13 @@ def check_parts(
     for name, text in captures:
         if not (name.isdigit() and int(name) < len(plan.parts)):
             continue  # a capture in the client's own grammar
-        from bulkhead.guides.frontends.schema.validation import Validator
-
         part, fault = plan.parts[int(name)], None
         try:
             if part.fault:
                 raise GuideError(f"the answer has {part.subject}, but: {part.fault}")
             if (value := part.as_json(unmarked(text.decode()))) is None:
                 raise GuideError(f"{part.subject} cannot be read from {shown(text.decode())}")
-            Validator(json.loads(part.schema), part.subject).check(value.encode(), sources)
+            Validator(json.loads(part.schema), part.subject).check(value, sources)
             strings = strings_in(json.loads(value)) if part.excludes else []
             if held := next((each for each in part.excludes if any(each in string for string in strings)), None):
                 raise GuideError(f"{part.subject} holds {shown(held)}, which the tag excludes")

@@ -7,6 +7,7 @@ from typing import Literal
 from bulkhead_render.guide import Guide
 from bulkhead_render.parsing.arguments import arguments_json
 from bulkhead_render.parsing.notations import JSON, Notation
+from bulkhead_render.translation.translator import json_translator
 
 Engine = Literal["xgrammar", "llguidance"]
 
@@ -42,4 +43,5 @@ class Part:
 
     def as_json(self, text: str) -> str | None:
         """What the client is given for `text`. None if it cannot be read."""
-        return text if self.notation == JSON else arguments_json(text, self.notation, json.loads(self.schema))
+        arguments = text if self.notation == JSON else arguments_json(text, self.notation, json.loads(self.schema))
+        return arguments and json_translator().feed(arguments)

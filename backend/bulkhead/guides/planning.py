@@ -7,7 +7,6 @@ or for llguidance where xgrammar could not enforce it or would be slow. What nei
 import json
 import re
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from bulkhead.guides.backends.ebnf import EbnfWriter, suits_xgrammar
@@ -15,6 +14,8 @@ from bulkhead.guides.backends.gbnf import client_gbnf
 from bulkhead.guides.backends.greedy_lexer import suits_greedy_lexer
 from bulkhead.guides.backends.lark import NO_FORCING, write_lark
 from bulkhead.guides.final_check import read_schema_source
+from bulkhead.guides.frontends.schema.builder import LEADING_GAP, Layout
+from bulkhead.guides.frontends.schema.grammar import schema_grammar
 from bulkhead.guides.frontends.structural_tag import Embedded, Tag, read_tag
 from bulkhead.guides.frontends.tag_grammar import tag_grammar
 from bulkhead.guides.frontends.text import after_leading_space, choice_grammar, regex_grammar
@@ -25,8 +26,6 @@ from bulkhead.guides.tokens import TokenMasks
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import ENDS_AT_REPEAT, Guide
 
-HAS_LLGUIDANCE = find_spec("llguidance") is not None
-HAS_VALIDATOR = find_spec("jsonschema") is not None and find_spec("lark") is not None
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([a-z_][\w-]*)(?:\.-?\d+|\[.*\])?[ \t]*:", re.MULTILINE)
 
 
@@ -58,10 +57,10 @@ def plan_guide(guide: Guide, source: Source) -> GuidePlan:
         plan = replace(plan, special_ids=tag.special_ids, parts=tag.parts)
     if not grammar:
         return _for_xgrammar_tag(plan, tag, can_parse=False) if tag else _client_grammar(plan)
-    if HAS_LLGUIDANCE:
-        wide, loose = widened(grammar, keep_shuffles=True)
-        if (tag.parts and suits_greedy_lexer(grammar)) if tag else not suits_xgrammar(wide):
-            return replace(plan, engine="llguidance", grammar=write_lark(wide), parsed=guide.closes or bool(loose))
+    wide, loose = widened(grammar, keep_shuffles=True)
+    prefers_llguidance = bool(tag.parts) and suits_greedy_lexer(grammar) if tag else not suits_xgrammar(wide)
+    if prefers_llguidance:
+        return replace(plan, engine="llguidance", grammar=write_lark(wide), parsed=guide.closes or bool(loose))
     if tag:
         return _for_xgrammar_tag(plan, tag, can_parse=True)
     text, loose_parts = _ebnf(grammar, None)
@@ -69,11 +68,6 @@ def plan_guide(guide: Guide, source: Source) -> GuidePlan:
 
 
 def _schema(guide: Guide) -> tuple[Grammar, list[str]]:
-    if not HAS_VALIDATOR:
-        raise GuideError("a schema cannot be served without the packages jsonschema and lark")
-    from bulkhead.guides.frontends.schema.builder import LEADING_GAP, Layout
-    from bulkhead.guides.frontends.schema.grammar import schema_grammar
-
     layout = Layout(guide.disable_additional_properties, any_order=guide.any_order)
     grammar, skipped = schema_grammar(read_schema_source(guide), layout)
     return replace(grammar, root=seq(LEADING_GAP, grammar.root)), skipped
@@ -108,8 +102,6 @@ def _client_grammar(plan: GuidePlan) -> GuidePlan:
         raise GuideError("the grammar is empty")
     if not plan.guide.is_lark:
         return replace(plan, grammar=client_gbnf(source, plan.guide.leading_space))
-    if not HAS_LLGUIDANCE:
-        raise GuideError("a Lark grammar cannot be served without the package llguidance")
     rules = _LARK_RULE.findall(source)
     start = f"start: {rules[0]}" if rules and "start" not in rules else ""
     grammar = f"{source}\n{start}\n"

@@ -16,7 +16,7 @@ from bulkhead.model.parallel.sharding import Sharder
 from bulkhead.model.quantisation.formats import UnknownScheme
 from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner
-from bulkhead.model.weights import layers_of, load_model
+from bulkhead.model.weights import load_model
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 
@@ -27,7 +27,7 @@ class Builder(Protocol):
     quantiser: Quantiser
 
     def prepare(self, name: str, layer: Any) -> None:
-        """As `weights.PrepareLayer`."""
+        """Convert one layer as soon as it is loaded, so that the whole model is never held twice."""
 
     def finish(self, model: Any) -> Runner: ...
 
@@ -104,13 +104,6 @@ def check_models(settings: Settings) -> None:
     make_builder(settings, architecture := load_share(settings, first), first.device)
     if settings.draft_model:
         load_draft_architecture(settings.draft_model, architecture.vocabulary)
-
-
-def build_runner(model: Any, builder: Builder) -> Runner:
-    """For a model that is already in memory, which this takes apart."""
-    for name, layer in layers_of(model.requires_grad_(False)):
-        builder.prepare(name, layer)
-    return builder.finish(model)
 
 
 def make_builder(settings: Settings, architecture: Architecture, device: torch.device) -> Builder:

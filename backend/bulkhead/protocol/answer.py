@@ -57,6 +57,7 @@ class Reporting:
     confidence: Literal["values", "text"] | None = None
     """Of each value of the JSON content, or of the content as a whole. Tool calls have values either way."""
     samples: int = 1
+    skips_special_tokens: bool = True
 
     def trimmed(self, output: Output) -> Output:
         if self.logprobs is None:
@@ -71,7 +72,7 @@ class AnswerReader:
 
     def __init__(self, prompt: Prompt, token_table: TokenTable, reporting: Reporting) -> None:
         self._parser = prompt.parser()
-        self._translator = prompt.translator
+        self._markers = prompt.markers
         self._prefill = prompt.guide.prefill if prompt.guide else ""
         self._token_table = token_table
         self._reporting = reporting
@@ -80,8 +81,8 @@ class AnswerReader:
         self._counter = ThinkingCounter(prompt.reasoning, token_table) if prompt.reasoning else None
         self._thinking = self._counter.initial if self._counter else Thinking("after")
         self._whole = Output(0)
-        self._texts: dict[int | None, list[str]] = defaultdict(list)
-        """Of each call, and of the content."""
+        self._content: list[str] = []
+        self._arguments: dict[int, list[str]] = defaultdict(list)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -109,23 +110,25 @@ class AnswerReader:
         self._whole.token_ids += output.token_ids
         self._whole.logprobs += output.logprobs
         for event in events:
-            if isinstance(event, Content | CallArguments):
-                self._texts[event.index if isinstance(event, CallArguments) else None].append(event.text)
+            if isinstance(event, Content):
+                self._content.append(event.text)
+            elif isinstance(event, CallArguments):
+                self._arguments[event.index].append(event.text)
 
     def _confidence(self) -> dict[str, float] | None:
         if not self._reporting.confidence:
             return None
-        meter = ConfidenceMeter(
-            self._token_table.pieces, self._whole.token_ids, self._whole.logprobs, self._reporting.samples
-        )
-        content = "".join(self._texts.pop(None, ()))
-        if self._called_tools and self._translator:
-            return meter.of_translated_calls(self._translator(), len(self._texts))
+        table, parser, reporting = self._token_table, self._parser, self._reporting
+        hidden = table.specials_except(self._markers) if reporting.skips_special_tokens else ()
+        meter = ConfidenceMeter(table.pieces, self._whole.token_ids, self._whole.logprobs, hidden, reporting.samples)
         if self._called_tools:
-            return meter.of_documents([(f"/{index}", "".join(parts)) for index, parts in self._texts.items()])
-        if self._reporting.confidence == "values":
-            return meter.of_documents([("", content)], self._prefill)
-        return meter.of_text(content)
+            confidence: dict[str, float] = {}
+            for call, parts in self._arguments.items():
+                confidence |= meter.of_values("".join(parts), parser.arguments[call].positions, root=f"/{call}")
+            return confidence
+        if reporting.confidence == "values":
+            return meter.of_values("".join(self._content), parser.content.positions, prefill=self._prefill)
+        return meter.of_text("".join(self._content), parser.content.positions)
 
 
 class AnswerWriter(Protocol):
@@ -155,12 +158,6 @@ class EventWriter:
 
 
 def read_events(text: bytes) -> tuple[list[AnswerEvent], Usage | None]:
-    """Of a request with one sample. Raises KeyError for any other JSON."""
+    """Of a request with one sample."""
     body = json.loads(text)
     return [_EVENTS[kind](**fields) for _, kind, fields in body["events"]], body["usage"] and Usage(**body["usage"])
-
-
-def read_confidence(text: bytes) -> dict[int, dict[str, float]]:
-    """From an `EventWriter`'s JSON, for each sample that has finished with one."""
-    events = json.loads(text)["events"]
-    return {sample: fields["confidence"] for sample, _, fields in events if fields.get("confidence") is not None}

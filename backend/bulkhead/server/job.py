@@ -36,10 +36,8 @@ def settled(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
     if params.thinking_token_budget is None:
         params = replace(params, thinking_token_budget=settings.thinking_token_budget)
 
-    reporting, logprobs = (
-        Reporting(params.logprobs),
-        0 if params.logprobs is None and job.sums_logprobs else params.logprobs,
-    )
+    reporting = Reporting(params.logprobs)
+    logprobs = 0 if params.logprobs is None and job.sums_logprobs else params.logprobs
     if job.options.confidence and not guide:
         raise RequestError("confidence needs a guide or tools")
     if job.options.confidence and not can_report_confidence:
@@ -47,7 +45,12 @@ def settled(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
     wanted = defaults.confidence if job.options.confidence is None else job.options.confidence
     if guide and wanted and can_report_confidence:
         content = job.chat.guide if job.chat else guide
-        reporting = Reporting(params.logprobs, "values" if content and content.is_json else "text", params.n)
+        reporting = replace(
+            reporting,
+            confidence="values" if content and content.is_json else "text",
+            samples=params.n,
+            skips_special_tokens=params.skip_special_tokens,
+        )
         logprobs = max(logprobs or 0, ALTERNATIVES)
     prompt = replace(job.prompt, guide=guide)
     return replace(job, prompt=prompt, params=replace(params, logprobs=logprobs), reporting=reporting)

@@ -12,7 +12,6 @@ from typing import Any
 from bulkhead.config.settings import STOP_FILE_VARIABLE, load_settings
 from bulkhead.engine.start import start_engine
 from bulkhead.errors import RequestError
-from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.protocol.identity import ModelIdentity, system_fingerprint
 from bulkhead.protocol.sampling_defaults import sampling_defaults
 from bulkhead.server.dialects import tensorrt, vllm
@@ -117,7 +116,7 @@ class TritonPythonModel:
             responder = tensorrt.TensorRTResponder(jobs, inputs, token_table)
         else:
             job = vllm.decode(inputs, chat, self._renderer, self._defaults)
-            in_response = "chat_response" in wanted and (chat is not None or FORMAT_PARAMETER in inputs.parameters)
+            in_response = "chat_response" in wanted and chat is not None
             jobs = [settled(job, self._settings, in_response or "confidence" in wanted)]
             responder = VllmResponder(
                 jobs[0], inputs, self._model_name, token_table, request.timeline, self._system_fingerprint

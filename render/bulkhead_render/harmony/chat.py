@@ -91,7 +91,15 @@ class HarmonyChat:
         cutoff = "<|end|><|start|>assistant" + ("" if names else "<|channel|>final<|message|>")
         analysis = Reasoning("<|channel|>analysis<|message|>", "<|end|>", opened=False, cutoff=cutoff)
         reasoning = None if request.continue_final_message else analysis
-        return Prompt(text, token_ids, True, _guide(request), MARKERS, parser, reasoning)
+        return Prompt(
+            text,
+            token_ids,
+            exact=True,
+            guide=_guide(request),
+            markers=MARKERS,
+            format_parser=parser,
+            reasoning=reasoning,
+        )
 
 
 def _conversation(request: ChatRequest) -> Iterator[harmony.Message]:

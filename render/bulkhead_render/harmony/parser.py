@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bulkhead_render.parsing.answer import CallArguments, CallStart, Content, Delta, Thought
+from bulkhead_render.parsing.answer import CallArguments, CallStart, Content, Delta, Parsed, Thought
 from bulkhead_render.parsing.call_formats import new_call_id
 
 if TYPE_CHECKING:
@@ -38,25 +38,25 @@ class HarmonyParser:
         self._used: set[Callable[[str], Delta]] = set()
         self._may_call = not in_final
 
-    def feed(self, text: str, token_ids: Sequence[int]) -> list[Delta]:
+    def feed(self, text: str, token_ids: Sequence[int]) -> list[Parsed]:
         self._locate_markers(token_ids)
         self._text += text
-        deltas: list[Delta] = []
+        parsed: list[Parsed] = []
         while self._markers and self._markers[0][0] <= self._read + len(self._text):
             start, marker = self._markers[0]
-            self._pass(self._take(start - self._read), deltas)
+            self._pass(self._take(start - self._read), parsed)
             if len(self._text) < len(marker):
-                return deltas
+                return parsed
             self._take(len(marker))
             self._markers.popleft()
-            self._on_marker(marker, deltas)
-        self._pass(self._take(len(self._text)), deltas)
-        return deltas
+            self._on_marker(marker, parsed)
+        self._pass(self._take(len(self._text)), parsed)
+        return parsed
 
-    def finish(self) -> list[Delta]:
+    def finish(self) -> list[Parsed]:
         # Text with no trace of a header is the answer of a model that ignored the format.
         bare = len(self._header) == self._read and not " to=".startswith(self._header[:4])
-        return [Content(self._header)] if bare else []
+        return [Parsed(Content(self._header), self._read)] if bare else []
 
     def _locate_markers(self, token_ids: Sequence[int]) -> None:
         for token in token_ids:
@@ -73,29 +73,29 @@ class HarmonyParser:
         self._read += length
         return taken
 
-    def _pass(self, text: str, deltas: list[Delta]) -> None:
+    def _pass(self, text: str, parsed: list[Parsed]) -> None:
         if self._body is None:
             self._header += text
         elif text:
-            deltas.append(self._body(text))
+            parsed.append(Parsed(self._body(text), len(text), len(self._text)))
 
-    def _on_marker(self, marker: str, deltas: list[Delta]) -> None:
+    def _on_marker(self, marker: str, parsed: list[Parsed]) -> None:
         if marker == "<|end|>":
             self._header, self._body = "", None
         elif self._body is None and marker == "<|message|>":
-            self._open_message(deltas)
+            self._open_message(parsed)
         elif self._body is None:
             self._header += " " + marker
 
-    def _open_message(self, deltas: list[Delta]) -> None:
+    def _open_message(self, parsed: list[Parsed]) -> None:
         recipient = _RECIPIENT.search(self._header)
         # A call or a final answer is the last message that the guide covers.
         if recipient and recipient[1] in self._tool_names and self._may_call:
-            deltas.append(CallStart(0, new_call_id(), recipient[1]))
+            parsed.append(Parsed(CallStart(0, new_call_id(), recipient[1])))
             self._body, self._may_call = partial(CallArguments, 0), False
             return
         self._may_call &= "<|channel|>final" not in self._header
         self._body = Thought if "<|channel|>analysis" in self._header else Content
         if self._body in self._used:
-            deltas.append(self._body("\n"))
+            parsed.append(Parsed(self._body("\n"), 0, len(self._text)))
         self._used.add(self._body)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,19 @@ class CallArguments:
 Delta = Content | Thought | CallStart | CallArguments
 
 
-class AnswerParser(Protocol):
-    """Reads one sample. Joined, its deltas are the same wherever the stream was cut into pieces."""
+class Parsed(NamedTuple):
+    """A delta, and the part of the model's text that it stands for."""
 
-    def feed(self, text: str, token_ids: Sequence[int]) -> list[Delta]:
-        """Take newly decoded text, with `Prompt.markers` kept in it, and the new tokens, which may run ahead of it."""
+    delta: Delta
+    length: int = 0
+    """Of that part."""
+    unread: int = 0
+    """How much of the text that the parser was fed comes after that part."""
 
-    def finish(self) -> list[Delta]:
-        """Give up what was held back. The answer may have been cut anywhere."""
+
+class FormatParser(Protocol):
+    """Finds reasoning, content and calls in one family's format. It takes what `AnswerParser` is given."""
+
+    def feed(self, text: str, token_ids: Sequence[int]) -> list[Parsed]: ...
+
+    def finish(self) -> list[Parsed]: ...

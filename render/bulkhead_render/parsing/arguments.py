@@ -11,7 +11,6 @@ from bulkhead_render.parsing.stream import Emit, Literals, Steps, Stream
 
 SPACE = re.compile(r"[ \t\r\n]*")
 
-_PLAIN_JSON = re.compile(r'[^"\\{}\[\]]*')
 _WORD = re.compile(r"[\w.+-]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
@@ -29,7 +28,7 @@ def read_arguments(stream: Stream, notation: Notation, schema: Any, emit: Emit) 
     if isinstance(notation.syntax, Tags):
         yield from _tagged(stream, notation.syntax, PropertyTypes(schema), emit)
     elif notation.syntax == "json":
-        yield from _json(stream, emit)
+        yield from stream.take_json(emit)
     elif notation.syntax == "gemma":
         yield from _literal(stream, _GEMMA_QUOTES, [], emit)
     else:
@@ -44,23 +43,6 @@ def arguments_json(text: str, notation: Notation, schema: Any) -> str | None:
     for _ in read_arguments(stream, notation, schema, pieces.append):
         return None
     return None if stream.unread else "".join(pieces)
-
-
-def _json(stream: Stream, emit: Emit) -> Steps[None]:
-    depth, in_string = 0, False
-    while True:
-        yield from stream.take_run(_PLAIN_JSON, emit)
-        if not depth and not in_string and (yield from stream.peek()) in "}]":
-            return
-        emit(character := (yield from stream.take()))
-        if character == "\\":
-            emit((yield from stream.take()))
-        elif character == '"':
-            in_string = not in_string
-        elif not in_string:
-            depth += 1 if character in "{[" else -1
-            if not depth:
-                return
 
 
 def _literal(stream: Stream, quotes: Literals, containers: list[str], emit: Emit) -> Steps[None]:
@@ -130,7 +112,7 @@ def _tagged(stream: Stream, tags: Tags, types: PropertyTypes, emit: Emit) -> Ste
     closings = Literals([tags.padding + tags.value_close, tags.value_close])
     emit("{")
     comma = ""
-    while (tags.ends or not stream.is_empty) and (yield from stream.take_until(starts)) == tags.key_open:
+    while (tags.ends or stream.unread_length) and (yield from stream.take_until(starts)) == tags.key_open:
         key = yield from stream.read_until(key_close)
         yield from stream.take_one_of(after_key)
         emit(f"{comma}{dumps(key)}: ")

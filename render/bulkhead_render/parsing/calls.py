@@ -4,10 +4,9 @@ The guide fixes how a call is spelt, so this matches exact text and needs no rep
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
-from bulkhead_render.parsing.answer import CallArguments, CallStart, Content, Delta
+from bulkhead_render.parsing.answer import CallArguments, CallStart, Content, Parsed
 from bulkhead_render.parsing.arguments import SPACE, read_arguments
 from bulkhead_render.parsing.call_formats import CallFormat
 from bulkhead_render.parsing.frames import Frame
@@ -39,23 +38,24 @@ class CallParser:
         self._syntax = syntax
         self._free_text = free_text
         self._stream = Stream()
-        self._deltas: list[Delta] = []
-        self._texts: list[str] = []
-        """The pieces of the last delta, which are joined once."""
+        self._parsed: list[Parsed] = []
+        self._translated_until = 0
+        """The end of the text that the arguments so far stand for."""
         self._calls = 0
         self._in_markup = False
         self._prose = Trimmer(keep_leading=True)
         self._steps = self._answer()
 
-    def feed(self, text: str, token_ids: Sequence[int]) -> list[Delta]:
+    def feed(self, text: str, token_ids: Sequence[int]) -> list[Parsed]:
         self._stream.extend(text)
         next(self._steps, None)
         return self._taken()
 
-    def finish(self) -> list[Delta]:
+    def finish(self) -> list[Parsed]:
         rest = self._stream.unread
         if not (self._in_markup or self._syntax.forced or rest.startswith(self._syntax.triggers)):
-            self._add(Content, self._prose.feed(rest) + "".join(self._prose.held))
+            text = self._prose.feed(rest) + "".join(self._prose.held)
+            self._parsed.append(Parsed(Content(text), len(text)))
         return self._taken()
 
     def _answer(self) -> Steps[None]:
@@ -79,19 +79,19 @@ class CallParser:
         closing = Literals([self._syntax.frame.text_close])
         while True:
             self._in_markup = False
-            found = yield from self._stream.take_until(closing, partial(self._add, Content))
+            found = yield from self._stream.take_until(closing, self._add_content)
             self._in_markup = True
             yield from self._stream.peek()
-            self._add(Content, found)
+            self._add_content(found)
 
     def _calls_from(self, opening: str) -> Steps[None]:
         stream, (spelling, tool) = self._stream, self._syntax.first[opening]
         self._in_markup, self._prose = True, Trimmer(keep_leading=False)
         while True:
-            self._end_delta()
-            self._deltas.append(CallStart(self._calls, spelling.new_id(), tool.name))
-            self._calls += 1
-            yield from read_arguments(stream, spelling.arguments, tool.schema, partial(self._add, CallArguments))
+            self._parsed.append(Parsed(CallStart(self._calls, spelling.new_id(), tool.name)))
+            self._calls, self._translated_until = self._calls + 1, stream.position
+            add = partial(self._add_arguments, is_copy=spelling.arguments.syntax == "json")
+            yield from read_arguments(stream, spelling.arguments, tool.schema, add)
             if tail := spelling.tail.lstrip():
                 yield from stream.take_run(SPACE)
                 yield from stream.take(len(tail))
@@ -104,21 +104,18 @@ class CallParser:
         self._in_markup = not self._free_text
 
     def _say(self, text: str) -> None:
-        self._add(Content, self._prose.feed(text))
+        self._add_content(self._prose.feed(text))
 
-    def _add(self, kind: type[Content | CallArguments], text: str) -> None:
-        if not text:
-            return
-        if not (self._deltas and isinstance(self._deltas[-1], kind)):
-            self._end_delta()
-            self._deltas.append(Content("") if kind is Content else CallArguments(self._calls - 1, ""))
-        self._texts.append(text)
+    def _add_content(self, text: str) -> None:
+        self._parsed.append(Parsed(Content(text), len(text), self._stream.unread_length))
 
-    def _end_delta(self) -> None:
-        if self._texts and not isinstance(last := self._deltas[-1], CallStart):
-            self._deltas[-1], self._texts = replace(last, text="".join(self._texts)), []
+    def _add_arguments(self, text: str, is_copy: bool) -> None:
+        """JSON that was made from another notation stands for all that was read since the last of it."""
+        if text:
+            length = len(text) if is_copy else self._stream.position - self._translated_until
+            self._parsed.append(Parsed(CallArguments(self._calls - 1, text), length, self._stream.unread_length))
+            self._translated_until = self._stream.position
 
-    def _taken(self) -> list[Delta]:
-        self._end_delta()
-        deltas, self._deltas = self._deltas, []
-        return deltas
+    def _taken(self) -> list[Parsed]:
+        parsed, self._parsed = self._parsed, []
+        return parsed

@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
+from bulkhead_render.translation.lexer import CLOSING_MARKS, JsonLexer
+
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 Emit = Callable[[str], object]
@@ -41,17 +43,23 @@ class Stream:
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
+        self._dropped = 0
+
+    @property
+    def position(self) -> int:
+        """How much has been read in all."""
+        return self._dropped + self._at
 
     @property
     def unread(self) -> str:
         return self._text[self._at :]
 
     @property
-    def is_empty(self) -> bool:
-        return self._at == len(self._text)
+    def unread_length(self) -> int:
+        return len(self._text) - self._at
 
     def extend(self, text: str) -> None:
-        self._text, self._at = self.unread + text, 0
+        self._dropped, self._text, self._at = self.position, self.unread + text, 0
 
     def peek(self, length: int = 1) -> Steps[str]:
         while len(self._text) - self._at < length:
@@ -94,6 +102,20 @@ class Stream:
                 return found
             else:
                 emit((yield from self.take()))
+
+    def take_json(self, emit: Emit) -> Steps[None]:
+        """An object or an array. Any other value ends before the mark that closes what holds it."""
+        lexer, is_open = JsonLexer(), False
+        while True:
+            for piece in lexer.pieces(self._text, self._at):
+                has_ended = piece.kind == "mark" and piece.text in CLOSING_MARKS and not lexer.containers
+                if is_open or not has_ended:
+                    self._at = piece.end
+                    emit(piece.text)
+                if has_ended:
+                    return
+                is_open = bool(lexer.containers)
+            yield
 
     def read_until(self, literals: Literals) -> Steps[str]:
         pieces: list[str] = []

@@ -10,7 +10,7 @@ from typing import Any
 from bulkhead_render.errors import GuideError, RequestError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import as_bool, as_object, load_json, load_object, nests_deeper, shown
-from bulkhead_render.layout.places import mark_unlabelled
+from bulkhead_render.translation.places import mark_unlabelled
 
 MAX_GUIDE_LENGTH = 1 << 20
 MAX_GUIDE_DEPTH = 100

@@ -7,7 +7,7 @@ from bulkhead_render.errors import RequestError
 from bulkhead_render.families.call_guides import calls_guide, check_names, framed_guide, unambiguous
 from bulkhead_render.families.dialects import Dialect
 from bulkhead_render.guide import Reasoning
-from bulkhead_render.parsing.answer import AnswerParser
+from bulkhead_render.parsing.answer import FormatParser
 from bulkhead_render.parsing.calls import CallParser, CallSyntax
 from bulkhead_render.parsing.frames import Frame
 from bulkhead_render.parsing.parsers import ContentParser, ReasoningParser
@@ -40,12 +40,11 @@ def answered_prompt(request: ChatRequest, dialect: Dialect, encoder: Encoder, te
         guide = replace(guide, reasoning=reasoning, markers=markers)
     syntax = CallSyntax(spellings, frame, choice) if choice.allowed or frame.text_opens else None
 
-    def parser() -> AnswerParser:
+    def parser() -> FormatParser:
         answer = CallParser(syntax, not guide or guide.free_text) if syntax else ContentParser()
         return ReasoningParser(reasoning, answer, guided=guide is not None) if reasoning else answer
 
-    translates = any(each.arguments.syntax != "json" for each in spellings)
-    return Prompt(text, ids, True, guide, markers, parser, reasoning, translator=parser if translates else None)
+    return Prompt(text, ids, exact=True, guide=guide, markers=markers, format_parser=parser, reasoning=reasoning)
 
 
 def reasoning_after(frame: Frame, text: str, prefill: str = "") -> Reasoning | None:

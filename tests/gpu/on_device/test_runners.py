@@ -1,5 +1,5 @@
 import gc
-from concurrent.forwards import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.layout import CacheLayout
-from bulkhead.model.loading import build_runner, load_draft_runner, load_runner
+from bulkhead.model.loading import load_draft_runner, load_runner
 from bulkhead.model.runner import Capacity, DeviceLostError
 from support.devices import (
     NARROW,
@@ -30,7 +30,7 @@ from support.devices import (
     small_model,
     small_settings,
 )
-from support.models import generate, tiny_config
+from support.models import build_runner, generate, tiny_config
 
 PROMPTS = [list(range(3, 25)), [7, 8]]  # the first is longer than the tiny models' window
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

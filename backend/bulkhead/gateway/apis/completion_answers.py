@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.tensors import OutputTensors
-from bulkhead.protocol.answer import Usage, read_confidence
+from bulkhead.protocol.answer import Usage
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded, with_field
 from bulkhead.protocol.openai import usage_json
 
@@ -24,12 +24,8 @@ class _Choice:
 class ChoiceWriter:
     """From the worker's tensors to OpenAI's choices."""
 
-    def __init__(
-        self, samples: int, has_logprobs: bool, is_guided: bool, echoes: Sequence[str], eos_ids: Collection[int]
-    ) -> None:
+    def __init__(self, samples: int, echoes: Sequence[str], eos_ids: Collection[int]) -> None:
         self._samples = samples
-        self._has_logprobs = has_logprobs
-        self._is_guided = is_guided
         self._eos_ids = eos_ids
         self._choices = [_Choice(echo) for echo in echoes for _ in range(samples)]
         self._counts = dict.fromkeys(COUNTS, 0)
@@ -38,8 +34,8 @@ class ChoiceWriter:
         for name in COUNTS if response.final else ("num_output_tokens",):
             self._counts[name] += response.count(name)
         texts, reasons = response.strings("text_output"), response.strings("finish_reason")
-        logprobs = response.strings("logprobs") if self._has_logprobs else None
-        confidence = read_confidence(response.string("chat_response")) if self._is_guided else {}
+        logprobs = response.strings("logprobs") if "logprobs" in response else None
+        confidence = response.strings("confidence") if "confidence" in response else None
         choices = []
         for sample, (text, reason) in enumerate(zip(texts, reasons, strict=True)):
             choice = self._choices[index := position * self._samples + sample]
@@ -52,7 +48,7 @@ class ChoiceWriter:
                     "text": choice.echo + text,
                     "logprobs": logprobs and self._logprobs(choice, json.loads(logprobs[sample]), reason),
                     "finish_reason": reason if choice.finished else None,
-                    **({"confidence": confidence[sample]} if sample in confidence else {}),
+                    **({"confidence": json.loads(confidence[sample])} if confidence and choice.finished else {}),
                 }
             )
             choice.echo = ""

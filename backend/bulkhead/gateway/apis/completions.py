@@ -17,7 +17,6 @@ from bulkhead.gateway.http.replies import event
 from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
-from bulkhead.protocol.answer import FORMAT_PARAMETER
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead.protocol.openai import completion_head
 from bulkhead.protocol.prompt import TokenPrompt, prefix_salt
@@ -50,20 +49,19 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
     context.dispatcher.check_capacity(len(job.prompts) * job.samples)
     salt = prefix_salt(request.tenant.key, fields.get("cache_salt"))
     echoes, ids = await context.render(request, lambda: _prepare(job, context, salt, request.tenant.user))
-    outputs = ["text_output", "finish_reason", *COUNTS, *["logprobs"] * (job.logprobs is not None)]
-    shared: InputTensors = {f"return_{name}": True for name in outputs[1:]}
-    # Logprobs come as a stream even for a whole answer, so that no one response takes long to rewrite.
-    in_parts = stream or job.logprobs is not None
-    shared = {**shared, "sampling_parameters": job.settings, "stream": in_parts, "exclude_input_in_output": True}
-    if job.guide:  # the confidence comes as events, since a repository of an earlier release has no output for it
-        shared, outputs = {**shared, FORMAT_PARAMETER: "events"}, [*outputs, "chat_response"]
+    shared: InputTensors = {
+        **{f"return_{name}": True for name in ("finish_reason", *COUNTS)},
+        "return_logprobs": job.logprobs is not None,
+        "sampling_parameters": job.settings,
+        # Logprobs come as a stream even for a whole answer, so that no one response takes long to rewrite.
+        "stream": stream or job.logprobs is not None,
+        "exclude_input_in_output": True,
+    }
     calls = [
-        context.dispatcher.send(request, {**shared, **_prompt_tensor(prompt)}, outputs, own)
+        context.dispatcher.send(request, {**shared, **_prompt_tensor(prompt)}, own)
         for prompt, own in zip(job.prompts, ids, strict=True)
     ]
-    writer = ChoiceWriter(
-        job.samples, job.logprobs is not None, job.guide is not None, echoes, context.renderer.eos_token_ids
-    )
+    writer = ChoiceWriter(job.samples, echoes, context.renderer.eos_token_ids)
     if stream:
         return _events(_merged(calls), writer, head, wants_usage(fields))
     whole = WholeAnswer()

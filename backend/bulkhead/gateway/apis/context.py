@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from bulkhead.errors import RenderError, StoppedError
+from bulkhead.errors import RenderError
 from bulkhead.fairness.executor import LARGE_BYTES, Lane, RenderExecutors, lane_of
 from bulkhead.fairness.tenant import openai_user
 from bulkhead.gateway.apis.responses.store import ResponseStore
@@ -22,6 +22,14 @@ from bulkhead_render import ChatRequest, Prompt, Renderer, parse_request
 from bulkhead_render.inputs import as_bool, as_object, as_text, shown
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """A parsed request whose work belongs on other threads."""
+
+    chat: ChatRequest
+    lane: Lane
 
 
 @dataclass(frozen=True)
@@ -52,13 +60,15 @@ class Context:
     ) -> T:
         """`work` runs on the threads that suit the parsed request."""
 
-        def begin() -> tuple[T] | tuple[Callable[[], T], Lane]:
+        def parse_and_work() -> T | _Deferred:
             chat = parse_request(body())
             lane = lane_of(chat, self.renderer.images is not None)
-            return (partial(work, chat), lane) if lane else (work(chat),)
+            return _Deferred(chat, lane) if lane else work(chat)
 
-        begun = await self.render(request, begin)
-        return begun[0] if len(begun) == 1 else await self.render(request, *begun)
+        result = await self.render(request, parse_and_work)
+        if isinstance(result, _Deferred):
+            return await self.render(request, partial(work, result.chat), result.lane)
+        return result
 
     def model(self, fields: Mapping[str, Any]) -> str:
         """There is one model, so a request need not name it."""
@@ -80,7 +90,7 @@ class Context:
             with contextlib.suppress(RenderError):  # the worker has the last word, and its template may be another
                 prompt = await self.render_chat(request, lambda: body, routed)
         inputs: InputTensors = {"chat_request": body, **({FORMAT_PARAMETER: "events"} if as_events else {})}
-        return self.dispatcher.send(request, inputs, ["chat_response"], prompt)
+        return self.dispatcher.send(request, inputs, prompt, ["chat_response", "status"])
 
     def count(self, request: HttpRequest, chat: ChatRequest) -> Prompt:
         return self.renderer.count(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
@@ -96,10 +106,7 @@ class Context:
 
 def answer_events(response: OutputTensors) -> tuple[list[AnswerEvent], Usage | None]:
     """Of a response to `Context.chat` with `as_events`."""
-    try:
-        return read_events(response.string("chat_response"))
-    except KeyError:
-        raise StoppedError("the worker runs an older release than the gateway; upgrade the workers first") from None
+    return read_events(response.string("chat_response"))
 
 
 def flag(fields: Mapping[str, Any], name: str) -> bool:

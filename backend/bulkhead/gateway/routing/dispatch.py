@@ -28,22 +28,21 @@ class Dispatcher:
 
     def check_capacity(self, sequences: int) -> None:
         """For a request that goes out in parts, each of which a worker would find small enough."""
-        limits = [worker.status.get("max_sequences", sequences) for worker in self._pool.healthy]
+        limits = [worker.status["max_sequences"] for worker in self._pool.healthy]
         if limits and sequences > sum(limits):
             raise too_many_sequences(sequences, sum(limits))
 
     async def send(
-        self, request: HttpRequest, inputs: InputTensors, outputs: Sequence[str], ids: RoutedPrompt | None
+        self, request: HttpRequest, inputs: InputTensors, ids: RoutedPrompt | None, outputs: Sequence[str] = ()
     ) -> AsyncGenerator[OutputTensors, None]:
+        """With no `outputs`, the worker gives all that the inputs call for. Its timing comes in `status`."""
         failed: tuple[Worker, ServerError] | None = None
         while True:
             workers = [worker for worker in self._pool.healthy if not failed or worker is not failed[0]]
+            if not workers and failed:
+                raise failed[1]
             if not workers:
-                raise (
-                    failed[1]
-                    if failed
-                    else StoppedError("no worker is healthy; try again later, or see /health for the cause")
-                )
+                raise StoppedError("no worker is healthy; try again later, or see /health for the cause")
             placement = self._router.place(workers, ids)
             worker, sent = placement.worker, {**inputs, "tenant": request.tenant.key, "user": request.tenant.user}
             sent[TIMING_PARAMETER] = "true"
@@ -58,7 +57,7 @@ class Dispatcher:
             self._metrics.placements.labels(write_back).inc()
             begun = False
             try:
-                async with aclosing(worker.infer(request.id, sent, [*outputs, "status"])) as responses:
+                async with aclosing(worker.infer(request.id, sent, outputs)) as responses:
                     async for response in responses:
                         begun = True
                         if "status" in response:

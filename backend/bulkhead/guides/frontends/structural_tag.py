@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from bulkhead.guides.backends.gbnf import client_gbnf
+from bulkhead.guides.frontends.schema.builder import Layout
+from bulkhead.guides.frontends.schema.grammar import schema_grammar
 from bulkhead.guides.frontends.text import regex_grammar
 from bulkhead.guides.ir.expressions import Grammar
 from bulkhead.guides.plan import Part
@@ -15,7 +17,6 @@ from bulkhead.guides.tokens import MARK, TokenMasks, marked
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import MAY_BE_MALFORMED, NOTATION, ONE_LINE, OTHER_BEGINS, SUBJECT, Guide
 from bulkhead_render.inputs import as_object, load_json, shown
-from bulkhead_render.layout.json_text import compact
 from bulkhead_render.parsing.notations import NOTATIONS, STYLES, Notation, Tags
 
 _LITERALS = ("value", "begin", "end", "separator", "triggers", "excludes", OTHER_BEGINS)
@@ -45,18 +46,9 @@ class Tag:
 
 def read_tag(guide: Guide, tokens: TokenMasks) -> Tag:
     tag = as_object(guide.source, "the structural tag", GuideError)
-    if "format" not in tag and isinstance(tag.get("structures"), list):
-        tags = [_from_legacy(structure) for structure in tag["structures"]]
-        tag = {"format": {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}}
     rewriter = _Rewriter(guide, tokens, tag)
     rewritten = rewriter.format(tag.get("format"))
     return Tag(rewritten, tuple(sorted(rewriter.special_ids)), tuple(rewriter.parts), tuple(rewriter.checked_at_end))
-
-
-def _from_legacy(structure: Any) -> dict[str, Any]:
-    fields = as_object(structure, "each of the structural tag's structures", GuideError)
-    content = {"type": "json_schema", "json_schema": fields.get("schema")}
-    return {"type": "tag", "begin": fields.get("begin"), "content": content, "end": fields.get("end")}
 
 
 def _each(value: Any) -> list[Any]:
@@ -150,10 +142,6 @@ class _Rewriter:
         return rewritten
 
     def _schema(self, given: dict[str, Any], place: str) -> Embedded:
-        # Imported here so that regexes and grammars work without the validator's packages.
-        from bulkhead.guides.frontends.schema.builder import Layout
-        from bulkhead.guides.frontends.schema.grammar import schema_grammar
-
         if (notation := _notation(given)) is None:
             raise GuideError(f"the style {shown(given['style'])} is not served; the styles are {', '.join(STYLES)}")
         excludes = tuple(_each(given.get("excludes") or []))
@@ -176,9 +164,7 @@ class _Rewriter:
         self.parts.append(part)
         self.checked_at_end += [f"{keyword} in {place}" for keyword in skipped]
         unmarked = self._tokens.unmarked
-        return Embedded(
-            grammar, str(index), place, lambda text: f"{index} {compact(part.as_json(unmarked(text)) or text)}"
-        )
+        return Embedded(grammar, str(index), place, lambda text: f"{index} {part.as_json(unmarked(text)) or text}")
 
     def _regex(self, given: dict[str, Any], place: str) -> Embedded:
         if not isinstance(source := given.get("pattern"), str):

@@ -3,9 +3,10 @@
 import re
 from dataclasses import replace
 
-from bulkhead.guides.ir.automata import Predicate, derive, is_empty
+from bulkhead.guides.ir.automata import Predicate, derive
 from bulkhead.guides.ir.expressions import NOTHING, And, Grammar, Lexeme, Text, repeat, seq, walk, words
 from bulkhead.guides.ir.regex import translate
+from bulkhead.guides.ir.shortest import is_empty
 from bulkhead_render.errors import GuideError
 from bulkhead_render.inputs import load_json, shown
 

@@ -16,7 +16,7 @@ from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_on
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead.speculation.chain import Draft, DraftBudget, Lookups, propose
 from bulkhead_render.inputs import shown
-from bulkhead_render.layout.json_text import compact
+from bulkhead_render.translation.lexer import compact
 
 _FORCED_CHARACTERS = 256
 

@@ -1,13 +1,12 @@
 """Drafts across the whitespace of JSON. A guide forces none of it, but a model keeps to one layout."""
 
 import copy
-from dataclasses import replace
 
 from cachetools import LRUCache
 
 from bulkhead.guides.matcher import Matcher
 from bulkhead.guides.tokens import TokenMasks
-from bulkhead_render.layout.json_text import JsonLexer
+from bulkhead_render.translation.lexer import JsonLexer
 
 _VALUE = "v"
 _CLOSERS = {"{": "}", "[": "]"}
@@ -33,13 +32,12 @@ class LayoutGuess:
         self._first_gap = habits.by_guide.get(guide_key, habits.last)
         self._lexer = JsonLexer()
         self._last = self._gap = ""
-        self._after_key = False
         self.feed(prefill.encode())
 
     def fork(self) -> "LayoutGuess":
         """To follow a draft, from which nothing is learnt."""
         fork = copy.copy(self)
-        fork._lexer, fork._habits = replace(self._lexer), None
+        fork._lexer, fork._habits = self._lexer.copy(), None
         return fork
 
     def restarted(self, data: bytes) -> "LayoutGuess":
@@ -50,16 +48,15 @@ class LayoutGuess:
 
     def feed(self, data: bytes) -> None:
         containers = self._lexer.containers
-        for kind, piece in self._lexer.pieces(data.decode("latin-1")):
+        for kind, text, _ in self._lexer.pieces(data.decode("latin-1")):
             if kind == "space":
-                self._gap += piece
+                self._gap += text
                 continue
             if containers and (kind == "mark" or self._last != _VALUE):
-                self._learn(containers, piece[0])
-                self._after_key = kind == "value" and containers[-1] == "{" and self._last in "{,"
-            self._last, self._gap, containers = piece if kind == "mark" else _VALUE, "", self._lexer.containers
-            if kind == "value" and "\n" in piece:  # it was prose, and no JSON
-                self._lexer.containers, self._lexer.in_string, containers = "", False, ""
+                self._learn(containers, text[0])
+            if "\n" in text:  # a string has none, so this was prose
+                self._lexer.reset()
+            self._last, self._gap, containers = text if kind == "mark" else _VALUE, "", self._lexer.containers
 
     def candidates(self) -> str:
         """The characters that JSON could go on with, after a gap."""
@@ -67,7 +64,9 @@ class LayoutGuess:
             return ""
         inside = self._lexer.containers[-1:]
         if inside and self._last in (_VALUE, "}", "]"):
-            return ":" if self._after_key else "," + _CLOSERS[inside] + "0." * (not self._gap)
+            if self._lexer.before_colon:
+                return ":"
+            return "," + _CLOSERS[inside] + ("" if self._gap else "0.")  # a number may go on
         return '"}' if inside == "{" and self._last != ":" else '"{[]tfn' + _DIGITS
 
     def endings(self) -> str:

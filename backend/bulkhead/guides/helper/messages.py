@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,20 @@ class Prepare:
 class Prepared(NamedTuple):
     plan: GuidePlan
     compile_seconds: float
+
+
+@dataclass(frozen=True)
+class CheckAnswer:
+    """For `bulkhead check`: what serving would do with this whole answer."""
+
+    key: bytes
+    plan: GuidePlan
+    text: str
+
+
+class Verdict(NamedTuple):
+    word: Literal["allowed", "blocked", "caught"]
+    reason: str = ""
 
 
 class Start(NamedTuple):
@@ -119,10 +133,10 @@ class Failed(NamedTuple):
     reason: str
 
 
-Order = Prepare | Advance | Close
+Order = Prepare | CheckAnswer | Advance | Close
 Envelope = tuple[int, Flow, Order]
-"""A number, whose order it is, and the order. The number is the answer's slot, or negative for a `Prepare`."""
-HelperReply = Prepared | Advanced | Refused | Failed | None
+"""A number, whose order it is, and the order. The number is the answer's slot, or negative if it has none."""
+HelperReply = Prepared | Verdict | Advanced | Refused | Failed | None
 """None stands for `ACCEPTED`."""
 Receipt = tuple[int, float, HelperReply]
 """Flows take turns, so replies come in any order. Each has its order's number, and the processor time that it took."""

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from bulkhead.guides.ir.predicates import splits_word
 from bulkhead.guides.ir.quoting import dumps
 from bulkhead.guides.tokens import TokenMasks
+from bulkhead_render.translation.lexer import string_content_end
 
-_LAST_STRING = re.compile(rb'(?s:.*)(?<!\\)(?:\\\\)*"')
-_CONTENT = re.compile(rb'(?:[^"\\]|\\.)*', re.DOTALL)
 _MAX_CHARACTERS = 2000
 
 
@@ -21,20 +20,27 @@ def respelt(
 ) -> tuple[int, list[int]] | None:
     """`held` has the string's opening quote. Gives how many of those to take back, and the tokens in their place."""
     text = table.join(held)
-    if not (opening := _LAST_STRING.match(text)):
+    if (start := _after_last_quote(text)) is None:
         return None
-    content = _CONTENT.match(text + table.pieces[refused], opening.end())
+    content = text[start:] + table.pieces[refused]
     try:
-        written = json.loads(b'"%b"' % (content[0] if content else b""))
+        written = json.loads(b'"%b"' % content[: string_content_end(content.decode("latin-1"), 0)])
     except ValueError:  # it ends inside a character or an escape
         return None
     span = _find(written, sources)
     if span is None or span == written:
         return None
-    wanted, kept = text[: opening.end()] + dumps(span)[1:-1].encode(), len(held)
-    while kept and len(table.join(held[:kept])) > opening.end():
+    wanted, kept = text[:start] + dumps(span)[1:-1].encode(), len(held)
+    while kept and len(table.join(held[:kept])) > start:
         kept -= 1
     return len(held) - kept, list(table.encode(wanted[len(table.join(held[:kept])) :].decode(errors="replace")))
+
+
+def _after_last_quote(data: bytes) -> int | None:
+    text, start = data.decode("latin-1"), None
+    while text.startswith('"', end := string_content_end(text, start or 0)):
+        start = end + 1
+    return start
 
 
 def _find(written: str, sources: Sequence[str]) -> str | None:

@@ -17,6 +17,7 @@ from bulkhead.guides.helper.messages import (
     ACCEPTED,
     Advance,
     Advanced,
+    CheckAnswer,
     Close,
     Envelope,
     Failed,
@@ -27,6 +28,7 @@ from bulkhead.guides.helper.messages import (
     Refused,
     Start,
 )
+from bulkhead.guides.helper.verdicts import verdict
 from bulkhead.guides.matcher import CompiledGuide
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.speculation.chain import DraftBudget
@@ -94,9 +96,13 @@ class HelperService:
             connection.send(self._receipts)
             self._receipts = []
 
-    def _carry_out(self, number: int, order: Prepare | Advance) -> HelperReply:
+    def _carry_out(self, number: int, order: Prepare | CheckAnswer | Advance) -> HelperReply:
         try:
-            return self._prepare(order) if isinstance(order, Prepare) else self._advance(number, *order)
+            if isinstance(order, Prepare):
+                return self._prepare(order)
+            if isinstance(order, CheckAnswer):
+                return verdict(self.tokens, self._compile(order.key, order.plan)[0], order.text)
+            return self._advance(number, *order)
         except GuideError as error:
             return Refused(error.reason)
         except MemoryError:

@@ -33,7 +33,6 @@ from bulkhead.guides.ir.expressions import (
 from bulkhead.guides.ir.memo import memoised
 
 _CACHED = 20_000
-_EMPTINESS_STATES = 300
 
 
 class Predicate(Expr, ABC):
@@ -166,19 +165,6 @@ def matches(expr: Expr, text: str) -> bool:
     for character in text:
         expr = derive(expr, character)
     return nullable(expr)
-
-
-@memoised(1024)
-def is_empty(expr: Expr) -> bool:
-    """Whether a short search proves that no text matches."""
-    seen, pending = {expr}, [expr]
-    for state in pending:
-        if nullable(state) or len(seen) > _EMPTINESS_STATES:
-            return False
-        targets = [target for target in _moves(state) if target not in seen]
-        seen.update(targets)
-        pending += targets
-    return True
 
 
 @memoised(64)

@@ -1,52 +1,23 @@
 """Removes the rules that can never be finished, so that no mask leads into a dead end."""
 
+import math
 from collections.abc import Collection
 
 from bulkhead.guides.ir.expressions import (
     NOTHING,
-    Alt,
     Expr,
     Grammar,
     Quoted,
-    Repeat,
     Rule,
-    Seq,
-    Shuffle,
-    Wrapper,
     map_parts,
     walk,
 )
+from bulkhead.guides.ir.lengths import Lengths
 
 
 def unfinishable(rules: dict[str, Expr]) -> set[str]:
-    users: dict[str, list[str]] = {name: [] for name in rules}
-    for name, expr in rules.items():
-        for part in walk(expr):
-            if isinstance(part, Rule):
-                users[part.name].append(name)
-    dead, pending = set(rules), list(rules)
-    while pending:
-        if (name := pending.pop()) in dead and _can_finish(rules[name], dead):
-            dead.remove(name)
-            pending += users[name]
-    return dead
-
-
-def _can_finish(expr: Expr, dead: set[str]) -> bool:
-    match expr:
-        case Rule(name):
-            return name not in dead
-        case Seq(items):
-            return all(_can_finish(item, dead) for item in items)
-        case Alt(items):
-            return any(_can_finish(item, dead) for item in items)
-        case Repeat(item, low, _):
-            return not low or _can_finish(item, dead)
-        case Wrapper(item):
-            return _can_finish(item, dead)
-        case Shuffle(required, optional, other):
-            return _can_finish(Seq(required) if required else Alt((*optional, other)), dead)
-    return True
+    lengths = Lengths(rules, of_lexeme=lambda _: 0)  # each has a text, and searching for its shortest would be slow
+    return {name for name in rules if lengths.of(Rule(name)) == math.inf}
 
 
 def without_lexemes(grammar: Grammar, lexemes: Collection[Expr]) -> Grammar:

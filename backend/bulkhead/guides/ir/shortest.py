@@ -11,19 +11,26 @@ from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.predicates import WordBoundaries
 from bulkhead.guides.ir.quoting import Spelt, dumps
 
-_MAX_STATES = 3000
 _PLAINEST = "a0A-. "
 """Of many characters that would do, one of these is chosen."""
 
 
-class NoText(Enum):
-    EXISTS = auto()
-    FOUND = auto()
-    """The search gave up."""
+class Search(Enum):
+    """How a search ended that found no text."""
+
+    EMPTY = auto()
+    """The language has none."""
+    GAVE_UP = auto()
+
+
+@memoised(1024)
+def is_empty(expr: Expr) -> bool:
+    """Whether a short search proves that no text matches."""
+    return _search(expr, max_states=300, states_per_character=0) is Search.EMPTY
 
 
 @memoised(20_000)
-def shortest(expr: Expr) -> str | NoText:
+def shortest(expr: Expr) -> str | Search:
     match expr:
         case _ if nullable(expr):
             return ""
@@ -35,7 +42,7 @@ def shortest(expr: Expr) -> str | NoText:
             return representative(ranges)
         case Seq(items):
             parts = list(map(shortest, items))
-            failure = next((each for each in NoText if each in parts), None)
+            failure = next((each for each in Search if each in parts), None)
             return failure or "".join(map(str, parts))
         case Alt(items):
             return _best(list(map(shortest, items)))
@@ -46,7 +53,7 @@ def shortest(expr: Expr) -> str | NoText:
         case Spelt():
             rests = {text: shortest(Spelt(rest)) for text, rest in expr.escapes().items()}
             return _best([text + rest if isinstance(rest, str) else rest for text, rest in rests.items()])
-    return _search(expr)
+    return _search(expr, max_states=3000, states_per_character=4)
 
 
 def representative(ranges: Ranges) -> str:
@@ -59,12 +66,14 @@ def representatives(expr: Expr) -> list[str]:
     return sorted(map(representative, partition(first_classes(expr))), key=lambda each: (not each.isalnum(), each))
 
 
-def _best(options: list[str | NoText]) -> str | NoText:
+def _best(options: list[str | Search]) -> str | Search:
     texts = [option for option in options if isinstance(option, str)]
-    return min(texts, key=len) if texts else NoText.FOUND if NoText.FOUND in options else NoText.EXISTS
+    if texts:
+        return min(texts, key=len)
+    return Search.GAVE_UP if Search.GAVE_UP in options else Search.EMPTY
 
 
-def _search(start: Expr) -> str | NoText:
+def _search(start: Expr, max_states: int, states_per_character: int) -> str | Search:
     """A*. It goes deep while its estimate holds, so a state's other characters are tried only when they must be."""
     order, seen = count(), {start}
     frontier: list[tuple[int, int, int, str, Expr, Iterator[str]]] = []
@@ -77,15 +86,15 @@ def _search(start: Expr) -> str | NoText:
         *_, text, expr, characters = heapq.heappop(frontier)
         if nullable(expr):
             return text
-        if len(seen) > _MAX_STATES + 4 * len(text):
-            return NoText.FOUND
+        if len(seen) > max_states + states_per_character * len(text):
+            return Search.GAVE_UP
         for character in characters:
             if (rest := derive(expr, character)) is not NOTHING and rest not in seen:
                 seen.add(rest)
                 push(text + character, rest, _untried(rest))
                 push(text, expr, characters)
                 break
-    return NoText.EXISTS
+    return Search.EMPTY
 
 
 def _untried(expr: Expr) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Tries each new guide in a helper that holds no matchers, and remembers the verdict."""
+"""Tries each new guide in a helper that holds no matchers, and remembers the outcome."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from bulkhead.fairness.tenant import Tenant
 from bulkhead.guides.helper.messages import Failed, HelperReply, Prepare, Prepared, Refused, Setup
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.pool.handles import MatcherHandle
-from bulkhead.guides.pool.process import Helper, Lost, Zygote
+from bulkhead.guides.pool.process import Helper, Lost, Zygote, flow_of
 from bulkhead.guides.pool.slow_helpers import CPU_SECONDS, SlowHelpers
 
 log = logging.getLogger(__name__)
@@ -57,23 +57,23 @@ class CompileCache:
         self._slow_helpers = slow_helpers
         self._quick_seconds = _QUICK_SECONDS * setup.time_scale
         limit = setup.cache_bytes // 4
-        self._verdicts: LRUCache[bytes, CachedGuide | _CachedError] = LRUCache(
-            limit, lambda verdict: min(4096 + len(pickle.dumps(verdict)), limit)
+        self._outcomes: LRUCache[bytes, CachedGuide | _CachedError] = LRUCache(
+            limit, lambda outcome: min(4096 + len(pickle.dumps(outcome)), limit)
         )
         self._underway: dict[bytes, asyncio.Task[CachedGuide | _CachedError]] = {}
         self._turns = FairLock()
         self._trial: Helper | None = None
 
     async def get(self, matcher: MatcherHandle) -> CachedGuide:
-        verdict = self._verdicts.get(key := matcher.key)
-        if not verdict or verdict.expires <= time.monotonic():
+        outcome = self._outcomes.get(key := matcher.key)
+        if not outcome or outcome.expires <= time.monotonic():
             if key not in self._underway:
                 order = Prepare(key, matcher.guide.shared())
-                self._underway[key] = asyncio.create_task(self._judge(order, matcher.tenant))
-            verdict = await asyncio.shield(self._underway[key])
-        if isinstance(verdict, _CachedError):
-            raise verdict.tier(verdict.reason)
-        return verdict
+                self._underway[key] = asyncio.create_task(self._compile(order, matcher.tenant))
+            outcome = await asyncio.shield(self._underway[key])
+        if isinstance(outcome, _CachedError):
+            raise outcome.tier(outcome.reason)
+        return outcome
 
     def mark_slow(self, guide: CachedGuide, why: str) -> None:
         if not guide.slow:
@@ -85,7 +85,7 @@ class CompileCache:
         async with self._turns.turn(Tenant()):
             await self._trial_helper()
 
-    async def _judge(self, order: Prepare, tenant: Tenant) -> CachedGuide | _CachedError:
+    async def _compile(self, order: Prepare, tenant: Tenant) -> CachedGuide | _CachedError:
         started = time.monotonic()
         reply: HelperReply | Lost
         try:
@@ -94,18 +94,19 @@ class CompileCache:
         except TimeoutError:
             if not self._slow_helpers.holds(order.key):
                 return _CachedError(BusyError, "too many slow guides are being compiled")
-            (await self._slow_helpers.helper(order.key, tenant)).end(reply := Lost.TOO_SLOW)
+            reply = Lost.TOO_SLOW
+            (await self._slow_helpers.helper(order.key, tenant)).end(reply)
         finally:
             del self._underway[order.key]
         self.compile_seconds.append(time.monotonic() - started)
-        verdict = self._verdict(order, reply)
-        if not (isinstance(verdict, CachedGuide) and verdict.slow):
+        outcome = self._outcome(order, reply)
+        if not (isinstance(outcome, CachedGuide) and outcome.slow):
             self._slow_helpers.release(order.key)
         if not isinstance(reply, Failed):
-            self._verdicts[order.key] = verdict
-        return verdict
+            self._outcomes[order.key] = outcome
+        return outcome
 
-    def _verdict(self, order: Prepare, reply: HelperReply | Lost) -> CachedGuide | _CachedError:
+    def _outcome(self, order: Prepare, reply: HelperReply | Lost) -> CachedGuide | _CachedError:
         retry_at = time.monotonic() + _RETRY_SECONDS
         if isinstance(reply, Prepared):
             guide = CachedGuide(order.key, reply.plan)
@@ -118,9 +119,8 @@ class CompileCache:
             kind = order.guide.kind.replace("_", " ")
             limits = f"{CPU_SECONDS:g} s of processor time, {DEADLINE_SECONDS:g} s in all and guide_memory_mb"
             return _CachedError(GuideError, f"compiling the {kind} {reply.value}; the limits are {limits}", retry_at)
-        return _CachedError(
-            InternalError, reply.reason if isinstance(reply, Failed) else "a guide helper's reply is odd"
-        )
+        assert isinstance(reply, Failed)
+        return _CachedError(InternalError, reply.reason)
 
     async def _prepare(self, order: Prepare, tenant: Tenant) -> HelperReply | Lost:
         """A helper may be lost through no fault of the guide's, so the guide gets a second one."""
@@ -133,14 +133,15 @@ class CompileCache:
                 accidents += 1
             if accidents == 2:
                 break
-            reply = await _call(await self._slow_helpers.helper(order.key, tenant), order, tenant)
+            helper = await self._slow_helpers.helper(order.key, tenant)
+            reply = await helper.ask(order, flow_of(tenant))
         return reply
 
     async def _try_quickly(self, order: Prepare, tenant: Tenant) -> asyncio.Future[HelperReply | Lost] | None:
         """Work that proves slow goes on at low priority, and the guides behind it get a new helper."""
         async with self._turns.turn(tenant):
             helper = await self._trial_helper()
-            reply = _call(helper, order, tenant)
+            reply = helper.ask(order, flow_of(tenant))
             try:
                 while not reply.done() and helper.spent <= self._quick_seconds:
                     await asyncio.wait([reply], timeout=0.025)
@@ -158,9 +159,3 @@ class CompileCache:
         if not self._trial or not self._trial.alive:
             self._trial = await self._zygote.fork()
         return self._trial
-
-
-def _call(helper: Helper, order: Prepare, tenant: Tenant) -> asyncio.Future[HelperReply | Lost]:
-    future: asyncio.Future[HelperReply | Lost] = asyncio.get_running_loop().create_future()
-    helper.prepare(order, (*tenant, False, 0), lambda reply, _: None if future.done() else future.set_result(reply))
-    return future

@@ -12,7 +12,7 @@ from bulkhead.errors import BusyError, Failure, GuideError, InternalError
 from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Failed, HelperReply, Refused, Setup, Shared, Start
 from bulkhead.guides.pool.compile_cache import DEADLINE_SECONDS, CachedGuide, CompileCache
 from bulkhead.guides.pool.handles import MaskReplies, MaskRequest, Masks, MatcherHandle
-from bulkhead.guides.pool.process import Callback, Helper, Lost, Zygote
+from bulkhead.guides.pool.process import Callback, Helper, Lost, Zygote, flow_of
 from bulkhead.guides.pool.slow_helpers import SlowHelpers
 from bulkhead.system import memory_file
 
@@ -178,10 +178,10 @@ class GuidePool:
 
     def _advance(self, helper: Helper, state: _MatcherState, request: MaskRequest, start: Start | None) -> None:
         matcher, tokens, budget, hint = request
-        key, user = matcher.tenant
-        # Guides that are on their way to being slow share one turn, which also protects a client of the same tenant.
         in_debt = state.guide is not None and state.guide.debt > 0
-        helper.send(state.slot, (key, user, in_debt, matcher.turn), (tokens, budget, hint, start), state.on_reply)
+        helper.send(
+            state.slot, flow_of(matcher.tenant, in_debt, matcher.turn), (tokens, budget, hint, start), state.on_reply
+        )
 
     def _replied(self, state: _MatcherState, reply: HelperReply | Lost, seconds: float) -> None:
         guide, request = state.guide, state.request

@@ -14,7 +14,8 @@ from enum import Enum
 import psutil
 
 from bulkhead.fairness.queue import Flow
-from bulkhead.guides.helper.messages import Close, Envelope, HelperReply, Order, Prepare, Setup
+from bulkhead.fairness.tenant import Tenant
+from bulkhead.guides.helper.messages import CheckAnswer, Close, Envelope, HelperReply, Order, Prepare, Setup
 from bulkhead.system import memory_file
 from bulkhead_render.child import PythonChild
 
@@ -42,6 +43,14 @@ Callback = Callable[[HelperReply | Lost, float], None]
 """Takes an order's reply, and the processor time that the order took."""
 
 
+def flow_of(tenant: Tenant, in_debt: bool = False, turn: int = 0) -> Flow:
+    """Whose turn an order takes in its helper.
+
+    Guides that are on their way to being slow share one turn, which also protects a client of the same tenant.
+    """
+    return tenant.key, tenant.user, in_debt, turn
+
+
 class Helper:
     def __init__(self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.alive = True
@@ -53,7 +62,7 @@ class Helper:
         self._first_bytes = self._process.memory_info().rss
         self._writer = writer
         self._orders: list[Envelope] = []
-        self._prepare_numbers = itertools.count(-1, -1)
+        self._order_numbers = itertools.count(-1, -1)
         self._owed: dict[int, Callback] = {}
         self._replies = 0
         self._spent = 0.0
@@ -84,8 +93,16 @@ class Helper:
         except psutil.Error:
             return 0
 
-    def prepare(self, order: Prepare, flow: Flow, callback: Callback) -> None:
-        self.send(next(self._prepare_numbers), flow, order, callback)
+    def ask(self, order: Prepare | CheckAnswer, flow: Flow) -> asyncio.Future[HelperReply | Lost]:
+        """For an order that belongs to no open answer."""
+        future: asyncio.Future[HelperReply | Lost] = asyncio.get_running_loop().create_future()
+
+        def on_reply(reply: HelperReply | Lost, _: float) -> None:
+            if not future.done():
+                future.set_result(reply)
+
+        self.send(next(self._order_numbers), flow, order, on_reply)
+        return future
 
     def close_answer(self, slot: int) -> None:
         self.send(slot, (), Close(), None)

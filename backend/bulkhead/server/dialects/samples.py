@@ -8,14 +8,14 @@ from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.request import Output
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.job import Job
-from bulkhead_render.layout.json_text import OneLine
-from bulkhead_render.layout.places import one_line_filter
+from bulkhead_render.translation.places import translator_factory
+from bulkhead_render.translation.translator import Translator
 
 
 class SampleReader:
-    def __init__(self, one_line: OneLine | None, answer: AnswerReader | None) -> None:
+    def __init__(self, translator: Translator | None, answer: AnswerReader | None) -> None:
         self.confidence = b"null"
-        self._one_line = one_line
+        self._translator = translator
         self._answer = answer
 
     @property
@@ -26,15 +26,15 @@ class SampleReader:
         events = self._answer.read(output) if self._answer else []
         if events and isinstance(events[-1], Finished):
             self.confidence = encoded(events[-1].confidence)
-        return replace(output, text=self._one_line.feed(output.text)) if self._one_line else output, events
+        return replace(output, text=self._translator.feed(output.text)) if self._translator else output, events
 
 
 def sample_readers(job: Job, token_table: TokenTable, wants_text: bool, wants_events: bool) -> list[SampleReader]:
-    one_line = one_line_filter(job.prompt.guide) if wants_text and job.prompt.guide else None
+    new_translator = translator_factory(job.prompt.guide) if wants_text and job.prompt.guide else None
     reads_answer = wants_events or job.reporting.confidence
     return [
         SampleReader(
-            one_line() if one_line else None,
+            new_translator() if new_translator else None,
             AnswerReader(job.prompt, token_table, job.reporting) if reads_answer else None,
         )
         for _ in range(job.params.n)

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerWriter, EventWriter, Finished, Usage
+from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerWriter, EventWriter, Usage
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded
 from bulkhead.protocol.openai import ChatCompletionWriter
 from bulkhead.protocol.request import Output, Update, merge_outputs
@@ -46,11 +46,10 @@ class VllmResponder:
         self._fingerprint = fingerprint
         self._first = True
         self._writer: AnswerWriter | None = None
-        if "chat_response" in inputs.wanted and inputs.parameters.get(FORMAT_PARAMETER) == "events":
-            self._writer = EventWriter()
-        elif "chat_response" in inputs.wanted and job.chat:
-            self._writer = ChatCompletionWriter(job.stream, model, token_table)
-        self._readers = sample_readers(job, token_table, "text_output" in self._names, bool(self._writer and job.chat))
+        if "chat_response" in inputs.wanted and job.chat:
+            as_events = inputs.parameters.get(FORMAT_PARAMETER) == "events"
+            self._writer = EventWriter() if as_events else ChatCompletionWriter(job.stream, model, token_table)
+        self._readers = sample_readers(job, token_table, "text_output" in self._names, self._writer is not None)
         self._begin_response()
 
     def add(self, updates: Sequence[Update]) -> None:
@@ -68,9 +67,7 @@ class VllmResponder:
                     self._positions(self._job.reporting.trimmed(output))
                 )
             if self._writer:
-                self._writer.add(
-                    index, events if self._job.chat else [each for each in events if isinstance(each, Finished)]
-                )
+                self._writer.add(index, events)
         check_logprobs_size(self._logprobs_size + (self._writer.size if self._writer else 0))
 
     def take(self, final: bool) -> list[Tensors]:

@@ -27,7 +27,7 @@ from bulkhead.guides.ir.expressions import (
 )
 from bulkhead.guides.ir.quoting import content, dumps
 from bulkhead.guides.ir.regex import translate
-from bulkhead.guides.ir.shortest import NoText, shortest
+from bulkhead.guides.ir.shortest import Search, is_empty, shortest
 from bulkhead_render.errors import GuideError
 
 MAX_RULES = 100_000
@@ -84,7 +84,7 @@ class JsonSyntax:
 
     def string(self, builder: "Builder", shape: Strings, origin: str) -> Expr:
         lexeme = Quoted(shape.language, shape.low, shape.high, shape.from_input)
-        if isinstance(content(lexeme), And | automata.Predicate) and automata.is_empty(content(lexeme)):
+        if isinstance(content(lexeme), And | automata.Predicate) and is_empty(content(lexeme)):
             return NOTHING
         builder.origins.setdefault(lexeme, origin)
         return NOTHING if shape.language is NOTHING else lexeme
@@ -160,7 +160,7 @@ class Builder:
 
     def number(self, shape: Numbers, path: str) -> Expr:
         texts = number_texts(shape)
-        if texts is NOTHING or (isinstance(texts, And) and shortest(texts) is NoText.EXISTS):
+        if texts is NOTHING or (isinstance(texts, And) and shortest(texts) is Search.EMPTY):
             return NOTHING
         self.origins.setdefault(Lexeme(texts), f"multipleOf at {path}")
         return Lexeme(texts)

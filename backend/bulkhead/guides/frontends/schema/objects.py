@@ -28,6 +28,7 @@ from bulkhead.guides.ir.expressions import (
 )
 from bulkhead.guides.ir.quoting import content
 from bulkhead.guides.ir.regex import translate
+from bulkhead.guides.ir.shortest import is_empty
 
 MAX_STATES = 4096
 MAX_KEY_CLASSES = 32
@@ -160,7 +161,7 @@ class ObjectRules:
             roomy = len(classes) < MAX_KEY_CLASSES
             inside = [(every(keys, language), {*matched, pattern}) for keys, matched in classes if roomy or not matched]
             outside = [(every(keys, negate(language)), matched) for keys, matched in classes]
-            kept = [(keys, matched) for keys, matched in inside if not automata.is_empty(keys)]
+            kept = [(keys, matched) for keys, matched in inside if not is_empty(keys)]
             # A class that the pattern does not touch needs no complement.
             touched = {frozenset(matched - {pattern}) for _, matched in kept}
             classes = kept + [

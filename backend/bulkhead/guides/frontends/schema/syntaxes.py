@@ -45,6 +45,7 @@ from bulkhead.guides.ir.expressions import (
 )
 from bulkhead.guides.ir.quoting import content, dumps, escaped, spelt
 from bulkhead.guides.ir.regex import translate
+from bulkhead.guides.ir.shortest import is_empty
 from bulkhead.guides.tokens import MARK, Marking
 from bulkhead_render.errors import GuideError
 from bulkhead_render.parsing.notations import GEMMA_QUOTE, Tags
@@ -64,7 +65,7 @@ def _bare(builder: Builder, shape: Strings, origin: str, closing: str) -> Expr:
         builder.evaluator.skipped[origin] = None
     language = content(Quoted(shape.language, shape.low, shape.high))
     text = every(_UNMARKED, language, negate(seq(ANY_TEXT, Text(closing), ANY_TEXT)))
-    return NOTHING if not _is_free(shape) and automata.is_empty(text) else text
+    return NOTHING if not _is_free(shape) and is_empty(text) else text
 
 
 def _lexeme(builder: Builder, expr: Expr, origin: str) -> Expr:

@@ -21,7 +21,7 @@ class Validator:
         self._class = dialect_of(schema).validator
         self._schema = _without_drafts(schema)
 
-    def check(self, text: bytes, sources: Sequence[str] | None = None) -> None:
+    def check(self, text: str, sources: Sequence[str] | None = None) -> None:
         """`sources` are the texts that an `x-quote` string may come from."""
         kind = self._class if sources is None else extend(self._class, {QUOTE: quote_check(sources)})
         # Without a registry of our own, the library would fetch remote references.
@@ -48,7 +48,7 @@ def _without_drafts(schema: Any) -> Any:
     return {key: value if key in ("const", "enum") else _without_drafts(value) for key, value in kept.items()}
 
 
-def _readings(text: bytes) -> Iterator[Any]:
+def _readings(text: str) -> Iterator[Any]:
     """Parsers disagree on which value of a repeated key counts, so each in turn must satisfy the schema."""
     turn, turns = 0, 1
 

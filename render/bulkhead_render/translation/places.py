@@ -6,30 +6,28 @@ from functools import partial
 from typing import Any
 
 from bulkhead_render.guide import ONE_LINE, Guide
-from bulkhead_render.layout.json_text import OneLine
+from bulkhead_render.translation.translator import START, Translator
 
 Format = dict[str, Any]
 
 
-def one_line_filter(guide: Guide | None) -> Callable[[], OneLine]:
-    """Makes the filter for the text of one answer, reasoning and tool calls included."""
-    labels: list[str] = []
-    if guide and guide.leading_space:
-        return partial(OneLine, labels, False, lead=" ")
-    if guide is None or guide.any_whitespace:
-        return partial(OneLine, labels, False)
-    if guide.is_json:
-        labels = [""]
-    elif guide.kind == "structural_tag":
-        labels = [label for _, before in _schemas(json.loads(guide.source).get("format"), [""]) for label in before]
-    if guide.reasoning and "" in labels:
+def translator_factory(guide: Guide | None) -> Callable[[], Translator]:
+    """For the whole text of an answer to `guide`."""
+    if guide is None:
+        return Translator
+    if guide.leading_space or guide.any_whitespace:
+        return partial(Translator, leading_space=guide.leading_space)
+    labels = [START] if guide.is_json else []
+    if guide.kind == "structural_tag":
+        labels = [label for _, before in _schemas(json.loads(guide.source).get("format"), [START]) for label in before]
+    if guide.reasoning and START in labels:
         labels.append(guide.reasoning.close)
-    return partial(OneLine, labels, guide.is_json and not guide.reasoning, guide.prefill)
+    return partial(Translator, labels, only_json=guide.is_json and not guide.reasoning, prefill=guide.prefill)
 
 
 def mark_unlabelled(tag_format: Format) -> None:
     """JSON that no literal text announces could not be found in the answer, so its mask must keep it on one line."""
-    for schema, labels in _schemas(tag_format, [""]):
+    for schema, labels in _schemas(tag_format, [START]):
         if not labels:
             schema[ONE_LINE] = True
 

@@ -1,0 +1,1 @@
+"""From the text that the model wrote to the text that the client gets."""
