@@ -27,7 +27,7 @@ from bulkhead.model.batch import Batch
 from bulkhead.server.llm import TritonPythonModel
 
 build = Batch.from_columns
-Batch.from_columns = lambda tokens, **rest: threading.Event().wait() if list(tokens) == [777] else build(tokens, **rest)
+Batch.from_columns = lambda tokens, **rest: threading.Event().wait() if 48777 in tokens else build(tokens, **rest)
 """
 
 
@@ -106,7 +106,7 @@ def test_service_returns_after_the_stub_is_killed(serve):
 def test_service_returns_after_a_step_hangs(serve):
     family, folder = serve.family(), folder_of(triton_of(serve))
     stream = serve.open(CHAT, chat(max_tokens=3000, ignore_eos=True, stream=True))
-    status, answer = serve.call("/v1/completions", {"prompt": [777]})
+    status, answer = serve.call("/v1/completions", {"prompt": [48777]})
     assert status == 503 and answer["error"]["message"].startswith("Engine stopped: a step has hung for 5 s")
     assert data_of(stream)[-1]["error"]["code"] == "engine_stopped"
     eventually(lambda: serve.call("/health")[0] == 503, 5)

@@ -267,11 +267,12 @@ class KVCacheManager:
         return previous, sequence.prompt.block(self.slots.tokens_of(sequence.slot), index)
 
     def _publish(self, sequence: Sequence, indices: range) -> None:
-        entry, hashes = self._entries[sequence], self._hashes(sequence)
+        entry, tokens = self._entries[sequence], self.slots.tokens_of(sequence.slot)
+        hashes = sequence.prompt.extend_hashes(entry.hashes, tokens, entry.salt)
         for index in indices:
-            previous, tokens = self._block_at(sequence, index)
+            previous, block = hashes[index - 1] if index else entry.salt, sequence.prompt.block(tokens, index)
             for group, table in enumerate(entry.tables):
-                self.pool.publish(table.row.item(index), BlockContent(group, hashes[index], previous, tokens))
+                self.pool.publish(table.row.item(index), BlockContent(group, hashes[index], previous, block))
             if (end := (index + 1) * BLOCK_SIZE) in entry.snapshot_positions:
                 self._snapshots[hashes[index]] = entry.states[end]
                 if len(self._snapshots) > self.capacity.snapshots:

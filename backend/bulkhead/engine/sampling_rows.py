@@ -27,7 +27,8 @@ class RowBuilder:
         self._settings = np.zeros(slots.size, _SETTINGS)
         self._has_penalties = np.zeros(slots.size, np.bool_)
         self._has_redraws = np.zeros(slots.size, np.bool_)
-        self._seeds = [b""] * slots.size
+        self._seeds: dict[int, blake2b] = {}
+        """By slot: a hash that has taken the seed and the sample's index. Copying it is quicker than making one."""
 
     def add(self, generation: Generation) -> None:
         rules, slot = generation.answer.rules, generation.sequence.slot
@@ -36,7 +37,8 @@ class RowBuilder:
         logprobs = -1 if params.logprobs is None else params.logprobs
         self._settings[slot] = temperature, max(params.top_p, 1e-9), params.min_p, max(params.top_k, 0), logprobs
         self._has_penalties[slot], self._has_redraws[slot] = rules.penalties.any, False
-        self._seeds[slot] = b"%d %d " % (secrets.randbits(64) if params.seed is None else params.seed, generation.index)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._seeds[slot] = blake2b(b"%d %d " % (seed, generation.index), digest_size=3)
 
     def note_redraw(self, slot: int) -> None:
         """A position that is sampled again needs another random number."""
@@ -68,11 +70,15 @@ class RowBuilder:
     def _random_numbers(self, slots: Ints, depths: Ints) -> Floats:
         """Each is a hash, not drawn in turn, so that neither the batch nor a draft changes a seeded answer."""
         positions = (self._slots.generated(slots) + depths).tolist()
-        keys = [b"%b%d" % (self._seeds[slot], at) for slot, at in zip(slots.tolist(), positions, strict=True)]
+        keys = [b"%d" % position for position in positions]
         for row in np.flatnonzero(self._has_redraws[slots]).tolist():
             keys[row] += b"+" * self._generations[slots.item(row)].answer.redraws[positions[row]]
-        digests = b"".join([blake2b(key, digest_size=3).digest() for key in keys])
-        return (np.frombuffer(digests, np.uint8).reshape(-1, 3) * _BYTE_WEIGHTS).sum(1).astype(np.float32)
+        digests = bytearray()
+        for slot, key in zip(slots.tolist(), keys, strict=True):
+            hashed = self._seeds[slot].copy()
+            hashed.update(key)
+            digests += hashed.digest()
+        return (np.frombuffer(digests, np.uint8).reshape(-1, 3) * _BYTE_WEIGHTS).sum(1, dtype=np.float32)
 
     def _logit_changes(self, slot: int, draft: list[int]) -> list[LogitChanges]:
         """For the next token, and for the one after each token of `draft`."""

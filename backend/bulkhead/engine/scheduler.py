@@ -11,8 +11,8 @@ from bulkhead.engine.plan import StepPlan
 from bulkhead.engine.preemption import VictimChooser
 from bulkhead.engine.sequence import EXPECTED_TOKENS, Sequence, by_age, slots_of
 from bulkhead.engine.slots import Bools
-from bulkhead.engine.tenants import TenantQueue
-from bulkhead.engine.token_budget import AwaitsPrefix, NoRoom, Started, TokenBudget
+from bulkhead.engine.tenants import TenantQueue, largest_share, smallest_share
+from bulkhead.engine.token_budget import AwaitsPrefix, NoRoom, Started, TokenBudget, whole_decodes
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.model.batch import Batch, Ints, SpanContext
 from bulkhead.protocol.prompt import BLOCK_SIZE
@@ -84,20 +84,27 @@ class Scheduler:
     def schedule(self, max_tokens: int) -> StepPlan:
         """A step that is still in flight is assumed to succeed, and to accept all of its drafts."""
         self._step += 1
-        runnable = self._grow_running()
+        runnable, slots = self._grow_running()
         if self._images:
             self._images.abandon_unwanted()
         while self.suspects:
             suspect, tokens = self.suspects.popitem()
             if suspect in runnable:
-                return self._plan({suspect: min(tokens, int(self._slots.pending(suspect.slot)))}, {}, is_retry=True)
+                slots = slots_of([suspect])
+                return self._plan([suspect], slots, np.minimum(tokens, self._slots.pending(slots)), is_retry=True)
+        certain_share = largest_share(max_tokens) if len(self._tenants) == 1 else smallest_share(max_tokens)
+        if not self.num_waiting and (lengths := whole_decodes(self.cache, slots, certain_share)) is not None:
+            for queue in self._tenants.values():
+                queue.last_step = self._step
+            return self._plan(runnable, slots, lengths)
         budget = TokenBudget(max_tokens, self._step, self.cache, self._images, self._try_start)
         budget.spend(runnable, self._tenants.values())
         self._started.clear()
-        return self._plan(budget.granted, budget.tower_tokens, is_retry=False)
+        lengths = np.fromiter(budget.granted.values(), np.int32)
+        return self._plan(list(budget.granted), slots_of(budget.granted), lengths, budget.tower_tokens)
 
-    def _grow_running(self) -> list[Sequence]:
-        """Give each running sequence the blocks for its next tokens, and return those that can join the step."""
+    def _grow_running(self) -> tuple[list[Sequence], Ints]:
+        """Give each running sequence the blocks for its next tokens. Returns those that can run, and their slots."""
         if self._capacity.rope_scaling:
             for sequence in [sequence for sequence in self.running if self.cache.update_rope(sequence)]:
                 self.preempt(sequence)
@@ -112,12 +119,20 @@ class Scheduler:
                 self._preempt_for_blocks(self._victims.for_any(self._preemptible()) or running[index])
         for index in np.flatnonzero(lacks_blocks & in_flight).tolist():  # running ahead is not worth a preemption
             can_join[index] = self.cache.holds(running[index]) and self.cache.grow(running[index])
-        runnable = itertools.compress(running, (can_join & state.has_mask_in_time(slots)).tolist())
-        return list(runnable if self.preemptions == preemptions else filter(self.cache.holds, runnable))
+        can_join &= state.has_mask_in_time(slots)
+        if self.preemptions != preemptions:
+            can_join &= list(map(self.cache.holds, running))
+        return list(itertools.compress(running, can_join.tolist())), slots[can_join]
 
-    def _plan(self, granted: Mapping[Sequence, int], tower_tokens: Mapping[Sequence, int], is_retry: bool) -> StepPlan:
-        state, sequences = self._slots, list(granted)
-        slots, lengths = slots_of(sequences), np.fromiter(granted.values(), np.int32, len(granted))
+    def _plan(
+        self,
+        sequences: list[Sequence],
+        slots: Ints,
+        lengths: Ints,
+        tower_tokens: Mapping[Sequence, int] | None = None,
+        is_retry: bool = False,
+    ) -> StepPlan:
+        state = self._slots
         starts, pending = state.scheduled[slots], state.pending(slots)
         lengths = self._fit_drafts(sequences, slots, starts, lengths, reaches_end=lengths >= pending)
         samples = np.maximum(0, lengths - pending + 1)
@@ -127,7 +142,7 @@ class Scheduler:
         return StepPlan(
             copies=copies,
             batch=batch,
-            tower_tokens=tower_tokens,
+            tower_tokens=tower_tokens or {},
             is_retry=is_retry,
             sequences=sequences,
             slots=slots,

@@ -1,6 +1,7 @@
 """Each tenant's running and waiting sequences, and how a step's tokens are shared among tenants."""
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -63,6 +64,16 @@ class _Claim:
     """Takes an allowance, and returns how much of it was spent."""
 
 
+def smallest_share(total: int) -> int:
+    """What a tenant may add to a step, however little the others want."""
+    return math.ceil(total / 10)
+
+
+def largest_share(total: int) -> int:
+    """What a tenant may add to a step that others are in."""
+    return math.ceil(total / 3)
+
+
 def share_step(total: int, demands: Mapping[TenantQueue, int], spend: Callable[[TenantQueue, int], int]) -> None:
     """Share `total` tokens equally among keys, and a key's part among its users. `demands` are what each could use."""
     all_demands = sum(demands.values())
@@ -71,7 +82,7 @@ def share_step(total: int, demands: Mapping[TenantQueue, int], spend: Callable[[
         """A step takes as long for all who are in it, so a tenant adds no more to it than the others do."""
         if own_demand == all_demands:
             return total
-        return min(max(all_demands - own_demand, -(-total // 10)), -(-total // 3))
+        return min(max(all_demands - own_demand, smallest_share(total)), largest_share(total))
 
     def claim_of_key(users: list[TenantQueue]) -> _Claim:
         claims = [_Claim(limit(demands[user]), partial(spend, user)) for user in users]

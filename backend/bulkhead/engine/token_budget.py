@@ -12,7 +12,8 @@ import numpy as np
 from bulkhead.engine.images import ImageEncoder, to_end_of_image_run
 from bulkhead.engine.kv_cache import KVCacheManager
 from bulkhead.engine.sequence import Sequence, by_age, by_size, slots_of
-from bulkhead.engine.tenants import TenantQueue, by_key, choose_admitting, share_step
+from bulkhead.engine.tenants import TenantQueue, by_key, choose_admitting, largest_share, share_step
+from bulkhead.model.batch import Ints
 
 _request_size = attrgetter("request_size")
 
@@ -34,9 +35,21 @@ TryStart = Callable[[Sequence, bool, set[bytes]], Started | NoRoom | AwaitsPrefi
 """Takes a waiting sequence, whether it would overtake older ones, and the hashes of the blocks being computed."""
 
 
-class TokenBudget:
-    """The budget bounds a step's duration, so a token deep in a long context counts for several."""
+def whole_decodes(cache: KVCacheManager, slots: Ints, allowance: int) -> Ints | None:
+    """Each sequence's token and draft, if all are decoding and `allowance` covers them, as it mostly does."""
+    state = cache.slots
+    lengths = 1 + state.unscheduled_draft(slots)
+    costs = _token_costs(cache, slots) + state.sampling_cost[slots]
+    return lengths if (state.pending(slots) == 1).all() and costs @ lengths <= allowance else None
 
+
+def _token_costs(cache: KVCacheManager, slots: Ints) -> Ints:
+    """The budget bounds a step's duration, so a token deep in a long context counts for several."""
+    attention_tokens = cache.capacity.attention_tokens
+    return (cache.slots.computed[slots] + 3 * attention_tokens // 2) // attention_tokens
+
+
+class TokenBudget:
     def __init__(
         self, total: int, step: int, cache: KVCacheManager, images: ImageEncoder | None, try_start: TryStart
     ) -> None:
@@ -79,9 +92,7 @@ class TokenBudget:
     def _measure(self, sequences: list[Sequence]) -> None:
         slots = slots_of(sequences)
         pending, drafts = self._slots.pending(slots), self._slots.unscheduled_draft(slots)
-        attention_tokens = self._cache.capacity.attention_tokens
-        costs = 1 + (self._slots.computed[slots] + attention_tokens // 2) // attention_tokens
-        costs += np.where(pending == 1, self._slots.sampling_cost[slots], 0)
+        costs = _token_costs(self._cache, slots) + np.where(pending == 1, self._slots.sampling_cost[slots], 0)
         self._costs.update(zip(sequences, costs.tolist(), strict=True))
         self._pending.update({sequences[index]: pending.item(index) for index in np.flatnonzero(pending > 1).tolist()})
         self._drafts.update({sequences[index]: drafts.item(index) for index in np.flatnonzero(drafts).tolist()})
@@ -109,7 +120,7 @@ class TokenBudget:
             return self._total
         small = (sequence for sequence in runnable if sequence.request_size <= far_smaller)
         wanted = sum(self._pending.get(sequence, 1) + self._drafts.get(sequence, 0) for sequence in small)
-        return min(self._total, -(-self._total // 3) + wanted)
+        return min(self._total, largest_share(self._total) + wanted)
 
     def _serve(self, queue: TenantQueue, allowance: int) -> int:
         """Decodes come first, so a long prompt cannot freeze a stream. They leave prompts a quarter of the tokens."""

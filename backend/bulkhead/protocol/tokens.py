@@ -39,7 +39,7 @@ class TokenTable:
         return texts
 
     def join(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(self.pieces[token] for token in tokens)
+        return b"".join([self.pieces[token] for token in tokens])
 
     def _specials_except(self, kept: tuple[str, ...]) -> frozenset[int]:
         return frozenset(token for token, text in self.specials.items() if text not in kept)

@@ -1,8 +1,9 @@
 """Guesses the next token from what followed the same few tokens earlier in the prompt or the output."""
 
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
 
-LENGTHS = (6, 4, 3, 2, 1)
+LENGTHS = (1, 2, 3, 4, 6)
 _WINDOW = 32768
 
 
@@ -10,15 +11,22 @@ class Ngrams:
     """Holds one character for each token, so that `str.rfind` does the search and there is no index to build."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self._history = "".join(map(chr, tokens[-_WINDOW:]))
+        self._history = _as_text(tokens[-_WINDOW:])
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        self._history = (self._history + "".join(map(chr, tokens)))[-_WINDOW:]
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._history = (self._history + _as_text(tokens))[-_WINDOW:]
 
-    def guess(self, draft: Iterable[int]) -> tuple[int, int] | None:
+    def guess(self, draft: Sequence[int]) -> tuple[int, int] | None:
         """The token to follow the history and `draft`, and the length of the match behind it."""
-        text = self._history + "".join(map(chr, draft))
-        for length in LENGTHS:
-            if (start := text.rfind(text[-length:], 0, -1)) >= 0:
-                return ord(text[start + length]), length
-        return None
+        text = self._history + _as_text(draft)
+        guess, end = None, len(text) - 1
+        for length in LENGTHS:  # a longer match holds each shorter one, so it cannot end later
+            if length > end or (start := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            end = start + length
+            guess = ord(text[end]), length
+        return guess
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return str(tokens if isinstance(tokens, memoryview) else array("i", tokens), "utf-32-le", "surrogatepass")

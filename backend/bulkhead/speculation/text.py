@@ -9,7 +9,7 @@ from bulkhead.protocol.tokens import TokenTable
 KINDS = {"text-inside": 0.8, "text-next": 0.6, "text-after": 0.3}
 """With their first rates: the rest of a word, a next word that looks like the last, and whatever else follows one."""
 _WINDOW = 1 << 16
-_TAIL = 48
+_TAIL, _TAIL_TOKENS = 48, 24
 _MOST_TRIES = 16
 _WORD_BYTES = rb"\w\x80-\xff"
 _WORD_START = re.compile(rb"(?<![%b])[%b]" % (_WORD_BYTES, _WORD_BYTES))
@@ -30,14 +30,17 @@ class TextLookup:
         self._source = table.join(prompt[-_WINDOW // 4 :])
         self._tail = b""
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        self._tail = (self._tail + self._table.join(tokens))[-_TAIL:]
+    def extend(self, tokens: Sequence[int]) -> None:
+        kept = self._tail if len(tokens) <= _TAIL_TOKENS else b""
+        self._tail = (kept + self._table.join(tokens[-_TAIL_TOKENS:]))[-_TAIL:]
 
     def guess(self, draft: Iterable[int]) -> TextGuess | None:
         """By the longest run of the last words that the prompt has."""
         tail = (self._tail + self._table.join(draft))[-_TAIL:]
         phrase = tail[max(tail.rfind(b'"'), tail.rfind(b"\n")) + 1 :]
         starts = [word.start() for word in _WORD_START.finditer(phrase)][-3:]
+        if not starts or phrase[starts[-1] :] not in self._source:
+            return None
         for start in starts:
             if (end := self._find(phrase[start:])) is None:
                 continue

@@ -75,12 +75,12 @@ class Answer:
             retraction, retracted = Retraction.RESPELT, retracted + taken_back
 
         mask, self._depth = self._masks[0], 0
-        self._fill_mask(mask)
+        is_forced = self._fill_mask(mask)
         if retraction is Retraction.INVALID:
             self._narrowing.narrow(mask, tokens[kept], is_new_place=kept > 0)
-        elif kept or retraction is Retraction.RESPELT:
+        elif self._parsed and (kept or retraction is Retraction.RESPELT):
             self._narrowing.reset()
-        if self._nothing_but_eos(mask):
+        if (retraction or not is_forced) and self._nothing_but_eos(mask):
             if not mask.any():
                 raise self._dead_end()
             return self._complete(retracted)
@@ -147,18 +147,24 @@ class Answer:
         if self._draft_layout:
             self._draft_layout.feed(self._table.pieces[token])
 
-    def _fill_mask(self, mask: Mask) -> None:
-        """Forced text gets its usual tokens. A model that wanted other words would split it oddly."""
-        if steered := self._steered[self._depth :]:
-            allow_only(mask, steered[0])
-            return
-        text = self._matcher.forced_text()[:_FORCED_CHARACTERS] if self._usual_tokens else ""
-        tokens = self._table.encode(text) if text and not self._table.begins_a_longer_token(text.encode()) else ()
-        # A word's last token depends on how it goes on: "pos", "itive" but "pos", "it", "ively".
-        if tokens and tokens[0] >= 0 and (len(tokens) > 1 or not text[-1].isalnum()):
-            allow_only(mask, tokens[0])
-        else:
+    def _fill_mask(self, mask: Mask) -> bool:
+        """Returns whether it allows just one forced token."""
+        token = self._steered[self._depth] if self._depth < len(self._steered) else self._usual_token()
+        if token is None:
             self._matcher.fill_mask(mask)
+        else:
+            allow_only(mask, token)
+        return token is not None
+
+    def _usual_token(self) -> int | None:
+        """Forced text gets its usual tokens. A model that wanted other words would split it oddly."""
+        text = self._matcher.forced_text()[:_FORCED_CHARACTERS] if self._usual_tokens else ""
+        if not text or self._table.begins_a_longer_token(text.encode()):
+            return None
+        tokens = self._table.encode(text)
+        # A word's last token depends on how it goes on: "pos", "itive" but "pos", "it", "ively".
+        may_go_on = len(tokens) == 1 and text[-1].isalnum()
+        return None if tokens[0] < 0 or may_go_on else tokens[0]
 
     def _draft(self, budget: DraftBudget, hint: Sequence[int]) -> Draft:
         self._catch_up()

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from cachetools import LRUCache
 
 from bulkhead.errors import GuideError
-from bulkhead.fairness.queue import FairQueue
+from bulkhead.fairness.queue import FairQueue, Flow
 from bulkhead.guides.helper import messages
 from bulkhead.guides.helper.answer import Answer
 from bulkhead.guides.helper.layout import LayoutHabits
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from bulkhead.guides.compiler import Compiler
 
 _FLUSH_SECONDS = 0.005
+_TURN_SECONDS = 0.0005
+"""About ten masks. Changing turns and reading the processor time after each would add a fifth to their cost."""
 _READING_ALLOWANCE = 3
 
 
@@ -53,43 +56,62 @@ class HelperService:
         self._compiled: LRUCache[bytes, tuple[CompiledGuide, float]] = LRUCache(
             setup.cache_bytes, lambda entry: min(max(entry[0].size(), 1 << 18), setup.cache_bytes // 2)
         )
-        self._queue: FairQueue[Envelope] = FairQueue()
+        self._turns: FairQueue[Flow] = FairQueue()
+        self._orders: dict[Flow, deque[Envelope]] = {}
+        """Of each flow that awaits a turn."""
         self._queued: dict[int, Envelope] = {}
         """By number: the orders that have not begun and have not been closed."""
         self._receipts: list[Receipt] = []
         self._clock = 0.0
-        """The processor time at which the current order began."""
+        """The processor time at which the current turn began."""
 
     def serve(self, connection: Connection) -> None:
         """Raises EOFError when the connection closes."""
         while True:
-            while not self._queue or connection.poll():
+            while not self._turns or connection.poll():
                 for envelope in connection.recv():
                     self._receive(envelope)
                 self._flush(connection)
-            flush_at, tenant, self._clock = time.monotonic() + _FLUSH_SECONDS, None, time.process_time()
-            while self._queue and time.monotonic() < flush_at:
-                number, flow, order = envelope = self._queue.pop()
-                if self._queued.get(number) is not envelope or isinstance(order, Close):
-                    continue
-                del self._queued[number]
+            flush_at, tenant = time.monotonic() + _FLUSH_SECONDS, None
+            while self._turns and time.monotonic() < flush_at:
+                flow = self._turns.pop()
                 if flow[:2] != tenant:  # a reply does not wait for another tenant's order, which may be slow
                     self._flush(connection)
                     tenant = flow[:2]
-                reply = self._carry_out(number, order)
-                started, self._clock = self._clock, time.process_time()
-                self._receipts.append((number, self._clock - started, None if reply is ACCEPTED else reply))
+                self._take_turn(self._orders[flow])
+                if self._orders[flow]:
+                    self._turns.push(flow, flow)
+                else:
+                    del self._orders[flow]
             self._flush(connection)
+
+    def _take_turn(self, orders: deque[Envelope]) -> None:
+        """Carry out one flow's orders until its time is up. Only the last can have been slow, so it is charged."""
+        self._clock, end = time.process_time(), time.monotonic() + _TURN_SECONDS
+        while orders:
+            number, _, order = envelope = orders.popleft()
+            if self._queued.get(number) is not envelope or isinstance(order, Close):
+                continue
+            del self._queued[number]
+            if (reply := self._carry_out(number, order)) is ACCEPTED:
+                reply = None
+            if time.monotonic() > end:
+                self._receipts.append((number, time.process_time() - self._clock, reply))
+                return
+            self._receipts.append((number, 0, reply))
 
     def _receive(self, envelope: Envelope) -> None:
         number, flow, order = envelope
-        if not isinstance(order, Close):
-            self._queued[number] = envelope
-            self._queue.push(flow, envelope)
+        if isinstance(order, Close):
+            self._answers.pop(number, None)
+            if self._queued.pop(number, None):
+                self._receipts.append((number, 0, Failed("the answer was closed")))
             return
-        self._answers.pop(number, None)
-        if self._queued.pop(number, None):
-            self._receipts.append((number, 0, Failed("the answer was closed")))
+        if flow not in self._orders:
+            self._orders[flow] = deque()
+            self._turns.push(flow, flow)
+        self._orders[flow].append(envelope)
+        self._queued[number] = envelope
 
     def _flush(self, connection: Connection) -> None:
         if self._receipts:
