@@ -39,7 +39,7 @@ def _any_of(words: Iterable[str]) -> str:
 
 
 def broken(marker: str) -> str:
-    """As an `Escaper` would write it, so that a template does not find it either."""
+    """Break a marker up, so that a template does not find it in a text."""
     return marker[0] + _BREAK + marker[1:]
 
 
@@ -93,7 +93,7 @@ class Encoder:
         true_text = "".join(pieces)
         pieces[1::2] = map(self._alias, pieces[1::2])
         tokenizer, true_ids = self._aliased
-        ids = _encode(tokenizer, "".join(pieces), False)
+        ids = _encode(tokenizer, "".join(pieces), add_special_tokens=False)
         unknown = getattr(tokenizer.model, "unk_token", None)
         for token in set(ids) - true_ids.keys():
             if token in self._added and (forged := self._added[token].content) != unknown:

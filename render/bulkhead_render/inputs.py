@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from bulkhead_render.errors import RenderError, RequestError
 
@@ -47,6 +48,17 @@ def strings_in(value: Any) -> list[str]:
     if isinstance(value, list):
         return [text for item in value for text in strings_in(item)]
     return [value] if isinstance(value, str) else []
+
+
+def referred_schema(root: Any, reference: Any) -> Any:
+    """Follow a `$ref` that is a JSON pointer into `root`. None for any other, and where it leads nowhere."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target = root
+    for step in unquote(reference).split("/")[1:]:
+        children = {str(index): item for index, item in enumerate(target)} if isinstance(target, list) else target
+        target = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
+    return target
 
 
 def nests_deeper(value: Any, limit: int) -> bool:

@@ -134,7 +134,10 @@ class Results:
         if error := row.get("error"):
             name = "" if row["custom_id"] is None else f"{shown(row['custom_id'])}: "
             self.first_error = self.first_error or f"{name}{error['message']}"
-        self.outcomes["failed" if error else "cut" if _is_cut(row["response"]["body"]) else "answered"] += 1
+        if error:
+            self.outcomes["failed"] += 1
+        else:
+            self.outcomes["cut" if _is_cut(row["response"]["body"]) else "answered"] += 1
 
 
 def _locked(path: Path, mode: int) -> BinaryIO:

@@ -153,4 +153,5 @@ def _report(output: Path, results: "Results") -> int:
         print("Mend their lines and run again; or, to send them again as they are, add --retry-errors")
     if results.missing:
         print(f"{results.missing} are still to do; run the same command again")
-    return _INTERRUPTED if results.missing else _SOME_FAILED if failed else 0
+        return _INTERRUPTED
+    return _SOME_FAILED if failed else 0

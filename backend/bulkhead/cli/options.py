@@ -154,15 +154,15 @@ def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model
             raise ConfigError("--trace needs the OpenTelemetry SDK: pip install 'triton-bulkhead[otel]'") from None
     keys, origins = ApiKeys(_named_keys(args)), [normal_origin(origin) for origin in args.allow_origin]
     return Options(
-        args.host,
-        args.port,
-        model_names(args, settings, worker_model),
-        keys,
-        origins,
-        args.max_body_mb << 20,
-        args.keep_alive_seconds,
-        args.response_store_mb << 20,
-        args.trace,
+        host=args.host,
+        port=args.port,
+        names=model_names(args, settings, worker_model),
+        api_keys=keys,
+        origins=origins,
+        max_body_bytes=args.max_body_mb << 20,
+        keep_alive_seconds=args.keep_alive_seconds,
+        response_store_bytes=args.response_store_mb << 20,
+        trace=args.trace,
     )
 
 

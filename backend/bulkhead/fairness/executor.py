@@ -115,7 +115,9 @@ def lane_for(images: Sequence[ImageSource], own_template: bool = False) -> Lane 
         return "fetches"
     if images and are_large(images):
         return "large images"
-    return "templates" if own_template else "images" if images else None
+    if own_template:
+        return "templates"
+    return "images" if images else None
 
 
 def lane_of(chat: ChatRequest, takes_images: bool) -> Lane | None:
@@ -139,8 +141,11 @@ class RenderExecutors:
 
     def submit(self, tenant: Tenant, function: Callable[[], T], size: int, lane: Lane | None = None) -> Future[T]:
         """`size` is that of all that the request makes us read, in bytes."""
-        by_size = self._huge if size > HUGE_BYTES else self._large if size > LARGE_BYTES else self._ordinary
-        return (self._lanes[lane] if lane else by_size).submit(tenant, function)
+        if lane:
+            return self._lanes[lane].submit(tenant, function)
+        if size > HUGE_BYTES:
+            return self._huge.submit(tenant, function)
+        return (self._large if size > LARGE_BYTES else self._ordinary).submit(tenant, function)
 
     def close(self) -> None:
         for executor in (self._ordinary, self._large, self._huge, *self._lanes.values()):  # those feed the lanes

@@ -40,7 +40,7 @@ class FairQueue(Generic[T]):
         return item
 
     def pop_if(self, may_leave: Callable[[Flow], bool], flow: Flow = ()) -> T | None:
-        """As `pop`, but it passes over each flow, or beginning of flows, that `may_leave` refuses."""
+        """Take the next item whose flow `may_leave` accepts at every level of its name."""
         if self._items:
             return self._items.popleft()
         for name, branch in self._branches.items():

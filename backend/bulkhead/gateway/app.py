@@ -51,9 +51,8 @@ def create_app(
     private_metrics: bool = False,
 ) -> Starlette:
     metrics = GatewayMetrics(WorkerCollector(pool))
-    context = Context(
-        names, renderer, Dispatcher(pool, Router(renderer.fingerprint), metrics), RenderExecutors(), store
-    )
+    dispatcher = Dispatcher(pool, Router(renderer.fingerprint), metrics)
+    context = Context(names, renderer, dispatcher, RenderExecutors(), store)
     started = int(time.time())
 
     def card(name: str) -> Json:

@@ -87,7 +87,7 @@ class ExactMatcher:
 
 def _characters_from(start: bytes, state: State) -> Iterator[str]:
     """Of the characters whose UTF-8 begins with `start`, one for each run that a thread tells apart."""
-    width = 2 if start[0] < 0xE0 else 3 if start[0] < 0xF0 else 4
+    width = f"{start[0]:08b}".index("0")  # UTF-8 gives the length as the first byte's leading ones
     code = start[0] & 0x7F >> width
     for byte in start[1:]:
         code = code << 6 | byte & 0x3F

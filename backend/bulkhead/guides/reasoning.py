@@ -77,11 +77,8 @@ class ReasoningBlock:
         if not all(matcher.accept(token) for token in tokens) or matcher.places[-1].phase == "thinking":
             raise GuideError("the answer ended inside its reasoning, or broke its guide")
         inner = matcher.places[-1].inner
-        return [
-            token
-            for place, token in zip(matcher.places[1:], matcher.fed, strict=True)
-            if inner and place.inner is inner
-        ]
+        steps = zip(matcher.places[1:], matcher.fed, strict=True)
+        return [token for place, token in steps if inner and place.inner is inner]
 
 
 class ReasoningMatcher:

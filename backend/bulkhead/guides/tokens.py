@@ -72,7 +72,7 @@ class TokenMasks(TokenTable):
         self.encode = lru_cache(4096)(self._encode)
 
     def text_of(self, token: int) -> bytes:
-        """As grammars see it."""
+        """The bytes that a grammar matches: a special token is spelt by its mark."""
         return marked(token).encode() if token in self.specials else self.pieces[token]
 
     def usable(self, special_ids: Collection[int]) -> Mask:
@@ -110,7 +110,7 @@ class TokenMasks(TokenTable):
         return [token for index, part in parts for token in ([int(part)] if index % 2 else self.encode(part))]
 
     def _encode(self, text: str) -> tuple[int, ...]:
-        """As in mid-text: after a NUL, which takes the space that some tokenizers put before a text."""
+        """Tokenise it as in mid-text. A NUL in front takes the space that some tokenizers put before a text."""
         tokens, wanted = self.tokenizer.encode("\0" + text, add_special_tokens=False).ids, text.encode()
         for skipped in range(min(4, len(tokens) + 1)):
             rest = tokens[skipped:]

@@ -46,7 +46,7 @@ class Architecture:
     recurrent_modules: tuple[str, ...]
     """Those that keep a convolution's or a recurrence's state."""
     state_elements: int
-    """Of one sequence, in all of them."""
+    """The size of one sequence's state, over all those modules."""
     stepwise: bool
     """Whether they go on from a state only token by token. The scan of transformers' Mamba 1 always starts anew."""
     rope_scaling: RopeScaling | None
@@ -69,11 +69,14 @@ class Architecture:
 
     @property
     def bidirectional_tokens(self) -> int:
-        """As in `Capacity`."""
+        """How many of an image's tokens attend to each other."""
         return self.vision.bidirectional_tokens if self.vision else 0
 
     @property
     def attention_tokens(self) -> int:
-        """As in `Capacity`. A position takes two products for each head, at about half the speed of the dense ones."""
+        """The context length at which attention costs a token as much as the rest of the model does.
+
+        A position takes two products for each head, at about half the speed of the dense ones.
+        """
         per_position = 4 * sum(layer.heads * layer.head_size for layer in self.attention)
         return max(1, self.active_weights // max(1, per_position))

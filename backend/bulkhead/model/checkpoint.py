@@ -51,7 +51,7 @@ def decoder_names(tensors: Slices) -> Slices:
 
 
 class _StackedExperts:
-    """As a safetensors slice of [experts, rows, depth], it is made when the loader indexes it."""
+    """Stands in for a safetensors slice of [experts, rows, depth]. It is stacked when the loader indexes it."""
 
     def __init__(self, experts: list[list[Any]]) -> None:
         self._experts = experts

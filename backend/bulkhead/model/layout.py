@@ -17,12 +17,12 @@ from bulkhead.protocol.prompt import BLOCK_SIZE
 HEAD_ALIGNMENT = 16
 """The kernels take head sizes in multiples of this, so other heads are padded with zeros."""
 _MOST_GROUPS = 8
-"""About. Each costs the scheduler some work for every sequence."""
+"""An approximate limit. Each group costs the scheduler some work for every sequence."""
 
 
 class CachedLayer(NamedTuple):
     shape: AttentionLayer
-    """As it is stored."""
+    """The shape in the cache: heads are padded, and a latent replaces keys and values."""
     group: int
     place: int
     """Among the layers of its group."""

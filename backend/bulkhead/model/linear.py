@@ -76,7 +76,7 @@ class Packed(Protocol):
         """With `starts`, it is a `GroupedLinear`."""
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """As an embedding."""
+        """Look up rows of the matrix, as an embedding does."""
 
 
 def placeholder(like: torch.Tensor, value: float = torch.nan, device: str | None = None) -> torch.Tensor:
@@ -85,6 +85,5 @@ def placeholder(like: torch.Tensor, value: float = torch.nan, device: str | None
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
-    return tensor.ndim > 1 and not any(
-        stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
-    )
+    strides = (stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return tensor.ndim > 1 and not any(strides)

@@ -92,10 +92,10 @@ def _draw(shifted: torch.Tensor, rows: SampleRows, which: np.ndarray) -> torch.T
         top_k = column(rows.top_k).long()
         kth = _threshold(weights, torch.ones_like(weights, dtype=torch.long), top_k)
         threshold = torch.where(top_k > 0, threshold.maximum(kth), threshold)
-    masses = (weights * _UNIT).long() * (weights >= threshold)
+    masses = (weights * _UNIT).long().where(weights >= threshold, 0)
     if (rows.top_p[which] < 1).any():
         target = (masses.sum(-1, keepdim=True) * column(rows.top_p).double()).long().clamp_(min=1)
-        masses *= (weights >= _threshold(weights, masses, target)) | (column(rows.top_p) == 1)
+        masses = masses.where((weights >= _threshold(weights, masses, target)) | (column(rows.top_p) == 1), 0)
     running = masses.cumsum(-1)
     point = (running[:, -1:] * column(rows.uniform).double()).long()
     return torch.searchsorted(running, point, right=True)[:, 0]

@@ -45,7 +45,7 @@ class TokenTable:
         return frozenset(token for token, text in self.specials.items() if text not in kept)
 
     def _first_token(self, text: bytes) -> int | None:
-        """As in mid-text: after a NUL, which takes the space that some tokenizers put before a text."""
+        """Tokenise it as in mid-text. A NUL in front takes the space that some tokenizers put before a text."""
         tokens = self.tokenizer.encode("\0" + text.decode(errors="ignore"), add_special_tokens=False).ids
         rest = next((tokens[at + 1 :] for at, token in enumerate(tokens[:2]) if self.join([token]) == b"\0"), [])
         return rest[0] if rest and rest[0] < self.size and text.startswith(self.pieces[rest[0]]) else None

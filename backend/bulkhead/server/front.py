@@ -14,9 +14,10 @@ import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import ConfigError, RequestError
 from bulkhead.server.engines import Engines
+from bulkhead.server.open_request import OpenRequest
 from bulkhead.server.outbox import Outbox
 from bulkhead.server.startup import config_parameters, loading
-from bulkhead.server.tensors import RequestInputs, Sender
+from bulkhead.server.tensors import RequestInputs
 from bulkhead_render.inputs import as_bool, shown
 
 _DIALECTS = ("vllm", "tensorrt_llm")
@@ -42,17 +43,17 @@ class TritonPythonModel:
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once also where the model is not decoupled, so that no request waits for another."""
-        for incoming in requests:
-            request = self._outbox.open(Sender(incoming), incoming.request_id())
-            with request.guard():
-                inputs = replace(RequestInputs.of(incoming), dialect=self._dialect, decoupled=self._decoupled)
-                if inputs.is_stop_order:
-                    self._engines.stop(inputs, request)
-                    continue
-                if self._excludes_input:
-                    rows = len(inputs.tensors.get("text_input", ())) or 1
-                    inputs = replace(inputs, tensors={_EXCLUDE: np.ones(rows, dtype=bool), **inputs.tensors})
-                self._engines.choose(self._model).forward(inputs, request)
+        self._outbox.open_all(requests, self._relay)
+
+    def _relay(self, inputs: RequestInputs, request: OpenRequest) -> None:
+        inputs = replace(inputs, dialect=self._dialect, decoupled=self._decoupled)
+        if inputs.is_stop_order:
+            self._engines.stop(inputs, request)
+            return
+        if self._excludes_input:
+            rows = len(inputs.tensors.get("text_input", ())) or 1
+            inputs = replace(inputs, tensors={_EXCLUDE: np.ones(rows, dtype=bool), **inputs.tensors})
+        self._engines.choose(self._model).forward(inputs, request)
 
     def is_ready(self) -> bool:
         """Triton calls this from 26.03 on."""

@@ -23,13 +23,13 @@ class Job:
     adopted: bool = False
     """Whether a chat's ids were taken as they came."""
     shared_length: int = 0
-    """As in `TokenPrompt`."""
+    """How many of the prompt's first tokens the user may share with the other users of its key."""
     sums_logprobs: bool = False
     reporting: Reporting = field(default_factory=Reporting)
 
 
-def settled(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
-    """With the server's defaults, and with the logprobs that the engine must compute."""
+def with_server_defaults(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
+    """It also decides what is reported, and so which logprobs the engine must compute."""
     guide, params, defaults = job.prompt.guide, job.params, settings.structured_outputs
     if guide and job.options.on_max_tokens is None and defaults.on_max_tokens == "close":
         guide = replace(guide, closes=True)

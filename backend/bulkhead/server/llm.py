@@ -18,7 +18,7 @@ from bulkhead.server.dialects import tensorrt, vllm
 from bulkhead.server.dialects.vllm_responses import VllmResponder
 from bulkhead.server.engines import Engines, repository_of
 from bulkhead.server.intake import Intake
-from bulkhead.server.job import settled
+from bulkhead.server.job import with_server_defaults
 from bulkhead.server.metrics import EngineMetrics
 from bulkhead.server.open_request import Built, OpenRequest, Responder
 from bulkhead.server.outbox import Outbox
@@ -27,7 +27,7 @@ from bulkhead.server.request_log import RequestLog
 from bulkhead.server.startup import loading, settings_file
 from bulkhead.server.stopping import Owner
 from bulkhead.server.submission import Submission
-from bulkhead.server.tensors import RequestInputs, Sender, strings
+from bulkhead.server.tensors import RequestInputs, strings
 from bulkhead.system import return_freed_memory, tune_collector
 from bulkhead_render import ChatRequest
 
@@ -68,10 +68,7 @@ class TritonPythonModel:
         return_freed_memory()
 
     def execute(self, requests: Sequence[Any]) -> None:
-        for incoming in requests:
-            request = self._outbox.open(Sender(incoming), incoming.request_id())
-            with request.guard():
-                self._accept(RequestInputs.of(incoming), request)
+        self._outbox.open_all(requests, self._accept)
 
     def is_ready(self) -> bool:
         """Triton calls this from 26.03 on."""
@@ -112,12 +109,12 @@ class TritonPythonModel:
         responder: Responder
         if inputs.dialect == "tensorrt_llm":
             rows = tensorrt.decode(inputs, self._renderer, token_table, self._defaults)
-            jobs = [settled(job, self._settings, "confidence" in wanted) for job in rows]
+            jobs = [with_server_defaults(job, self._settings, "confidence" in wanted) for job in rows]
             responder = tensorrt.TensorRTResponder(jobs, inputs, token_table)
         else:
             job = vllm.decode(inputs, chat, self._renderer, self._defaults)
             in_response = "chat_response" in wanted and chat is not None
-            jobs = [settled(job, self._settings, in_response or "confidence" in wanted)]
+            jobs = [with_server_defaults(job, self._settings, in_response or "confidence" in wanted)]
             responder = VllmResponder(
                 jobs[0], inputs, self._model_name, token_table, request.timeline, self._system_fingerprint
             )

@@ -31,10 +31,7 @@ _STATS = {
     "cached_tokens": ("bulkhead:cached_prompt_tokens_total", "Prompt tokens found in the prefix cache."),
     "drafted_tokens": ("bulkhead:draft_tokens_total", "Draft tokens verified."),
     "accepted_tokens": ("bulkhead:accepted_draft_tokens_total", "Draft tokens accepted."),
-    "preemptions": (
-        "bulkhead:preemptions_total",
-        "Sequences that gave up their place and their cache blocks to others.",
-    ),
+    "preemptions": ("bulkhead:preemptions_total", "Sequences that gave up their place and cache blocks to others."),
     "slow_guides": ("bulkhead:slow_guides_total", "Times that a guide was moved to low priority."),
     "encoded_images": ("bulkhead:encoded_images_total", "Images that went through the vision tower."),
     "image_cache_bytes": ("bulkhead:image_cache_bytes", "Bytes of the vision tower's output in its cache."),
@@ -112,10 +109,8 @@ class EngineMetrics:
             self._create(key, name, description, kinds.COUNTER if name.endswith("_total") else kinds.GAUGE)
         for key, (name, description, buckets) in _HISTOGRAMS.items():
             self._create(key, name, description, kinds.HISTOGRAM, buckets=[round(bound, 4) for bound in buckets])
-        for prefix, tier in TIERS.items():
-            self._create(
-                prefix, "bulkhead:failed_requests_total", "Requests that failed.", kinds.COUNTER, tier=tier.label
-            )
+        for key, tier in TIERS.items():
+            self._create(key, "bulkhead:failed_requests_total", "Requests that failed.", kinds.COUNTER, tier=tier.label)
         self._create("cancelled", "bulkhead:cancelled_requests_total", "Requests cancelled or stopped.", kinds.COUNTER)
 
     def _create(

@@ -6,13 +6,13 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from bulkhead.errors import Failure
 from bulkhead.server.open_request import OpenRequest, as_failure
 from bulkhead.server.stopping import StopOrder
-from bulkhead.server.tensors import Tensors
+from bulkhead.server.tensors import RequestInputs, Sender, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,13 @@ class Outbox:
         request = OpenRequest(request_id, self._woken.put)
         self._open[request] = channel
         return request
+
+    def open_all(self, incoming: Sequence[Any], accept: Callable[[RequestInputs, OpenRequest], None]) -> None:
+        """Copy each of Triton's requests, and give it to `accept`. Whatever that raises ends that request alone."""
+        for each in incoming:
+            request = self.open(Sender(each), each.request_id())
+            with request.guard():
+                accept(RequestInputs.of(each), request)
 
     def stop(self, order: StopOrder) -> None:
         if order.left_call:

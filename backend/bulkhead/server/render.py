@@ -20,7 +20,7 @@ from bulkhead.server.intake import Intake
 from bulkhead.server.open_request import Built, OpenRequest
 from bulkhead.server.outbox import Outbox
 from bulkhead.server.startup import config_parameters, loading, settings_file
-from bulkhead.server.tensors import RequestInputs, Sender, strings
+from bulkhead.server.tensors import RequestInputs, strings
 from bulkhead_render import ChatRequest, Renderer
 
 _ANOTHER_MODELS_FILE = re.compile(r"\.\./\.\./([^/]+)/\d+/model\.json")
@@ -44,10 +44,7 @@ class TritonPythonModel:
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once, though the model is not decoupled, so that a slow template holds nobody up."""
-        for incoming in requests:
-            request = self._outbox.open(Sender(incoming), incoming.request_id())
-            with request.guard():
-                self._intake.submit(RequestInputs.of(incoming), request)
+        self._outbox.open_all(requests, self._intake.submit)
 
     def is_ready(self) -> bool:
         """Triton calls this from 26.03 on."""

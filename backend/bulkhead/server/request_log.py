@@ -28,7 +28,9 @@ class RequestLog:
         self._output_tokens += sum(len(output.token_ids) for output in update.outputs)
         if update.final and not self._written:
             self._written = True
-            outcome = TIERS[update.error.prefix].label if update.error else "cancelled" if update.cancelled else "ok"
+            outcome = "cancelled" if update.cancelled else "ok"
+            if update.error:
+                outcome = TIERS[update.error.prefix].label
             counts = (self._prompt_tokens, self._cached_tokens, self._output_tokens)
             fields = log_fields(dict(zip(TOKEN_COUNTS, counts, strict=True)), self._timeline.seconds())
             line = " ".join(["Request", *self._names, f"outcome={outcome}", *fields])

@@ -43,5 +43,5 @@ class DraftPolicy:
         """`chosen` ends at the first wrong guess."""
         rates = dict(self._rates[group])  # budgets that are on their way to a helper keep the old one
         for guess, kind, token in zip(draft.tokens, draft.kinds, chosen, strict=False):
-            rates[kind] += ((guess == token) - rates[kind]) / _MEMORY
+            rates[kind] += ((1 if guess == token else 0) - rates[kind]) / _MEMORY
         self._rates[group] = rates

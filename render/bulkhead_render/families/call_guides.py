@@ -18,16 +18,8 @@ from bulkhead_render.request.tools import Tool
 
 Format = dict[str, Any]
 
-_PLAIN_OBJECT_KEYWORDS = {
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "title",
-    "description",
-    "$defs",
-    "$schema",
-}
+_ANNOTATIONS = {"title", "description", "$defs", "$schema"}
+_PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_ANNOTATIONS}
 
 
 def literal(text: str) -> Format:
@@ -40,6 +32,10 @@ def sequence(*elements: Format) -> Format:
 
 def either(*elements: Format) -> Format:
     return elements[0] if len(elements) == 1 else {"type": "or", "elements": list(elements)}
+
+
+def tag(begin: str, content: Format, end: str | list[str]) -> Format:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
 
 
 def optional(content: Format) -> Format:
@@ -126,9 +122,10 @@ def framed_guide(request: ChatRequest, spellings: Sequence[CallFormat], frame: F
     options = [_any_calls(request, spellings)] if choice.allowed else []
     if not choice.forced:
         content = content_format(request.guide) if request.guide else text
-        options.append(sequence(header, content, *[literal(frame.text_close)] * bool(frame.text_close)))
+        closing = [literal(frame.text_close)] if frame.text_close else []
+        options.append(sequence(header, content, *closing))
     if not choice.forced and not request.guide:
-        remark = {"type": "tag", "begin": frame.text_opens[0], "content": text, "end": frame.text_close + frame.between}
+        remark = tag(frame.text_opens[0], text, frame.text_close + frame.between)
         options[0] = sequence(optional(remark | {OTHER_BEGINS: frame.text_opens[1:]}), options[0])
     answer = either(*options)
     return tag_guide(sequence(optional(literal(frame.lead)), answer) if frame.lead else answer, request)
@@ -144,8 +141,8 @@ def _tags(request: ChatRequest, spelling: CallFormat) -> list[Format]:
     tags = []
     for tool in request.tool_choice.allowed:
         begin, *others = spelling.openings(tool.name)
-        tag = {"type": "tag", "begin": begin, "content": arguments_format(tool, request) | notation, "end": end}
-        tags.append(tag | {OTHER_BEGINS: others} if others else tag)
+        call = tag(begin, arguments_format(tool, request) | notation, end)
+        tags.append(call | {OTHER_BEGINS: others} if others else call)
     return tags
 
 
@@ -167,7 +164,7 @@ def _calls(request: ChatRequest, spelling: CallFormat) -> Format:
         calls |= {ENDS_AT_REPEAT: True} if ends_at_repeat(request) else {}
     if spelling.trailing_separator and spelling.separator:  # or the line's end would force one more call
         return sequence(calls, optional(literal(spelling.separator)))
-    return {"type": "tag", "begin": spelling.open, "content": calls, "end": spelling.close} if spelling.open else calls
+    return tag(spelling.open, calls, spelling.close) if spelling.open else calls
 
 
 def _text_and_calls(request: ChatRequest, spellings: Sequence[CallFormat]) -> Format:

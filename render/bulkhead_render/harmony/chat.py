@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from itertools import takewhile
@@ -18,7 +19,9 @@ from bulkhead_render.families.call_guides import (
     content_format,
     either,
     literal,
+    optional,
     sequence,
+    tag,
     tag_guide,
 )
 from bulkhead_render.guide import Guide, Reasoning
@@ -90,16 +93,8 @@ class HarmonyChat:
         # Without tools, the model is taken to its final answer. With them, the guide allows no more reasoning.
         cutoff = "<|end|><|start|>assistant" + ("" if names else "<|channel|>final<|message|>")
         analysis = Reasoning("<|channel|>analysis<|message|>", "<|end|>", opened=False, cutoff=cutoff)
-        reasoning = None if request.continue_final_message else analysis
-        return Prompt(
-            text,
-            token_ids,
-            exact=True,
-            guide=_guide(request),
-            markers=MARKERS,
-            format_parser=parser,
-            reasoning=reasoning,
-        )
+        prompt = Prompt(text, token_ids, exact=True, guide=_guide(request), markers=MARKERS, format_parser=parser)
+        return prompt if request.continue_final_message else replace(prompt, reasoning=analysis)
 
 
 def _conversation(request: ChatRequest) -> Iterator[harmony.Message]:
@@ -112,9 +107,7 @@ def _conversation(request: ChatRequest) -> Iterator[harmony.Message]:
         yield harmony.Message.from_role_and_content(Role.DEVELOPER, _developer(leading, request))
     # The model was trained to see its reasoning only until it has given the final answer that came of it.
     finished = messages[:-1] if request.continue_final_message else messages
-    answers = (
-        index for index, message in enumerate(finished) if message.role == "assistant" and not message.tool_calls
-    )
+    answers = (index for index, each in enumerate(finished) if each.role == "assistant" and not each.tool_calls)
     last_answer = max(answers, default=-1)
     names: dict[str | None, str] = {}
     for index, message in enumerate(messages[len(leading) :], len(leading)):
@@ -184,16 +177,7 @@ def _guide(request: ChatRequest) -> Guide | None:
     if request.continue_final_message or not (request.guide or choice.allowed):
         return request.guide
     before = [_optional_message("analysis")]
-    endings = [
-        sequence(
-            either(
-                literal(f"<|channel|>commentary to=functions.{tool.name} <|constrain|>json<|message|>"),
-                literal(f" to=functions.{tool.name}<|channel|>commentary <|constrain|>json<|message|>"),
-            ),
-            arguments_format(tool, request),
-        )
-        for tool in choice.allowed
-    ]
+    endings = [sequence(_call_header(tool.name), arguments_format(tool, request)) for tool in choice.allowed]
     if not choice.forced:
         content = content_format(request.guide) if request.guide else {"type": "any_text"}
         endings.append(sequence(literal("<|channel|>final<|message|>"), content))
@@ -202,11 +186,13 @@ def _guide(request: ChatRequest) -> Guide | None:
     return tag_guide(sequence(*before, either(*endings)), request, MARKERS)
 
 
+def _call_header(name: str) -> Format:
+    """The recipient may come after the channel or before it."""
+    channel, recipient = "<|channel|>commentary", f" to=functions.{name}"
+    body = " <|constrain|>json<|message|>"
+    return either(literal(channel + recipient + body), literal(recipient + channel + body))
+
+
 def _optional_message(channel: str) -> Format:
-    message = {
-        "type": "tag",
-        "begin": f"<|channel|>{channel}<|message|>",
-        "content": {"type": "any_text"},
-        "end": "<|end|>",
-    }
-    return {"type": "optional", "content": sequence(message, literal("<|start|>assistant"))}
+    message = tag(f"<|channel|>{channel}<|message|>", {"type": "any_text"}, "<|end|>")
+    return optional(sequence(message, literal("<|start|>assistant")))

@@ -13,7 +13,7 @@ from bulkhead_render.errors import ImageError
 MAX_PIXELS = 1 << 26
 """Above the 50 megapixels of a phone's largest photos."""
 MAX_SIDE = 65_535
-"""As in JPEG and GIF. Pillow's time and memory go by the rows too."""
+"""The limit of the JPEG and GIF formats. Pillow's time and memory go by the rows too."""
 MAX_SCANS = 64
 """Encoders write about ten."""
 LARGE_PIXELS = 1 << 22

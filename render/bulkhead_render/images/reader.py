@@ -62,9 +62,8 @@ class ImageReader:
         """Decoded again: they are many times the file's size, so a request that waits holds only the file."""
         processor = self.processor
         with decoding.memory_slot(decoding.measure(image.data, image.position)):
-            return processor.tower_inputs(
-                decoding.decode(image.data, image.position, image.low_detail), image.low_detail
-            )
+            pixels = decoding.decode(image.data, image.position, image.low_detail)
+            return processor.tower_inputs(pixels, image.low_detail)
 
     def _image(self, source: ImageSource, data: bytes, size: decoding.Measure, scope: Hashable) -> PromptImage:
         digest = hashlib.sha256(data + bytes([source.low_detail])).digest()

@@ -111,9 +111,8 @@ def _style(name: str, like: Notation, after_key: str = "") -> Notation:
     tags = like.syntax
     assert isinstance(tags, Tags)
     key_open, value_open = tags.key_open.lstrip("\n"), tags.value_open.lstrip("\n")
-    return Notation(
-        name, replace(tags, key_open=key_open, value_open=value_open, ends=(), spaced=True, after_key=after_key)
-    )
+    loose = replace(tags, key_open=key_open, value_open=value_open, ends=(), spaced=True, after_key=after_key)
+    return Notation(name, loose)
 
 
 STYLES = {
@@ -126,21 +125,5 @@ STYLES = {
     "deepseek_v4_1_xml": _style("deepseek_v4_1_xml", SPACED_DSML),
 }
 """By xgrammar's names for them."""
-NOTATIONS = {
-    notation.name: notation
-    for notation in (
-        JSON,
-        SORTED_JSON,
-        KIMI,
-        PYTHON,
-        GEMMA,
-        QWEN,
-        MIMO,
-        GLM_4_5,
-        GLM_4_7,
-        MINIMAX,
-        MUSE,
-        DSML,
-        SPACED_DSML,
-    )
-}
+_WITH_TAGS = (QWEN, MIMO, GLM_4_5, GLM_4_7, MINIMAX, MUSE, DSML, SPACED_DSML)
+NOTATIONS = {notation.name: notation for notation in (JSON, SORTED_JSON, KIMI, PYTHON, GEMMA, *_WITH_TAGS)}

@@ -5,9 +5,10 @@ This only chooses between two readings of a text. The final validation judges th
 
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
 
 import regex
+
+from bulkhead_render.inputs import referred_schema
 
 Verdict = bool | None
 """None where the schema has nothing to say."""
@@ -67,20 +68,11 @@ class _Walk:
             def each(schemas: Any) -> list[Verdict]:
                 return [self.judge(inner, depth + 1) for inner in _listed(schemas)]
 
-            required = each([self._target(schema.get("$ref")), *_listed(schema.get("allOf"))])
+            required = each([referred_schema(self._root, schema.get("$ref")), *_listed(schema.get("allOf"))])
             unions = [_any(each(schema.get(keyword))) for keyword in ("anyOf", "oneOf")]
             own = _all([self._test(schema), *required, *unions])
             self._verdicts[id(schema)] = _any(each([schema.get("then"), schema.get("else")])) if own is None else own
         return self._verdicts[id(schema)]
-
-    def _target(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            return None
-        target = self._root
-        for step in unquote(reference).split("/")[1:]:
-            children = {str(at): item for at, item in enumerate(target)} if isinstance(target, list) else target
-            target = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
-        return target
 
 
 def _applied(keywords: dict[str, Any], key: str) -> list[Any]:
@@ -104,8 +96,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _all(verdicts: list[Verdict]) -> Verdict:
-    return False if False in verdicts else True if True in verdicts else None
+    known = [verdict for verdict in verdicts if verdict is not None]
+    return all(known) if known else None
 
 
 def _any(verdicts: list[Verdict]) -> Verdict:
-    return True if True in verdicts else False if False in verdicts else None
+    known = [verdict for verdict in verdicts if verdict is not None]
+    return any(known) if known else None

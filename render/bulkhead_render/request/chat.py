@@ -48,8 +48,8 @@ def parse_request(body: Mapping[str, Any] | str | bytes) -> ChatRequest:
     messages = parse_messages(fields.get("messages"))
     tools, tool_choice = parse_tools(fields)
     guide, guide_options = request_guide(fields)
-    continuing = _flag(fields, "continue_final_message", False)
-    add_generation_prompt = _flag(fields, "add_generation_prompt", not continuing)
+    continuing = _flag(fields, "continue_final_message", default=False)
+    add_generation_prompt = _flag(fields, "add_generation_prompt", default=not continuing)
     if continuing and add_generation_prompt:
         raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
     effort = fields.get("reasoning_effort")

@@ -54,7 +54,7 @@ class GuideOptions:
         )
 
     def as_fields(self) -> dict[str, Any]:
-        """As in `structured_outputs`."""
+        """The options as keys of a `structured_outputs` object."""
         fields = {key: value for key, value in asdict(self).items() if value is not None}
         return {"disable_any_whitespace": not fields.pop("any_whitespace"), **fields}
 
@@ -200,14 +200,9 @@ def _structural_tag(tag: dict[str, Any], name: str) -> dict[str, Any]:
     structures = tag.get("structures")
     if not isinstance(structures, list) or not all(isinstance(structure, dict) for structure in structures):
         raise GuideError(f"{name} needs a format object, or a list of structures and their triggers")
-    tags = [
-        {
-            "type": "tag",
-            "begin": structure.get("begin"),
-            "content": {"type": "json_schema", "json_schema": structure.get("schema")},
-            "end": structure.get("end"),
-        }
-        for structure in structures
-    ]
+    tags = []
+    for structure in structures:
+        content = {"type": "json_schema", "json_schema": structure.get("schema")}
+        tags.append({"type": "tag", "begin": structure.get("begin"), "content": content, "end": structure.get("end")})
     triggered = {"type": "triggered_tags", "triggers": tag.get("triggers"), "tags": tags}
     return {"type": "structural_tag", "format": triggered}

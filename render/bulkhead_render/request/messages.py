@@ -110,15 +110,14 @@ def _content(value: Any, path: str, role: str) -> tuple[str | tuple[str, ...], t
 
 
 def _reasoning(parts: list[Any], path: str) -> str:
-    """As Anthropic, Mistral, LangChain and Vercel's AI SDK write it among an assistant's parts."""
+    """The reasoning that Anthropic, Mistral, LangChain and Vercel's AI SDK put among an assistant's parts."""
     texts = []
     for index, part in enumerate(parts):
         if isinstance(part, dict) and (kind := part.get("type", next(iter(part), None))) in _THINKING_TYPES:
             value = part.get(kind) or part.get("text") or part.get("content") or part.get("summary") or []
             for piece in value if isinstance(value, list) else [value]:
-                texts.append(
-                    as_text(piece.get("text") if isinstance(piece, dict) else piece, f"{path}[{index}].{kind}")
-                )
+                text = piece.get("text") if isinstance(piece, dict) else piece
+                texts.append(as_text(text, f"{path}[{index}].{kind}"))
     return "".join(texts)
 
 

@@ -5,10 +5,10 @@ from collections import deque
 from dataclasses import replace
 from itertools import count, pairwise
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from bulkhead_render.errors import RequestError
 from bulkhead_render.guide import Guide
+from bulkhead_render.inputs import referred_schema
 from bulkhead_render.request.messages import Message
 
 MAX_AUTO_LENGTH = 6000
@@ -82,7 +82,7 @@ class _Listing:
         self.descriptions: set[str] = set()
         self.complete = False
         lines, length = {}, 0
-        while self._fields and not self.complete:
+        while self._fields:
             line, descriptions = self._line(field := self._fields.popleft())
             if (length := length + len(line) + 1) > limit or self._work > _MAX_WORK:
                 break
@@ -100,7 +100,7 @@ class _Listing:
         notes = [" or ".join(dict.fromkeys(filter(None, kinds))), *(note for part in parts for note in _notes(part))]
         objects = [part for part in parts + items if isinstance(part.get("properties"), dict)]
         notes += [f"like {self._listed[id(part)]}" for part in objects if id(part) in self._listed]
-        said = ", ".join(dict.fromkeys(filter(None, [*notes, "optional" * field.optional])))
+        said = ", ".join(dict.fromkeys(filter(None, [*notes, "optional" if field.optional else ""])))
         descriptions = list(dict.fromkeys(text for part in parts + items if (text := _description(part))))
         explained = " ".join(map(_single_spaced, descriptions))
         self._queue_fields(field, objects)
@@ -117,7 +117,7 @@ class _Listing:
                 self._listed[id(part)] = owner.name
                 needed = set(map(str, part["required"])) if isinstance(part.get("required"), list) else set()
                 self._fields += (
-                    _Field((*owner.place, next(indices)), _single_spaced(key), schema, key not in needed)
+                    _Field((*owner.place, next(indices)), _single_spaced(key), schema, optional=key not in needed)
                     for key, schema in part["properties"].items()
                 )
 
@@ -130,17 +130,9 @@ class _Listing:
             if isinstance(part := pending.popleft(), dict) and id(part) not in parts:
                 parts[id(part)] = part
                 groups = (part.get(keyword) for keyword in ("allOf", "anyOf", "oneOf"))
-                pending.append(self._target(part.get("$ref")))
+                pending.append(referred_schema(self._root, part.get("$ref")))
                 pending += (each for group in groups if isinstance(group, list) for each in group[:_MAX_SHOWN_MEMBERS])
         return list(parts.values())
-
-    def _target(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return None
-        target = self._root
-        for step in unquote(reference).split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
 
 
 def _description(schema: dict[str, Any]) -> str:

@@ -94,4 +94,4 @@ def _choice(value: Any, tools: dict[str, Tool], parallel: bool) -> ToolChoice:
         raise RequestError(f"tool_choice must be none, auto, required or a named function, not {shown(value)}")
     if value == "required" and not allowed:
         raise RequestError("tool_choice is required, but there are no tools")
-    return ToolChoice(() if value == "none" else allowed, value == "required", parallel)
+    return ToolChoice(() if value == "none" else allowed, forced=value == "required", parallel=parallel)

@@ -191,7 +191,8 @@ class _Trial:
         def call(given: ToolCall) -> ToolCall:
             text = given.arguments if isinstance(given.arguments, str) else next(iter(given.arguments), "")
             probe = self._probe(called, text)
-            arguments = probe if isinstance(given.arguments, str) else {"key": probe} if probe else {}
+            as_object = {"key": probe} if probe else {}
+            arguments = probe if isinstance(given.arguments, str) else as_object
             return ToolCall(given.id, self._probe(called, given.name), arguments)
 
         def stand_in(text: str) -> str:

@@ -41,7 +41,7 @@ def with_turns_merged(messages: Messages) -> Messages:
 
 
 def with_user_first(messages: Messages) -> Messages:
-    """Merged too. The user's turn that is added is empty."""
+    """Merge the turns, and add an empty turn of the user if another role speaks first."""
     messages = with_turns_merged(messages)
     start = len(list(takewhile(lambda message: message.role in _INSTRUCTIONS, messages)))
     if start < len(messages) and messages[start].role == "user":
@@ -74,7 +74,7 @@ def with_arguments_as_text(messages: Messages) -> Messages:
 
 
 def with_text_before_calls(messages: Messages) -> Messages:
-    """As a turn of its own."""
+    """Give the text of a message with calls a turn of its own, before the calls."""
 
     def apart(message: Message) -> list[Message]:
         if not (message.tool_calls and message.text):
@@ -85,12 +85,12 @@ def with_text_before_calls(messages: Messages) -> Messages:
 
 
 def with_results_in_order(messages: Messages) -> Messages:
-    """That of their calls. Most templates write no ids, so only its place says which call a result answers."""
+    """Sort results by their calls. Most templates write no ids, so only its place says which call one answers."""
     return [turn for first, *results in _exchanges(messages) for turn in (first, *chain(*_by_call(first, results)))]
 
 
 def with_one_call_a_turn(messages: Messages) -> Messages:
-    """Each is followed by its result."""
+    """Give each call a turn of its own, followed by its result."""
     return [turn for first, *results in _exchanges(messages) for turn in _in_turn(first, results)]
 
 

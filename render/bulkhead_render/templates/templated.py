@@ -128,12 +128,9 @@ class TemplatedChat:
         messages, spelling = with_results_in_order(request.messages), dialect.spellings[0]
         functions = [tool.function for tool in request.tools]
         if self._options.escape_control_tokens:
-            messages = [
-                escaped(
-                    each, self._escape if each.role in ("user", "tool") else self._escape_own_words, self._escape_data
-                )
-                for each in messages
-            ]
+            escapers = dict.fromkeys(("user", "tool"), self._escape)
+            own_words, data = self._escape_own_words, self._escape_data
+            messages = [escaped(each, escapers.get(each.role, own_words), data) for each in messages]
             if think := dialect.frame.think:
                 finished = len(messages) - 1 if request.continue_final_message else len(messages)
                 messages[:finished] = [

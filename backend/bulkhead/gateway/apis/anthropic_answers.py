@@ -13,12 +13,12 @@ _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json
 
 
 class MessageWriter:
-    def __init__(self, model: str, reports_cache: bool, is_empty: bool = False) -> None:
+    def __init__(self, model: str, reports_cache: bool, only_warms_cache: bool = False) -> None:
         """Anthropic takes cached tokens out of `input_tokens`, but only for a request that has `cache_control`.
 
-        With `is_empty`, the one token that the engine had to generate is left out.
+        With `only_warms_cache`, the one token that the engine had to generate is left out.
         """
-        self._is_empty = is_empty
+        self._only_warms_cache = only_warms_cache
         self._model = model
         self._reports_cache = reports_cache
         self._index = -1
@@ -40,8 +40,9 @@ class MessageWriter:
         return message | {"content": [_filled(block, "".join(parts)) for block, parts in blocks]}
 
     def events(self, events: Sequence[AnswerEvent], usage: Usage | None) -> Iterator[Json]:
-        if self._is_empty:
-            events = [event for event in events if isinstance(event, Started)] + [Finished("length", None, False)]
+        if self._only_warms_cache:
+            started = [event for event in events if isinstance(event, Started)]
+            events = [*started, Finished("length", stop_reason=None, called_tools=False)]
             usage = usage and replace(usage, completion_tokens=0)
         for event in events:
             match event:

@@ -22,9 +22,8 @@ def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) 
     """When `counting`, other media is left for the renderer to skip."""
     if fields.get("thread"):  # given these details, Anthropic's SDK sends the whole conversation each turn
         details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
-        raise HttpError(
-            400, "invalid_request", f"{RequestError.prefix}thread is not supported: nothing is stored", details
-        )
+        message = f"{RequestError.prefix}thread is not supported: nothing is stored"
+        raise HttpError(400, "invalid_request", message, details)
     if not counting and fields.get("max_tokens") is None:
         raise RequestError("max_tokens is required")
     refuse_unsupported(fields, MESSAGES_FIELDS)

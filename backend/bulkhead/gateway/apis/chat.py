@@ -36,15 +36,8 @@ async def render(context: Context, request: HttpRequest) -> Answer:
 
     def rendered(chat: ChatRequest) -> bytes:
         prompt = context.renderer.render(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
-        return encoded(
-            {
-                "text": prompt.text,
-                "token_ids": prompt.token_ids,
-                "num_input_tokens": len(prompt.token_ids),
-                "exact": prompt.exact,
-                "fingerprint": context.renderer.fingerprint,
-            }
-        )
+        tokens = {"text": prompt.text, "token_ids": prompt.token_ids, "num_input_tokens": len(prompt.token_ids)}
+        return encoded(tokens | {"exact": prompt.exact, "fingerprint": context.renderer.fingerprint})
 
     return await context.render_chat(request, lambda: request.body, rendered)
 
@@ -60,5 +53,7 @@ def _last_events(chunk: bytes, with_usage: bool) -> bytes:
     """The worker puts the usage on its last chunk. OpenAI gives it a chunk of its own, and only on request."""
     last = json.loads(chunk)
     usage = last.pop("usage")
-    chunks = [last] * bool(last["choices"]) + [last | {"choices": [], "usage": usage}] * with_usage
+    chunks = [last] if last["choices"] else []
+    if with_usage:
+        chunks.append(last | {"choices": [], "usage": usage})
     return b"".join(event(encoded(each)) for each in chunks) + DONE

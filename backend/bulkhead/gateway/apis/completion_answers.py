@@ -84,9 +84,8 @@ class WholeAnswer:
     def add(self, choices: Sequence[Json]) -> None:
         for choice in choices:
             self._texts[choice["index"]].append(choice["text"])
-            self._endings[choice["index"]] = {
-                key: choice[key] for key in ("finish_reason", "confidence") if key in choice
-            }
+            ending: Json = {key: choice[key] for key in ("finish_reason", "confidence") if key in choice}
+            self._endings[choice["index"]] = ending
             for name, values in (choice["logprobs"] or {}).items():
                 items = [encoded(values)[1:-1]] if values else []
                 self._size += self._logprobs[choice["index"]][name].extend(items)

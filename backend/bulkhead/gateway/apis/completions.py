@@ -106,19 +106,19 @@ def _prompt_tensor(prompt: str | array) -> InputTensors:
 
 def _prepare(job: _Completion, context: Context, salt: bytes, user: str) -> tuple[list[str], list[RoutedPrompt | None]]:
     """For each prompt, the text to echo and the ids to route on."""
-    echoes, ids = [""] * len(job.prompts), list[RoutedPrompt | None]([None] * len(job.prompts))
-    for position, prompt in enumerate(job.prompts):
-        if job.echo:
-            echoes[position] = prompt if isinstance(prompt, str) else context.renderer.tokenizer.decode(prompt.tolist())
-        if context.dispatcher.has_choice:
-            with suppress(RequestError):
-                served = (
-                    context.renderer.complete(prompt, job.guide, job.show_schema).token_ids
-                    if isinstance(prompt, str)
-                    else prompt
-                )
-                ids[position] = RoutedPrompt.of(TokenPrompt(served, salt, user=user), exact=True)
-    return echoes, ids
+    renderer = context.renderer
+
+    def echo(prompt: str | array) -> str:
+        return prompt if isinstance(prompt, str) else renderer.tokenizer.decode(prompt.tolist())
+
+    def routed(prompt: str | array) -> RoutedPrompt | None:
+        with suppress(RequestError):
+            ids = renderer.complete(prompt, job.guide, job.show_schema).token_ids if isinstance(prompt, str) else prompt
+            return RoutedPrompt.of(TokenPrompt(ids, salt, user=user), exact=True)
+        return None
+
+    echoes = [echo(prompt) if job.echo else "" for prompt in job.prompts]
+    return echoes, [routed(prompt) if context.dispatcher.has_choice else None for prompt in job.prompts]
 
 
 async def _merged(

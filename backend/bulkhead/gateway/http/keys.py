@@ -21,9 +21,8 @@ class ApiKeys:
             if type(key) not in (str, int):
                 raise ConfigError(f"the API key {shown(name)} must be a string")
             if not (secret := str(key).strip().encode()):  # an unset shell variable must not leave the server open
-                raise ConfigError(
-                    "the API key is empty" if name == "default" else f"the API key {shown(name)} is empty"
-                )
+                which = "" if name == "default" else f" {shown(name)}"
+                raise ConfigError(f"the API key{which} is empty")
             if self._names.setdefault(secret, name) != name:
                 raise ConfigError(f"the API keys {shown(self._names[secret])} and {shown(name)} are the same")
 

@@ -1,5 +1,7 @@
 """The gateway's Prometheus metrics."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.registry import Collector
 
@@ -10,25 +12,13 @@ class GatewayMetrics:
     def __init__(self, workers: Collector) -> None:
         self._registry = registry = CollectorRegistry()
         registry.register(workers)
-        self.requests = Counter(
-            "bulkhead_gateway_requests", "Finished requests", ["route", "status", "error"], registry=registry
-        )
-        self.seconds = Histogram(
-            "bulkhead_gateway_request_seconds", "Time to the last byte", ["route"], buckets=_SECONDS, registry=registry
-        )
-        self.first_chunk_seconds = Histogram(
-            "bulkhead_gateway_first_chunk_seconds",
-            "Time to a stream's first chunk",
-            ["route"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.placements = Counter(
-            "bulkhead_gateway_placements", "Requests sent to a worker", ["write_back"], registry=registry
-        )
-        self.failovers = Counter(
-            "bulkhead_gateway_failovers", "Requests whose first worker was dead or full", registry=registry
-        )
+        counter = partial(Counter, namespace="bulkhead_gateway", registry=registry)
+        by_route = partial(Histogram, labelnames=["route"], namespace="bulkhead_gateway", registry=registry)
+        self.requests = counter("requests", "Finished requests", ["route", "status", "error"])
+        self.seconds = by_route("request_seconds", "Time to the last byte", buckets=_SECONDS)
+        self.first_chunk_seconds = by_route("first_chunk_seconds", "Time to a stream's first chunk", buckets=_SECONDS)
+        self.placements = counter("placements", "Requests sent to a worker", ["write_back"])
+        self.failovers = counter("failovers", "Requests whose first worker was dead or full")
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -19,7 +19,7 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def normal_origin(text: str) -> str:
-    """As a browser writes it."""
+    """The origin in the form that a browser sends."""
     origin = text.strip().lower()
     scheme, _, address = origin.partition("://")
     address = address.removesuffix("/")

@@ -14,6 +14,7 @@ from bulkhead.guides.ir.automata import automaton
 from bulkhead.guides.ir.expressions import (
     ANY_TEXT,
     EMPTY,
+    NOTHING,
     Alt,
     And,
     Chars,
@@ -168,7 +169,7 @@ class EbnfWriter:
                             for target, ranges in state.moves.items()
                             for step in _steps(Chars(ranges), in_string)
                         ]
-                        self._define(f"{name}_{number}", alt(*moves, *[quote] * state.final))
+                        self._define(f"{name}_{number}", alt(*moves, quote if state.final else NOTHING))
                     return seq(quote, Rule(f"{name}_0"))
         widened = _widened(language)
         self._note(lexeme, relaxed=widened != language)

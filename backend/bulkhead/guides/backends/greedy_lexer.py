@@ -24,6 +24,7 @@ def suits_greedy_lexer(grammar: Grammar) -> bool:
     """llguidance takes the longest lexeme and never goes back. So where a tag has a choice, none may hide another."""
 
     def firsts(expr: Expr, follow: frozenset[Expr], checking: bool) -> frozenset[Expr]:
+        """The lexemes that can begin `expr` followed by `follow`. While `checking`, each choice adds to `clashes`."""
         match expr:
             case Text(""):
                 return follow
@@ -34,17 +35,16 @@ def suits_greedy_lexer(grammar: Grammar) -> bool:
             case Alt(items):
                 found = frozenset().union(*(firsts(item, follow, checking) for item in items))
             case Repeat(item, low, high):
-                first = firsts(item, follow, False)
+                first = firsts(item, follow, checking=False)
                 if checking:
-                    firsts(item, follow if high == 1 else first | follow, True)
+                    firsts(item, follow if high == 1 else first | follow, checking=True)
                     clashes.append(_clash(first | follow))
                 found = first if low else first | follow
             case Rule(name):
                 return firsts(grammar.rules[name], follow, checking)
             case Capture():
-                clashes.append(
-                    checking and any(not isinstance(each, Text) or each.text[0] in "0123456789.eE" for each in follow)
-                )
+                joins_a_number = any(not isinstance(each, Text) or each.text[0] in "0123456789.eE" for each in follow)
+                clashes.append(checking and joins_a_number)
                 return frozenset([expr])
             case Wrapper(item):
                 return firsts(item, follow, checking)
@@ -55,7 +55,7 @@ def suits_greedy_lexer(grammar: Grammar) -> bool:
         return found
 
     clashes: list[bool] = []
-    firsts(grammar.root, frozenset(), True)
+    firsts(grammar.root, frozenset(), checking=True)
     return not any(clashes)
 
 

@@ -27,10 +27,9 @@ class _Vocabulary:
 
     def __init__(self, tokens: TokenMasks) -> None:
         self.eos_token_id = tokens.eos_ids[0]
-        seen = (
-            tokens.ordinary[id] or (id in tokens.specials and id not in tokens.eos_ids) for id in range(tokens.size)
-        )
-        self.tokens = [tokens.text_of(id) if visible else b"\xff<%d>" % id for id, visible in enumerate(seen)]
+        visible = tokens.ordinary.copy()
+        visible[list(tokens.specials.keys() - tokens.eos_ids)] = True
+        self.tokens = [tokens.text_of(id) if visible[id] else b"\xff<%d>" % id for id in range(tokens.size)]
 
     def __call__(self, text: str) -> list[int]:
         return []
@@ -72,9 +71,8 @@ class LlguidanceGrammar:
     def parse(self, tokens: Sequence[int], whole: bool) -> Captures | None:
         """None if `tokens` are not an answer or, unless `whole`, the start of one."""
         native = self.start.deep_copy()
-        if not all(has(self.usable, token) for token in tokens) or native.try_consume_tokens(list(tokens)) < len(
-            tokens
-        ):
+        are_usable = all(has(self.usable, token) for token in tokens)
+        if not are_usable or native.try_consume_tokens(list(tokens)) < len(tokens):
             return None
         return native.get_captures() if native.is_accepting() or not whole else None
 

@@ -69,7 +69,7 @@ class _Reader:
             case {"type": "or", "elements": [_, *_] as elements}:
                 return alt(*(self.read(element, ends) for element in elements))
             case {"type": "optional" | "plus" | "star" as kind, "content": content}:
-                return repeat(self.read(content, ends), int(kind == "plus"), 1 if kind == "optional" else None)
+                return repeat(self.read(content, ends), 1 if kind == "plus" else 0, 1 if kind == "optional" else None)
             case {"type": "repeat", "min": int(low), "max": int(high)} if _is_range(low, high):
                 return repeat(self.read(given["content"], ends), low, None if high == -1 else high)
             case {"type": "tags_with_separator", "tags": [_, *_], "separator": str()}:
@@ -101,10 +101,8 @@ class _Reader:
         self.grammar.rules[name := f"tags{len(self.grammar.rules)}"] = tag
         if not all(each["begin"] for each in given["tags"]):  # no rule may match the empty text
             raise _OtherFormatError
-        tags = seq(
-            Rule(name),
-            repeat(seq(Text(given["separator"]), Rule(name)), 0, 0 if given.get("stop_after_first") else None),
-        )
+        later = EMPTY if given.get("stop_after_first") else repeat(seq(Text(given["separator"]), Rule(name)))
+        tags = seq(Rule(name), later)
         return tags if given.get("at_least_one") else repeat(tags, 0, 1)
 
     def _triggered(

@@ -30,7 +30,7 @@ def after_leading_space(grammar: Grammar) -> Grammar:
     """The first space is always dropped, so it must be there if the answer itself may begin with one."""
     assert isinstance(grammar.root, Lexeme)
     needed = derive(grammar.root.item, " ") is not NOTHING
-    return replace(grammar, root=seq(repeat(Text(" "), int(needed), 1), grammar.root))
+    return replace(grammar, root=seq(repeat(Text(" "), 1 if needed else 0, 1), grammar.root))
 
 
 def read_choices(source: str) -> list[str]:

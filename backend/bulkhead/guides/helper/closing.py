@@ -35,13 +35,9 @@ class Closer:
         room, before = self.room - 1, self._endings[-1]
         if before and before[0] == token:
             ending: list[int] | None = before[1:]  # found anew, it might be split into more tokens
-        elif _TOKENS_PER_CHARACTER * self._matcher.distance() + _MARGIN <= room:
+        elif _TOKENS_PER_CHARACTER * (distance := self._matcher.distance()) + _MARGIN <= room:
             ending = None
-        elif (
-            self._matcher.distance() > _LONGEST_SEARCH
-            or (ending := self._matcher.ending()) is None
-            or len(ending) > room
-        ):
+        elif distance > _LONGEST_SEARCH or (ending := self._matcher.ending()) is None or len(ending) > room:
             return False
         self.room = room
         self._endings.append(ending)

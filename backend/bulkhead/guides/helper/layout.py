@@ -83,7 +83,7 @@ class LayoutGuess:
         return gap.removeprefix(self._gap) if gap.startswith(self._gap) else ""
 
     def _usual_gap(self, depth: int, character: str) -> str:
-        """As `json.dumps` would write it, with the indent of the first gap."""
+        """The gap that `json.dumps` would write here, with the indent of the first gap."""
         closing = character in "}]"
         if not depth or character in ",:" or (closing and self._last in "{["):
             return ""

@@ -200,9 +200,15 @@ def chars(ranges: Ranges) -> Expr:
     return Chars(ranges) if ranges else NOTHING
 
 
+def _simplest(parts: tuple[Expr, ...], of_none: Expr, of_many: Callable[[tuple[Expr, ...]], Expr]) -> Expr:
+    if len(parts) > 1:
+        return of_many(parts)
+    return parts[0] if parts else of_none
+
+
 def words(texts: Iterable[str]) -> Expr:
     distinct = tuple(dict.fromkeys(texts))
-    return Words(distinct) if len(distinct) > 1 else Text(distinct[0]) if distinct else NOTHING
+    return Words(distinct) if len(distinct) > 1 else alt(*map(Text, distinct))
 
 
 def seq(*items: Expr) -> Expr:
@@ -214,15 +220,12 @@ def seq(*items: Expr) -> Expr:
             flat += item.items
         elif not isinstance(item, Text) or item.text:
             flat.append(item)
-    return Seq(tuple(flat)) if len(flat) > 1 else flat[0] if flat else EMPTY
+    return _simplest(tuple(flat), EMPTY, Seq)
 
 
 def alt(*items: Expr) -> Expr:
     flat = [inner for item in items for inner in (item.items if isinstance(item, Alt) else (item,))]
-    if len(flat) < 2:
-        return flat[0] if flat else NOTHING
-    distinct = tuple(dict.fromkeys(flat))
-    return Alt(distinct) if len(distinct) > 1 else distinct[0]
+    return _simplest(tuple(dict.fromkeys(flat) if len(flat) > 1 else flat), NOTHING, Alt)  # one item needs no hash
 
 
 def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
@@ -245,7 +248,7 @@ def shuffle(required: Iterable[Expr], optional: Iterable[Expr], other: Expr, sep
 
 
 def in_any_order(required: list[Expr], optional: Expr, other: Expr, separator: Expr) -> Expr:
-    """As a `Shuffle`, but `optional` may come any number of times."""
+    """`required` in their order, with any number of `optional` among them, and after them also of `other`."""
     extra = alt(optional, other)
     if not required:
         return seq(extra, repeat(seq(separator, extra)))
@@ -258,13 +261,15 @@ def every(*items: Expr) -> Expr:
     distinct = tuple(item for item in dict.fromkeys(flat) if item != ANY_TEXT)
     if NOTHING in distinct or any(isinstance(item, Not) and item.item in distinct for item in distinct):
         return NOTHING
-    return And(distinct) if len(distinct) > 1 else distinct[0] if distinct else ANY_TEXT
+    return _simplest(distinct, ANY_TEXT, And)
 
 
 def negate(item: Expr) -> Expr:
     if isinstance(item, Not):
         return item.item
-    return ANY_TEXT if item is NOTHING else NOTHING if item == ANY_TEXT else Not(item)
+    if item == ANY_TEXT:
+        return NOTHING
+    return ANY_TEXT if item is NOTHING else Not(item)
 
 
 def map_parts(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -41,7 +41,9 @@ class Lookahead:
 
     def ending(self, state: State) -> str | None:
         def reached(later: State) -> str | None:
-            return "" if later.complete else None if later.tail else self._endings.get(later.threads)
+            if later.complete:
+                return ""
+            return None if later.tail else self._endings.get(later.threads)
 
         text = self._search(state, reached, lambda later: sorted(self._live_threads(later), key=self._length))
         if not isinstance(text, str):

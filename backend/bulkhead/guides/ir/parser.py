@@ -61,7 +61,7 @@ class Item(NamedTuple):
     value: str
     """Equal for equal JSON values."""
     letters: str
-    """As it was written, without any whitespace."""
+    """Its text without any whitespace."""
 
 
 class Items(NamedTuple):
@@ -104,7 +104,7 @@ class Parser:
         self._rules = grammar.rules
         self._span = ANY_TEXT if sources is None else Span(tuple(sources))
         self._languages: dict[Expr, Expr] = {}
-        self.start = self._expand([(grammar.root, None, Items())], [], State((), False))
+        self.start = self._expand([(grammar.root, None, Items())], [], State((), complete=False))
 
     def step(self, state: State, character: str) -> State | None:
         threads, work = [], list[_Work]()
@@ -115,7 +115,7 @@ class Parser:
                 if rest != EMPTY:
                     threads.append(Thread(rest, lexeme, stack, items))
         tail = state.tail + character if any(thread.items.open for thread in state.threads) else ""
-        after = State(tuple(threads), False, state.position + 1, tail, state.repeated)
+        after = State(tuple(threads), complete=False, position=state.position + 1, tail=tail, repeated=state.repeated)
         if work:
             after = self._expand(work, threads, after)
         return after if after.threads or after.complete else None
@@ -126,7 +126,8 @@ class Parser:
             if isinstance(lexeme, Quoted) and lexeme.item == ANY_TEXT and not lexeme.from_input:
                 language = quoted(lexeme)
             elif isinstance(lexeme, Quoted):
-                language = seq(QUOTE, Spelt(every(content(lexeme), *[self._span] * lexeme.from_input)), QUOTE)
+                spans = self._span if lexeme.from_input else ANY_TEXT
+                language = seq(QUOTE, Spelt(every(content(lexeme), spans)), QUOTE)
             self._languages[lexeme] = language
         return self._languages[lexeme]
 

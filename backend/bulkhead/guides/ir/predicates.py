@@ -79,10 +79,9 @@ class Span(Predicate):
         return longer if not longer.start[0].isspace() and any(longer._ends()) else NOTHING
 
     def first_classes(self) -> frozenset[Ranges]:
-        following = (
-            {source[end : end + 1] for source, end in self._ends()} if self.start else set().union(*self.sources)
-        )
-        return frozenset(map(ranges_of, following))
+        if not self.start:
+            return frozenset(map(ranges_of, set().union(*self.sources)))
+        return frozenset(map(ranges_of, {source[end : end + 1] for source, end in self._ends()}))
 
     def _ends(self) -> Iterator[tuple[str, int]]:
         for source in self.sources:

@@ -81,7 +81,7 @@ def spelt(expr: Expr, quote: str = '"') -> Expr:
 
 
 def escaped(text: str, quote: str) -> str:
-    """As it stands between JSON's quotes, or Python's single ones."""
+    """Escape it for JSON's double quotes, or for Python's single ones."""
     if quote == '"':
         return dumps(text)[1:-1]
     return '"'.join(dumps(piece)[1:-1] for piece in text.split('"')).replace("'", "\\'")
@@ -92,7 +92,7 @@ _ESCAPES = {dumps(character)[1:-1]: character for character in ['"', "\\", *map(
 
 @dataclass(eq=False)
 class Spelt(Predicate):
-    """As `spelt(item)`, for any `item`. `escape` is the part of an escape sequence that has been read."""
+    """The texts of any `item`, with JSON's escapes. `escape` is the part of one that has been read."""
 
     item: Expr
     escape: str = ""

@@ -126,7 +126,7 @@ def translate(source: str, *, in_schema: bool = False, banned: str = "") -> Lang
         later = translator.then(items, ANY_TEXT, flags, at_start=False)
         expr = seq(ANY_TEXT, expr) if later == expr else alt(expr, seq(ANY_CHAR, ANY_TEXT, later))
     if _holds(items, _BOUNDARIES):
-        dialects = {flags & re.ASCII, *[re.ASCII] * in_schema}
+        dialects = {flags & re.ASCII, re.ASCII} if in_schema else {flags & re.ASCII}
         expr = every(*(WordBoundaries(expr, character_class(r"\w", each)) for each in sorted(dialects)))
     return Language(expr, tuple(translator.relaxed))
 
@@ -144,7 +144,9 @@ def _holds(items: Items, names: set[str]) -> bool:
 def _children(name: str, value: Any) -> Sequence[Items]:
     if name in _REPEATS or name in ("SUBPATTERN", "ASSERT", "ASSERT_NOT"):
         return [value[-1]]
-    return value[1] if name == "BRANCH" else [value] if name == "ATOMIC_GROUP" else []
+    if name == "BRANCH":
+        return value[1]
+    return [value] if name == "ATOMIC_GROUP" else []
 
 
 class _Translator:
@@ -153,26 +155,26 @@ class _Translator:
         self._in_schema = in_schema
         self.relaxed: dict[str, None] = {}
 
-    def then(self, items: Items, tail: Expr, flags: int, at_start: bool) -> Expr:
+    def then(self, items: Items, tail: Expr, flags: int, at_start: bool = False) -> Expr:
         """`items` followed by `tail`. Anchors and lookaheads speak of all that follows, so it is passed along."""
         items = list(items)
         if at_start and items and _holds(items[1:], _STARTS):
             # A later `^` holds only if the first item matches nothing.
-            rest = self.then(items[1:], tail, flags, True)
+            rest = self.then(items[1:], tail, flags, at_start=True)
             if items[0][0].name in {"AT", *_LOOKAROUNDS}:
-                return self._item(*items[0], rest, flags, True)
-            rest = rest if nullable(self._item(*items[0], EMPTY, flags, True)) else NOTHING
-            return alt(rest, self._item(*items[0], self.then(items[1:], tail, flags, False), flags, True))
+                return self._item(*items[0], rest, flags, at_start=True)
+            rest = rest if nullable(self._item(*items[0], EMPTY, flags, at_start=True)) else NOTHING
+            return alt(rest, self._item(*items[0], self.then(items[1:], tail, flags), flags, at_start=True))
         plain: list[Expr] = []
         for index in reversed(range(len(items))):
             if _holds(items[index : index + 1], _ASSERTIONS):
                 tail = self._item(*items[index], seq(*reversed(plain), tail), flags, at_start and not index)
                 plain = []
             else:
-                plain.append(self._item(*items[index], EMPTY, flags, False))
+                plain.append(self._item(*items[index], EMPTY, flags))
         return seq(*reversed(plain), tail)
 
-    def _item(self, operator: Any, value: Any, tail: Expr, flags: int, at_start: bool) -> Expr:
+    def _item(self, operator: Any, value: Any, tail: Expr, flags: int, at_start: bool = False) -> Expr:
         name = operator.name
         if name in ("ATOMIC_GROUP", "POSSESSIVE_REPEAT"):
             self.relaxed["atomic matching"] = None
@@ -207,30 +209,26 @@ class _Translator:
         single = len(ranges) == 1 and ranges[0][0] == ranges[0][1]
         return seq(Text(chr(ranges[0][0])) if single else chars(ranges), tail)
 
-    def _repeat(self, value: Any, tail: Expr, flags: int, at_start: bool) -> Expr:
+    def _repeat(self, value: Any, tail: Expr, flags: int, at_start: bool = False) -> Expr:
         low, high, body = value[0], None if value[1] == _parser.MAXREPEAT else value[1], value[2]
         if max(low, high or 0) > MAX_COUNT:
             raise re.error(f"a repetition count is over the limit of {MAX_COUNT}")
         if high == 0:
             return tail
         if high != 1 and _holds(body, _LOOKAROUNDS):
-            return self._relax(
-                "a lookaround inside a repetition", seq(repeat(self._rough(body, flags), low, high), tail)
-            )
+            unchecked = self.then(_dropping(body, _ASSERTIONS, None), EMPTY, flags)
+            return self._relax("a lookaround inside a repetition", seq(repeat(unchecked, low, high), tail))
         if not _holds(body, _ASSERTIONS):
-            return seq(repeat(self.then(body, EMPTY, flags, False), low, high), tail)
+            return seq(repeat(self.then(body, EMPTY, flags), low, high), tail)
         # Only the first round can use `^`, and only the last one `$`.
         options = [tail if not low else NOTHING, self.then(body, tail, flags, at_start) if low <= 1 else NOTHING]
         if high != 1:
-            rounds = repeat(self._inner_round(body, flags, False), max(low - 2, 0), None if high is None else high - 2)
-            options.append(seq(self._inner_round(body, flags, at_start), rounds, self.then(body, tail, flags, False)))
+            rounds = repeat(self._inner_round(body, flags), max(low - 2, 0), None if high is None else high - 2)
+            options.append(seq(self._inner_round(body, flags, at_start), rounds, self.then(body, tail, flags)))
         return alt(*options)
 
-    def _inner_round(self, body: Items, flags: int, at_start: bool) -> Expr:
+    def _inner_round(self, body: Items, flags: int, at_start: bool = False) -> Expr:
         return self.then(_dropping(body, _ENDS, _parser.FAILURE), EMPTY, flags, at_start)
-
-    def _rough(self, body: Items, flags: int) -> Expr:
-        return self.then(_dropping(body, _ASSERTIONS, None), EMPTY, flags, False)
 
     def _relax(self, construct: str, expr: Expr) -> Expr:
         self.relaxed[construct] = None

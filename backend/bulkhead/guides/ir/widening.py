@@ -53,11 +53,11 @@ def widened(grammar: Grammar, keep_shuffles: bool) -> tuple[Grammar, list[Expr]]
 
 @memoised(4096)
 def _widened_lexeme(lexeme: Lexeme | Quoted) -> Expr:
-    item = _without_predicates(lexeme.item) if _has_predicates(lexeme.item) else lexeme.item
+    item = _without_predicates(lexeme.item) if has_predicates(lexeme.item) else lexeme.item
     return Quoted(item, lexeme.low, lexeme.high) if isinstance(lexeme, Quoted) else type(lexeme)(item)
 
 
-def _has_predicates(expr: Expr) -> bool:
+def has_predicates(expr: Expr) -> bool:
     return any(isinstance(part, Predicate | Boundary) for part in walk(expr))
 
 
@@ -68,5 +68,5 @@ def _without_predicates(expr: Expr) -> Expr:
         case Boundary():
             return EMPTY
         case Not(item):
-            return ANY_TEXT if _has_predicates(item) else expr
+            return ANY_TEXT if has_predicates(item) else expr
     return map_parts(expr, _without_predicates)

@@ -18,7 +18,7 @@ from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.launch.ports.upstream import Upstream, passed_on
 
 MAX_BODY_BYTES = 64 << 20
-"""As current Triton's own default."""
+"""The default of current Triton releases."""
 _OBJECT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{\s*")
 
 

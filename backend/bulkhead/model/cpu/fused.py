@@ -23,9 +23,8 @@ def can_fuse(architecture: Architecture, layout: CacheLayout) -> bool:
     if not llama.is_llama_shaped(architecture, layout):
         return False
     config = architecture.config.get_text_config()
-    return all(
-        size % 32 == 0 for size in (config.hidden_size, config.intermediate_size, layout.layers[0].shape.head_size)
-    )
+    sizes = config.hidden_size, config.intermediate_size, layout.layers[0].shape.head_size
+    return all(size % 32 == 0 for size in sizes)
 
 
 class FusedRunner:

@@ -35,9 +35,8 @@ class Matrix(Structure):
 
 
 class Batch(Structure):
-    _fields_ = _fields(c_void_p, "tokens positions last_seen slots sequences block_tables") + _fields(
-        c_int32, "size table_width"
-    )
+    _POINTERS = "tokens positions last_seen slots sequences block_tables"
+    _fields_ = _fields(c_void_p, _POINTERS) + _fields(c_int32, "size table_width")
 
     @classmethod
     def of(cls, batch: values.Batch, group: int = 0) -> "Batch":

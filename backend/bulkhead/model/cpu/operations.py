@@ -65,18 +65,16 @@ class PackedLinear:
         self.matrix.weights = native.address(self._weights)
 
     def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
-        """With `starts`, it is a `GroupedLinear`."""
         rows = inputs.reshape(-1, self._depth).float()
         rows = functional.pad(rows, (0, self._extra_depth)) if self._extra_depth else rows
         rows, out = rows.contiguous(), torch.empty(len(rows), self.matrix.columns, dtype=torch.float32)
-        if len(rows) and starts is None:
-            self._library.call("linear", self.matrix, rows, len(rows), out)
-        elif len(rows) and starts is not None:
+        if len(rows) and starts is not None:
             self._library.call("grouped_linear", self.matrix, len(starts) - 1, starts, rows, out)
+        elif len(rows):
+            self._library.call("linear", self.matrix, rows, len(rows), out)
         return out[:, : self._columns].contiguous().view(*inputs.shape[:-1], self._columns)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """As an embedding."""
         if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < self._columns:
             raise IndexError(f"an index is outside the {self._columns} rows of an embedding")
         out = torch.empty(*indices.shape, self.matrix.depth, dtype=torch.float32)
@@ -142,7 +140,7 @@ class FullAttention:
         size, self._blocks = self._size + -self._size % CHUNK, -(-self._count // BLOCK_SIZE)
         self._store = torch.empty(2, self._blocks, BLOCK_SIZE * heads * size, dtype=torch.float32)
         pointers = map(native.address, (*self._store, None))
-        self._layer = native.Attention(*pointers, heads, heads, size, heads * size, 0, 0, scale, 0)
+        self._layer = native.Attention(*pointers, heads, heads, head_size=size, width=heads * size, scale=scale)
         self._call(self._count, None, self._padded(keys), self._padded(values), None)
 
     def __call__(self, queries: torch.Tensor) -> torch.Tensor:

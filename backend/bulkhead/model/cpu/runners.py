@@ -17,7 +17,6 @@ from bulkhead.model.cpu.library import Library, libraries
 from bulkhead.model.generic.forward import FlatForward
 from bulkhead.model.generic.packing import Packer
 from bulkhead.model.generic.runner import GenericRunner
-from bulkhead.model.layout import CacheLayout
 from bulkhead.model.quantisation.operators import OperatorLinear
 from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner, blocks_needed
@@ -63,9 +62,7 @@ class Builder:
         native = settings.kernels == "auto" and dtype != torch.float16
         self._library = library = (library or next(iter(libraries()), None)) if native else None
         self._layout = layout = sizing.cache_layout(settings, architecture, keeps_latents=bool(library))
-        self._capacity = _capacity(
-            settings, architecture, layout, dtype, self._weight_bytes(), self._threads, quantiser.bits
-        )
+        self._capacity = self._plan_capacity(settings)
         self._fused: FusedRunner | None = None
         self._packer: Packer | None = None
         if library:
@@ -77,9 +74,8 @@ class Builder:
                     library, lambda layer, role: pack(quantiser(layer, role)), self._cache, self._capacity
                 )
         elif quantiser.bits:
-            self._packer = Packer(
-                architecture, quantiser, partial(OperatorLinear, _CPU, dtype), dtype, keeps_latents=False
-            )
+            by_pytorch = partial(OperatorLinear, _CPU, dtype)
+            self._packer = Packer(architecture, quantiser, by_pytorch, dtype, keeps_latents=False)
 
     def prepare(self, name: str, layer: Any) -> None:
         if self._fused and not self._architecture.in_tower(name):
@@ -110,60 +106,48 @@ class Builder:
         weights = f"int{self.quantiser.bits}" if self.quantiser.bits else self.dtype
         log.info("CPU kernels: %s, %s, threads: %d", library.name, weights, self._threads)
         library.call("set_threads", self._threads)
-        runner: Runner
-        if self._fused:
-            runner = self._fused
-        else:
-            forward = FlatForward(model, architecture, self._cache, _CPU)
-            runner = GenericRunner(forward, capacity, partial(operations.sample, library))
         if 2 * architecture.packable_weights > architecture.weights:
             torch.set_num_threads(1)  # idle OpenMP threads spin on the cores that the kernels need
         else:
             log.warning("Most weights lie outside transformers' linear layers and experts, so PyTorch runs them slowly")
-        return runner
+        if self._fused:
+            return self._fused
+        forward = FlatForward(model, architecture, self._cache, _CPU)
+        return GenericRunner(forward, capacity, partial(operations.sample, library))
 
-    def _weight_bytes(self) -> int:
-        weights, packable = self._architecture.weights, self._architecture.packable_weights
-        others = (weights - packable) * (4 if self._library else self.dtype.itemsize)
-        return self.quantiser.packed_bytes(self.dtype) + others
-
-
-def _capacity(
-    settings: Settings,
-    architecture: Architecture,
-    layout: CacheLayout,
-    dtype: torch.dtype,
-    weight_bytes: int,
-    threads: int,
-    bits: int,
-) -> Capacity:
-    memory = usable_memory() // architecture.ranks.size
-    sizing.check_weights_fit(settings, architecture, dtype, weight_bytes, _PROCESS_BYTES, memory)
-    spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
-    states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
-    # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
-    usual_tokens = min(max(_STEP_TOKENS_PER_THREAD * threads, 160), 2048)
-    batch_tokens = (settings.max_num_batched_tokens or usual_tokens) + architecture.bidirectional_tokens
-    if settings.kv_cache_tokens:
-        blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
-    else:
-        longest = blocks_needed(settings.max_model_len or architecture.context, layout.windows, batch_tokens)
-        wanted = max(
-            sizing.blocks_for_tokens(_CACHE_TOKENS, layout), longest + sizing.blocks_for_tokens(_SPARE_TOKENS, layout)
+    def _plan_capacity(self, settings: Settings) -> Capacity:
+        architecture, layout = self._architecture, self._layout
+        unpacked = architecture.weights - architecture.packable_weights
+        unpacked_bytes = unpacked * (4 if self._library else self.dtype.itemsize)
+        weight_bytes = self.quantiser.packed_bytes(self.dtype) + unpacked_bytes
+        memory = usable_memory() // architecture.ranks.size
+        sizing.check_weights_fit(settings, architecture, self.dtype, weight_bytes, _PROCESS_BYTES, memory)
+        spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
+        states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
+        # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
+        usual_tokens = min(max(_STEP_TOKENS_PER_THREAD * self._threads, 160), 2048)
+        batch_tokens = (settings.max_num_batched_tokens or usual_tokens) + architecture.bidirectional_tokens
+        if settings.kv_cache_tokens:
+            blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
+        else:
+            longest = blocks_needed(settings.max_model_len or architecture.context, layout.windows, batch_tokens)
+            wanted = max(
+                sizing.blocks_for_tokens(_CACHE_TOKENS, layout),
+                longest + sizing.blocks_for_tokens(_SPARE_TOKENS, layout),
+            )
+            blocks = min(wanted, max(spare // 2, spare - states.bytes) // layout.block_bytes(self.dtype))
+        return Capacity(
+            vocabulary=architecture.vocabulary,
+            context=sizing.fit_context(settings, architecture, layout, blocks, batch_tokens),
+            blocks=blocks,
+            batch_tokens=batch_tokens,
+            sequences=states.sequences,
+            free_rows=_FREE_ROWS[self.quantiser.bits] * max(8, self._threads) // 8,
+            attention_tokens=architecture.attention_tokens,
+            step_timeout_seconds=max(20, round(2 * architecture.active_weights * batch_tokens / _SLOWEST_FLOPS)),
+            windows=layout.windows,
+            recurrent=bool(architecture.recurrent_modules),
+            snapshots=states.snapshots,
+            rope_scaling=architecture.rope_scaling,
+            bidirectional_tokens=architecture.bidirectional_tokens,
         )
-        blocks = min(wanted, max(spare // 2, spare - states.bytes) // layout.block_bytes(dtype))
-    return Capacity(
-        vocabulary=architecture.vocabulary,
-        context=sizing.fit_context(settings, architecture, layout, blocks, batch_tokens),
-        blocks=blocks,
-        batch_tokens=batch_tokens,
-        sequences=states.sequences,
-        free_rows=_FREE_ROWS[bits] * max(8, threads) // 8,
-        attention_tokens=architecture.attention_tokens,
-        step_timeout_seconds=max(20, round(2 * architecture.active_weights * batch_tokens / _SLOWEST_FLOPS)),
-        windows=layout.windows,
-        recurrent=bool(architecture.recurrent_modules),
-        snapshots=states.snapshots,
-        rope_scaling=architecture.rope_scaling,
-        bidirectional_tokens=architecture.bidirectional_tokens,
-    )

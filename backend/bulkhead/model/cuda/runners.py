@@ -105,11 +105,9 @@ class Builder:
         if settings.kv_cache_tokens:
             blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
         else:
-            models = [
-                memory.footprint(architecture, layout, self.dtype, batch_tokens, states.sequences).plus(states.bytes)
-            ]
-            if architecture.vision:
-                models[0] = models[0].plus(_TOWER_BYTES + (settings.image_cache_mb << 20))
+            own = memory.footprint(architecture, layout, self.dtype, batch_tokens, states.sequences)
+            image_bytes = _TOWER_BYTES + (settings.image_cache_mb << 20) if architecture.vision else 0
+            models = [own.plus(states.bytes + image_bytes)]
             if settings.draft_model and architecture.ranks.is_first:
                 models.append(self._draft_footprint(settings.draft_model, batch_tokens, states.sequences))
             blocks = architecture.ranks.least(memory.affordable_blocks(spare, models))
@@ -135,9 +133,8 @@ class Builder:
     def _draft_footprint(self, name: str, batch_tokens: int, sequences: int) -> memory.Footprint:
         draft = load_architecture(name)
         dtype, layout = choose_dtype(self._settings, draft.config, self._device.where), CacheLayout.of(draft.attention)
-        return memory.footprint(draft, layout, dtype, batch_tokens + sequences, sequences).plus(
-            draft.weights * dtype.itemsize
-        )
+        without_weights = memory.footprint(draft, layout, dtype, batch_tokens + sequences, sequences)
+        return without_weights.plus(draft.weights * dtype.itemsize)
 
     def _runner(self, model: Any, capacity: Capacity) -> Runner:
         device, architecture = self._device, self._architecture

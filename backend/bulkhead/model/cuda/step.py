@@ -57,20 +57,20 @@ class StepBuffer:
         tile_rows = max(16 if size <= BUCKETS[-1] else 64, 1 << (self._group - 1).bit_length())
         tables = batch.block_tables[group, :, : batch.positions.max() // BLOCK_SIZE + 1]
         tiles = _tiles(batch, tile_rows // self._group, tables.shape[1])
-        arrays = (
-            _padded(batch.tokens, size, 0),
-            _padded(batch.positions, size, 0),
-            _padded(batch.last_seen, size, 0),
-            _padded(batch.cache_slots(group), size, -1),
-            _padded(tiles, bucket or len(tiles), 0),
-            tables,
-            np.concatenate([batch.with_logits, batch.hidden]),
-        )
+        arrays = {
+            "tokens": _padded(batch.tokens, size, 0),
+            "positions": _padded(batch.positions, size, 0),
+            "last_seen": _padded(batch.last_seen, size, 0),
+            "slots": _padded(batch.cache_slots(group), size, -1),
+            "tiles": _padded(tiles, bucket or len(tiles), 0),
+            "tables": tables,
+            "wanted": np.concatenate([batch.with_logits, batch.hidden]),
+        }
         wanted = self._device.processors * _PROGRAMS_PER_PROCESSOR // (size * self._kv_heads)
         least_splits = min(_MAX_SPLITS, 1 << max(0, wanted.bit_length() - 1))
         splits = max(least_splits, _LONG_SPLITS if size <= BUCKETS[-1] and self._has_long_contexts else 1)
-        tokens, positions, last_seen, slots, tiled, table, kept = self._device.upload_into(self._buffer, arrays)
-        return Step(tokens, positions, last_seen, slots, tiled, table, kept, tile_rows, splits, least_splits)
+        tensors = dict(zip(arrays, self._device.upload_into(self._buffer, list(arrays.values())), strict=True))
+        return Step(**tensors, tile_rows=tile_rows, splits=splits, least_splits=least_splits)
 
 
 def _tiles(batch: Batch, tile_tokens: int, table_width: int) -> Ints:

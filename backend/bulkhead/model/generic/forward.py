@@ -12,7 +12,6 @@ from transformers import AttentionInterface, DynamicCache
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import PagedCache, Variant
 from bulkhead.model.batch import Batch
-from bulkhead.model.generic import latent
 from bulkhead.model.generic.recurrent import RecurrentLayers
 from bulkhead.model.generic.rope import PerSequenceRope
 from bulkhead.model.vision.decoder import ImageInputs
@@ -100,11 +99,11 @@ class FlatForward:
         queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         variant = Variant(scaling or queries.shape[2] ** -0.5, shape.window, softcap, s_aux, shape.chunk)
         if shape.latent:
-            queries = latent.absorbed(module).project_queries(queries)
+            queries = module.absorbed.project_queries(queries)
         padded = (_padded(tensor, shape.head_size) for tensor in (queries, keys, values))
         attended = self.cache.attend(index, next(padded), next(padded), next(padded), variant)[..., : values.shape[2]]
         if shape.latent:
-            attended = latent.absorbed(module).project_outputs(attended)
+            attended = module.absorbed.project_outputs(attended)
         return attended[None].contiguous()
 
 

@@ -35,11 +35,6 @@ def absorb(module: Any, pack: Callable[[Linear], GroupedLinear]) -> None:
     module.expand_kv = lambda latents, rotary: (torch.cat([latents, rotary], dim=-1), latents)
 
 
-def absorbed(module: Any) -> Absorbed:
-    found: Absorbed = module.absorbed
-    return found
-
-
 def _by_head(linear: GroupedLinear, inputs: torch.Tensor) -> torch.Tensor:
     """[tokens, heads, in] -> [tokens, heads, out]"""
     tokens, heads, _ = inputs.shape

@@ -1,6 +1,7 @@
 """Puts packed matrices in place of those in transformers' modules."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,14 @@ from bulkhead.model.linear import Linear, Packed, Role, is_placeholder, placehol
 from bulkhead.model.quantisation.quantiser import Quantiser
 
 
+@dataclass(eq=False)
 class PackedWeight:
     """In place of a module's `weight`, for the three functions that the trace has seen it go into."""
 
-    def __init__(self, packed: Packed, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
-        self.packed = packed
-        self.shape = shape
-        self.dtype = dtype
-        self.device = device
+    packed: Packed
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

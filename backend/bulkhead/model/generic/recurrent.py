@@ -106,7 +106,6 @@ def _one_of(state: Any, index: int) -> Any:
 def _remade(state: Any, tensor: Callable[[str, int], torch.Tensor]) -> Any:
     made = copy.copy(state)
     for kind in ("conv_states", "recurrent_states"):
-        setattr(
-            made, kind, {key: old if old is None else tensor(kind, key) for key, old in getattr(state, kind).items()}
-        )
+        olds = getattr(state, kind)
+        setattr(made, kind, {key: None if old is None else tensor(kind, key) for key, old in olds.items()})
     return made

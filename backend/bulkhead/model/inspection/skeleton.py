@@ -62,9 +62,8 @@ class Skeleton(TorchFunctionMode):
                     values = placeholder(empty, 0.01, "cpu")
                 else:
                     noise = torch.randn(empty.shape, generator=self._random)
-                    values = (noise * 0.1 + 0.5 if empty.ndim == 1 and "weight" in name else noise * 0.3).to(
-                        empty.dtype
-                    )
+                    is_norm = empty.ndim == 1 and "weight" in name
+                    values = (noise * 0.1 + 0.5 if is_norm else noise * 0.3).to(empty.dtype)
                 parameter = made.setdefault(empty, torch.nn.Parameter(values, requires_grad=False))
                 setattr(module, name, parameter)
                 if parameter.ndim > 1:
@@ -99,9 +98,8 @@ class Skeleton(TorchFunctionMode):
         self, module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         """All experts are alike, so that rounding cannot change a result by changing a route."""
-        self.products += top_k_index.numel() * sum(
-            each.numel() // len(each) for each in module.parameters(recurse=False)
-        )
+        weights_of_an_expert = sum(each.numel() // len(each) for each in module.parameters(recurse=False))
+        self.products += top_k_index.numel() * weights_of_an_expert
         scale = top_k_weights.sum(-1, keepdim=True).tanh()
         return self._multiply(hidden_states, module.down_proj, hidden_states.shape[-1]) * scale
 

@@ -69,7 +69,9 @@ def inspect(name: str, config: Any) -> Architecture:
 def _inspect(config: Any) -> Architecture:
     whole, text = config, config.get_text_config(decoder=True)
     model_class = _model_class(text if config.model_type in _DECODER_ALONE else config)
-    _check_options(config)
+    for kind in get_layer_types_and_kwargs(text)[0]:
+        if kind not in _LAYER_TYPES:
+            raise UnsupportedError(f"layers of the type {kind!r} are not supported")
     quantisation = _take_quantisation(config)
     if not model_class._can_set_attn_implementation():
         raise UnsupportedError(_OWN_ATTENTION)
@@ -91,6 +93,7 @@ def _inspect(config: Any) -> Architecture:
             raise UnsupportedError("its quantisation stores each expert as a linear layer, which its code cannot read")
         vision = _vision(skeleton.model)
         packable = dict(_packable(skeleton, vision))
+        packable_parameters = {each for module in packable.values() for each in module.parameters()}
         architecture = Architecture(
             config=config,
             model_class=model_class,
@@ -103,9 +106,7 @@ def _inspect(config: Any) -> Architecture:
             rope_scaling=_rope_scaling(text.to_dict()),
             packable_modules=frozenset(packable),
             weights=skeleton.model.num_parameters(),
-            packable_weights=sum(
-                map(torch.numel, {each for module in packable.values() for each in module.parameters()})
-            ),
+            packable_weights=sum(map(torch.numel, packable_parameters)),
             active_weights=skeleton.products // TOKENS - trace.vocabulary * text.hidden_size,
             vision=vision,
             has_other_parts=config is not whole,
@@ -120,16 +121,10 @@ def _inspect(config: Any) -> Architecture:
 
 def _model_class(config: Any) -> Any:
     kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    for classes in kinds[config.model_type in VISION_FAMILIES :]:
+    for classes in kinds[1:] if config.model_type in VISION_FAMILIES else kinds:
         if type(config) in classes and not config.is_encoder_decoder:
             return classes[type(config)]
     raise UnsupportedError("it is not a causal decoder")
-
-
-def _check_options(config: Any) -> None:
-    for kind in get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]:
-        if kind not in _LAYER_TYPES:
-            raise UnsupportedError(f"layers of the type {kind!r} are not supported")
 
 
 def _take_quantisation(config: Any) -> dict[str, Any] | None:

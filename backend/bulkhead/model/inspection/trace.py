@@ -114,9 +114,8 @@ class Trace(DynamicCache):
         self._attending.update(self._skeleton.running)
         heads, size = query.shape[1], max(key.shape[3], value.shape[3])
         window, chunk = _reach(attention_mask, self._context)
-        self.attention.append(
-            AttentionLayer(heads, key.shape[1], size, window, chunk, self._latent(module, key, value))
-        )
+        latent = self._latent(module, key, value)
+        self.attention.append(AttentionLayer(heads, key.shape[1], size, window, chunk, latent))
         return value.repeat_interleave(heads // value.shape[1], dim=1).transpose(1, 2).contiguous()
 
     def _latent(self, module: Any, key: torch.Tensor, value: torch.Tensor) -> Latent | None:

@@ -147,17 +147,15 @@ def _integers(
         group_of, order = group_of.long().sort(stable=True)
         values, order = values[:, order], order.int()
     firsts = group_of[::GROUP].long()
-    if not torch.equal(firsts.repeat_interleave(GROUP)[:depth], group_of.long()) or (
-        order is not None and depth % GROUP
-    ):
+    are_aligned = torch.equal(firsts.repeat_interleave(GROUP)[:depth], group_of.long())
+    if not are_aligned or (order is not None and depth % GROUP):
         raise UnknownScheme(f"its quantisation has groups that are no multiple of {GROUP}")
     scales = scales.expand(rows, -1)[:, firsts].half()
     if zeros is not None:
         zeros = zeros.expand(rows, -1)[:, firsts].half() - 2 ** (bits - 1)
+        zeros = zeros if zeros.any() else None
     codes, levels = (two_in_a_byte(in_groups(values)), _LINEAR_LEVELS) if bits == 4 else (in_groups(values), None)
-    return Quantised(
-        (rows, depth), codes.contiguous(), scales, zeros if zeros is not None and zeros.any() else None, levels, order
-    )
+    return Quantised((rows, depth), codes.contiguous(), scales, zeros, levels, order)
 
 
 def _gptq(module: str, parts: Slices, config: Json) -> StoredMatrix:
@@ -228,16 +226,14 @@ def _bytes(key: str, parts: Slices, config: Json) -> StoredMatrix:
     if not (scale := parts.get("scale_inv") or parts.get("scale")):
         raise UnknownScheme(f"its checkpoint has no scale for {key}")
     groups = config.get("config_groups", {}).values()
-    blocks = [
-        config.get("weight_block_size"),
-        *((group.get("weights") or {}).get("block_structure") for group in groups),
-    ]
+    structures = ((group.get("weights") or {}).get("block_structure") for group in groups)
+    block = config.get("weight_block_size") or next(filter(None, structures), None)
 
     def read() -> Quantised:
         values, scales = parts["values"][...], scale[...]
         zeros = torch.atleast_2d(parts["zero_point"][...]) if "zero_point" in parts else None
         if values.dtype != torch.int8:
-            return quantise(fp8_values(values, scales, next(filter(None, blocks), None)), 8)
+            return quantise(fp8_values(values, scales, block), 8)
         scales = torch.atleast_2d(scales)
         _require("scales for each row", len(scales) if len(shape) == 2 else 0, 1, shape[0])
         zeros = None if zeros is None else zeros.int() + CODE_OFFSET

@@ -12,7 +12,7 @@ _EXPANDED_WEIGHTS = 1 << 23
 
 
 class OperatorLinear:
-    """As `cpu.operations.PackedLinear`, but the activations keep their dtype."""
+    """A `Packed` layer whose activations keep their dtype."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, layer: Linear) -> None:
         weight = layer.weight.to(device)

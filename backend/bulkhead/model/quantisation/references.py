@@ -24,7 +24,7 @@ _WIDTH = 2 + len(_PLACES)
 
 
 class _StandIn:
-    """As a safetensors slice, it is made when the loader indexes it."""
+    """Takes the place of a safetensors slice. Its rows of references are made when the loader indexes it."""
 
     def __init__(self, matrix: StoredMatrix, first_row: int, dtype: torch.dtype) -> None:
         self._matrix, self._first_row, self._dtype = matrix, first_row, dtype

@@ -29,7 +29,9 @@ class SampleReader:
         return replace(output, text=self._translator.feed(output.text)) if self._translator else output, events
 
 
-def sample_readers(job: Job, token_table: TokenTable, wants_text: bool, wants_events: bool) -> list[SampleReader]:
+def sample_readers(
+    job: Job, token_table: TokenTable, wants_text: bool = True, wants_events: bool = False
+) -> list[SampleReader]:
     new_translator = translator_factory(job.prompt.guide) if wants_text and job.prompt.guide else None
     reads_answer = wants_events or job.reporting.confidence
     return [

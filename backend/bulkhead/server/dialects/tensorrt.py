@@ -98,9 +98,7 @@ def _value(row: RequestInputs, name: str) -> Any:
 def _endings(row: RequestInputs, token_table: TokenTable) -> dict[str, Any]:
     """As in TensorRT-LLM, a stop word stays in the text, and `end_id` takes the place of the model's own (-1: none)."""
     words = row.texts("stop_words")
-    tokens = [
-        token for token, spelling in token_table.specials.items() if spelling in words
-    ]  # the text never has these
+    tokens = [token for token, name in token_table.specials.items() if name in words]  # the text never has these
     end = _value(row, "end_id")
     replaces_eos = end is not None and end not in token_table.eos_ids
     if replaces_eos and within(end, "end_id", -1, len(token_table.pieces) - 1) >= 0:
@@ -129,7 +127,7 @@ class TensorRTResponder:
     """A response for each sample that has news. A model that is not decoupled gives them as the rows of one."""
 
     def __init__(self, jobs: Sequence[Job], inputs: RequestInputs, token_table: TokenTable) -> None:
-        self._readers = [reader for job in jobs for reader in sample_readers(job, token_table, True, False)]
+        self._readers = [reader for job in jobs for reader in sample_readers(job, token_table)]
         self._has_confidence = any(job.reporting.confidence for job in jobs)
         self._samples = [(row, index, job) for row, job in enumerate(jobs) for index in range(job.params.n)]
         self._cumulative = [0.0] * len(self._samples)

@@ -14,7 +14,7 @@ Events = Iterator[tuple[str, Json]]
 class Item:
     id_prefix: str
     fields: Json
-    """As they are at its start; after `end`, as they are at its end."""
+    """The item as the client sees it. It has no text until `end`."""
 
     def begin(self) -> Events:
         yield from ()
@@ -91,9 +91,7 @@ class CustomCall(Item):
         self.fields = {"type": "custom_tool_call", **_call_fields(call_id, callee), "input": ""}
 
     def end(self, text: str) -> Events:
-        arguments = from_json(
-            text.strip() or "{}", allow_partial="trailing-strings"
-        )  # max_output_tokens may have cut it
+        arguments = from_json(text.strip() or "{}", allow_partial="trailing-strings")  # max_output_tokens may cut it
         self.fields["input"] = given = arguments.get(CUSTOM_INPUT, "")
         yield "custom_tool_call_input.delta", {"delta": given}
         yield "custom_tool_call_input.done", {"input": given}

@@ -29,7 +29,7 @@ _NESTED_FIELDS = {
 
 
 @dataclass(frozen=True)
-class Translation:
+class Converted:
     body: Json
     items: list[Json]
     """The request's own, with its references replaced."""
@@ -38,7 +38,7 @@ class Translation:
     callees: dict[str, Callee]
 
 
-def translate(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Translation:
+def convert(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Converted:
     _refuse_unsupported(fields)
     tools = Tools(fields)
     settings: Json = _settings(fields) | {"tools": tools.given}
@@ -60,7 +60,7 @@ def translate(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Tra
     if (form := settings["text"]["format"])["type"] != "text":
         details = {name: value for name, value in form.items() if name != "type"}
         body["response_format"] = {"type": form["type"], **({"json_schema": details} if "schema" in details else {})}
-    return Translation(body, items, settings, tools.callees)
+    return Converted(body, items, settings, tools.callees)
 
 
 def _refuse_unsupported(fields: Json) -> None:
@@ -85,9 +85,8 @@ def _items(fields: Json, store: ResponseStore, key: str) -> list[Json]:
 def referred_ids(fields: Json) -> list[str]:
     """Of the stored items in a request's input, which has not been checked yet."""
     items = fields["input"][:MAX_MESSAGES] if isinstance(fields.get("input"), list) else []
-    return [
-        item["id"] for item in items if isinstance(item, dict) and isinstance(item.get("id"), str) and _refers(item)
-    ]
+    references = (item for item in items if isinstance(item, dict) and _refers(item))
+    return [item["id"] for item in references if isinstance(item.get("id"), str)]
 
 
 def _refers(item: Json) -> bool:

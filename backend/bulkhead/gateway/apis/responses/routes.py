@@ -9,7 +9,7 @@ from starlette.datastructures import QueryParams
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import Context, answer_events, flag
 from bulkhead.gateway.apis.responses.answers import ResponseWriter
-from bulkhead.gateway.apis.responses.requests import Translation, referred_ids, translate
+from bulkhead.gateway.apis.responses.requests import Converted, convert, referred_ids
 from bulkhead.gateway.apis.responses.store import Stored
 from bulkhead.gateway.apis.turns import Turns
 from bulkhead.gateway.http.endpoint import Answer
@@ -39,7 +39,7 @@ async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await _fields(context, request)
     context.model(fields)
     prompt = await context.render_chat(
-        request, lambda: _translate(context, request, fields, counting=True).body, partial(context.count, request)
+        request, lambda: _convert(context, request, fields, counting=True).body, partial(context.count, request)
     )
     return encoded({"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)})
 
@@ -63,23 +63,26 @@ async def _fields(context: Context, request: HttpRequest) -> Json:
     return fields
 
 
-def _translate(context: Context, request: HttpRequest, fields: Json, counting: bool) -> Translation:
-    return translate(
-        fields, Turns(context.renderer.images is not None, counting), context.responses, request.tenant.key
-    )
+def _convert(context: Context, request: HttpRequest, fields: Json, counting: bool) -> Converted:
+    turns = Turns(takes_images=context.renderer.images is not None, counting=counting)
+    return convert(fields, turns, context.responses, request.tenant.key)
 
 
 def _prepare(context: Context, request: HttpRequest, fields: Json, model: str) -> tuple[bytes, ResponseWriter]:
-    said = _translate(context, request, fields, counting=False)
-    stores, previous_id, key = said.settings["store"], said.settings["previous_response_id"], request.tenant.key
-    items = encoded(said.items) if stores else b""
+    chat = _convert(context, request, fields, counting=False)
+    stores, previous_id, key = (
+        chat.settings["store"],
+        chat.settings["previous_response_id"],
+        request.tenant.key,
+    )
+    items = encoded(chat.items) if stores else b""
     so_far = context.responses.extent(key, previous_id).with_turn(items)
 
     def keep(response_id: str, output: bytes, response: bytes) -> bool:
         stored = Stored(previous_id, items, output, response, so_far.with_turn(output))
         return context.responses.put(key, response_id, stored, request.tenant.user)
 
-    return encoded(said.body), ResponseWriter(model, said.settings, said.callees, keep if stores else None)
+    return encoded(chat.body), ResponseWriter(model, chat.settings, chat.callees, keep if stores else None)
 
 
 async def _events(

@@ -32,7 +32,7 @@ class Tools:
         self.functions: list[Json] = []
         self.callees: dict[str, Callee] = {}
         self.given = self.add(fields.get("tools"), "tools")
-        """As the response repeats them."""
+        """The tools in the form in which the response repeats them."""
 
     def add(self, tools: Any, path: str, namespace: Json | None = None) -> list[Json]:
         return [self._add(each, f"{path}[{at}]", namespace) for at, each in enumerate(as_list(tools, path, MAX_TOOLS))]
@@ -57,11 +57,8 @@ class Tools:
         else:
             parameters = tool["parameters"] = as_object(tool.get("parameters") or {}, f"{path}.parameters")
         texts = [(namespace or {}).get("description"), as_text(tool.get("description") or "", f"{path}.description")]
-        function = {
-            "name": name,
-            "description": "\n".join(filter(None, texts)) or None,
-            "parameters": parameters or None,
-        }
+        description = "\n".join(filter(None, texts))
+        function = {"name": name, "description": description or None, "parameters": parameters or None}
         self.functions.append({"type": "function", "function": function})
         return tool
 

@@ -27,7 +27,7 @@ class TooHardError(Exception):
 
 
 def _least(first: int | None, second: int | None) -> int | None:
-    return second if first is None else first if second is None else min(first, second)
+    return min((bound for bound in (first, second) if bound is not None), default=None)
 
 
 def _joined(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -51,15 +51,12 @@ def intersect(first: Shape, second: Shape) -> Shape:
     if first is EVERY_TYPE[first.type] or second is EVERY_TYPE[first.type]:
         return second if first is EVERY_TYPE[first.type] else first
     match first, second:
-        case (Constants(_, members), Strings(from_input=True) as quoted) | (
-            Strings(from_input=True) as quoted,
-            Constants(_, members),
-        ):
+        case Constants(_, members), Strings(from_input=True) as quoted:
             return Strings(words(filter(quoted.admits, members)), from_input=True)
         case Constants() as constants, other:
             return _filtered(constants, other, keep=True)
-        case other, Constants() as constants:
-            return _filtered(constants, other, keep=True)
+        case _, Constants():
+            return intersect(second, first)
         case Numbers() as a, Numbers() as b if {a.whole, b.whole} != {True, False}:
             low = max(filter(None, (a.low, b.low)), default=None)
             high = min(filter(None, (a.high, b.high)), key=lambda end: (end.value, not end.exclusive), default=None)
@@ -69,27 +66,28 @@ def intersect(first: Shape, second: Shape) -> Shape:
             language = every(a.language, b.language)
             return Strings(language, max(a.low, b.low), _least(a.high, b.high), a.from_input or b.from_input)
         case Arrays() as a, Arrays() as b:
+            length = max(len(a.prefix), len(b.prefix))
             return Arrays(
-                tuple(both(a.item(index), b.item(index)) for index in range(max(len(a.prefix), len(b.prefix)))),
-                both(a.rest, b.rest),
-                max(a.low, b.low),
-                _least(a.high, b.high),
-                _joined(a.contains, b.contains),
-                a.unique or b.unique,
-                a.evaluated or b.evaluated,
+                prefix=tuple(both(a.item(index), b.item(index)) for index in range(length)),
+                rest=both(a.rest, b.rest),
+                low=max(a.low, b.low),
+                high=_least(a.high, b.high),
+                contains=_joined(a.contains, b.contains),
+                unique=a.unique or b.unique,
+                evaluated=a.evaluated or b.evaluated,
             )
         case Objects() as a, Objects() as b:
             return Objects(
-                {key: both(a.value(key), b.value(key)) for key in a.named | b.named},
-                _in_order(a.declared, b.declared),
-                _joined(a.listed, b.listed),
-                _joined(a.present, b.present),
-                _joined(a.others, b.others),
-                a.invites_others or b.invites_others,
-                both(a.witness, b.witness) if a.witness and b.witness else a.witness or b.witness,
-                both(a.names, b.names),
-                max(a.low, b.low),
-                _least(a.high, b.high),
+                named={key: both(a.value(key), b.value(key)) for key in a.named | b.named},
+                declared=_in_order(a.declared, b.declared),
+                listed=_joined(a.listed, b.listed),
+                present=_joined(a.present, b.present),
+                others=_joined(a.others, b.others),
+                invites_others=a.invites_others or b.invites_others,
+                witness=both(a.witness, b.witness) if a.witness and b.witness else a.witness or b.witness,
+                names=both(a.names, b.names),
+                low=max(a.low, b.low),
+                high=_least(a.high, b.high),
             )
     return Constants(first.type, ())
 
@@ -139,9 +137,8 @@ def _array_failures(shape: Arrays, within: Any) -> list[Shape]:
     if shape.rest != ANYTHING and not ends_in_prefix:
         if shape.prefix:
             raise TooHardError
-        failures.append(
-            Arrays(low=1, contains=(Contains(minus(within.rest if not within.prefix else ANYTHING, shape.rest)),))
-        )
+        wrong_item = minus(ANYTHING if within.prefix else within.rest, shape.rest)
+        failures.append(Arrays(low=1, contains=(Contains(wrong_item),)))
     if shape.unique and not within.unique:
         raise TooHardError
     for values, low, high in shape.contains:

@@ -49,7 +49,7 @@ class ArrayRules:
         item = self._builder.value(values)
         return self._builder.distinct(item, f"uniqueItems at {self._path}") if self._unique else item
 
-    def _step(self, count: int, items: list[Expr], may_end: bool = True) -> Expr:
+    def _step(self, count: int, items: list[Expr], may_end: bool) -> Expr:
         """After `count` items: the end, or one of `items`."""
         marks, shape = self._builder.marks, self._shape
         more = NOTHING if count == shape.high else seq(marks.comma if count else EMPTY, alt(*items))
@@ -67,9 +67,8 @@ class ArrayRules:
             following = min(count + 1, max(self._counted, len(shape.prefix), 1))
             kinds = [] if count == shape.high else self._kinds(shape.item(count), hits)
             items = [seq(self._item(values), self._after(following, after)) for values, after in kinds]
-            return self._step(
-                count, items, all(hit >= each.low for hit, each in zip(hits, self._contains, strict=True))
-            )
+            has_enough = all(hit >= each.low for hit, each in zip(hits, self._contains, strict=True))
+            return self._step(count, items, may_end=has_enough)
 
         return builder.rule((shape, count, hits), write)
 

@@ -55,11 +55,8 @@ def _dialect(name: str) -> Dialect:
     additions = {"pattern": _pattern} | {keyword: _bound(keyword) for keyword in ("minimum", "maximum")}
     additions |= {keyword: _exclusive(keyword) for keyword in ("exclusiveMinimum", "exclusiveMaximum")}
     additions |= {keyword: _DRAFT_7.VALIDATORS[keyword] for keyword in ("dependencies", "const")}
-    additions |= {
-        "items": _items,
-        "additionalItems": _additional_items,
-        "prefixItems": _LATEST.VALIDATORS["prefixItems"],
-    }
+    additions |= {"items": _items, "additionalItems": _additional_items}
+    additions["prefixItems"] = _LATEST.VALIDATORS["prefixItems"]
     additions |= {"multipleOf": _multiple_of, QUOTE: quote_check(None), GRAMMAR: _grammar}
     keywords = {keyword: _unless_nullable(check) for keyword, check in (draft.VALIDATORS | additions).items()}
     validator = jsonschema.validators.extend(draft, keywords)

@@ -59,11 +59,8 @@ def _is_types(value: object) -> bool:
 
 
 def _is_grammar(value: object) -> bool:
-    return (
-        isinstance(value, dict)
-        and value.get("syntax") in ("lark", "regex")
-        and isinstance(value.get("definition"), str)
-    )
+    fields = value if isinstance(value, dict) else {}
+    return fields.get("syntax") in ("lark", "regex") and isinstance(fields.get("definition"), str)
 
 
 def _table(*rows: tuple[set[str], str, Callable[[Any], bool]]) -> dict[str, tuple[str, Callable[[Any], bool]]]:
@@ -145,10 +142,11 @@ class _Reader:
             if keyword not in self._dialect.keywords:
                 continue
             if keyword in _VALUES and not _VALUES[keyword][1](value):
-                raise GuideError(
-                    f'invalid schema: "{keyword}" at {path} must be {_VALUES[keyword][0]}, not {shown(value)}'
-                )
-            for pattern in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
+                expected, _ = _VALUES[keyword]
+                raise GuideError(f'invalid schema: "{keyword}" at {path} must be {expected}, not {shown(value)}')
+            if keyword == "pattern":
+                _check_pattern(value, keyword, path)
+            for pattern in value if keyword == "patternProperties" else ():
                 _check_pattern(pattern, keyword, path)
             if keyword == GRAMMAR:
                 _check_grammar(value, path)
@@ -221,8 +219,11 @@ def _check_grammar(value: dict[str, str], path: str) -> None:
 def _in_place(subschema: Subschema) -> Iterator[Subschema]:
     for keyword in _IN_PLACE.intersection(subschema.keywords):
         value = subschema.keywords[keyword]
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        yield from (member for member in members if isinstance(member, Subschema))
+        if isinstance(value, Subschema):
+            yield value
+        else:
+            members = value.values() if isinstance(value, dict) else value
+            yield from (member for member in members if isinstance(member, Subschema))
 
 
 def _refuse_cycles(subschema: Subschema, trail: list[Subschema], finished: set[Subschema]) -> None:

@@ -94,7 +94,7 @@ class Evaluator:
         else:
             shapes = _EVERYTHING
             steps = iter(
-                [("allOf", partial(self._and, Values((schema,)), False)) for schema in values.schemas]
+                [("allOf", partial(self._and, Values((schema,)))) for schema in values.schemas]
                 + [("not", partial(self._not, excluded)) for excluded in values.excluded]
             )
         shapes = [shape for shape in shapes if not _is_plainly_void(shape)]
@@ -122,7 +122,7 @@ class Evaluator:
                 if keyword in REFERENCES or keyword == "allOf":
                     parts = value if keyword == "allOf" else [value]
                     for part in parts[::-1] if leads else parts:
-                        yield keyword, partial(self._and, values_of(part), leads)
+                        yield keyword, partial(self._and, values_of(part), leads=leads)
                 elif keyword in ("anyOf", "oneOf"):
                     yield keyword, partial(self._union, keyword, schema, leads)
         if "if" in keywords:
@@ -138,7 +138,8 @@ class Evaluator:
             if keyword in keywords:
                 yield keyword, partial(_each, close, values_of(keywords[keyword]))
 
-    def _and(self, values: Values, leads: bool, shapes: list[Shape]) -> list[Shape]:
+    def _and(self, values: Values, shapes: list[Shape], leads: bool = False) -> list[Shape]:
+        """If `values` leads, its properties come before those of `shapes`."""
         others = self._part(values)
         return self._product(others, shapes) if leads else self._product(shapes, others)
 
@@ -155,7 +156,7 @@ class Evaluator:
 
     def _union(self, keyword: str, schema: Subschema, leads: bool, shapes: list[Shape]) -> list[Shape]:
         path, branches = schema.path, list(map(values_of, schema.keywords[keyword]))
-        parts = [self._and(branch, leads, shapes) for branch in branches]
+        parts = [self._and(branch, shapes, leads) for branch in branches]
         if tag := schema.keywords.get("discriminator") or self._discriminator(parts):
             parts = [[_requiring(tag, shape) for shape in part] for part in parts]
         if sum(map(len, parts)) > 4 * MAX_SHAPES + len(shapes) + sum(len(self.shapes(branch)) for branch in branches):
@@ -206,12 +207,12 @@ class Evaluator:
         return [(each.type, member) for each in listed for member in each.members] if listed == shapes else []
 
     def _conditional(self, condition: Values, then: Values, otherwise: Values, shapes: list[Shape]) -> list[Shape]:
-        failing = self._and(otherwise, False, self._not(condition, shapes))
-        passing = self._and(both(condition, then), False, shapes)
+        failing = self._and(otherwise, self._not(condition, shapes))
+        passing = self._and(both(condition, then), shapes)
         return self._few(passing + failing, shapes)
 
     def _dependency(self, key: str, needs: Values, shapes: list[Shape]) -> list[Shape]:
-        having = self._and(needs, False, self._product(shapes, [with_key(key)]))
+        having = self._and(needs, self._product(shapes, [with_key(key)]))
         lacking = self._product(shapes, [without_key(key), *(shape for shape in _EVERYTHING if shape.type != "object")])
         return self._few(having + lacking, shapes)
 

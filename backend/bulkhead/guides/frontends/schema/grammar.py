@@ -9,7 +9,7 @@ from bulkhead.guides.frontends.schema.evaluator import Evaluator
 from bulkhead.guides.frontends.schema.shapes import Arrays, Objects, Values, values_of
 from bulkhead.guides.frontends.schema.syntaxes import GemmaSyntax, Keywords, PythonSyntax, Tagged
 from bulkhead.guides.frontends.schema.values import write_arguments, write_values
-from bulkhead.guides.ir.expressions import Chars, Grammar, Lexeme, Rule, Text, ranges_of, repeat, seq
+from bulkhead.guides.ir.expressions import Chars, Expr, Grammar, Lexeme, Rule, Text, ranges_of, repeat, seq
 from bulkhead.guides.ir.pruning import pruned, unfinishable
 from bulkhead.guides.tokens import Marking
 from bulkhead_render.errors import GuideError
@@ -27,11 +27,11 @@ def schema_grammar(
     # A schema that only undeclared properties can satisfy, as by `minProperties`, asks for them.
     for attempt in dict.fromkeys([layout, replace(layout, closed=False)]):
         builder = Builder(evaluator, attempt, syntax, write_values, prefix)
-        start = (
-            builder.rule(outermost, partial(write_arguments, builder, root, outermost))
-            if outermost
-            else builder.value(root)
-        )
+        start: Expr
+        if outermost:
+            start = builder.rule(outermost, partial(write_arguments, builder, root, outermost))
+        else:
+            start = builder.value(root)
         builder.finish()
         dead = unfinishable(builder.bodies)
         if not (isinstance(start, Rule) and start.name in dead):
@@ -62,9 +62,8 @@ def _contradiction(builder: Builder, values: Values, dead: set[str]) -> str:
                 needed += map(shape.item, range(min(shape.low, len(shape.prefix) + 1)))
         failing = [child for child in needed if child in builder.named and builder.named[child].name in dead]
         if not failing:
-            return (
-                " and ".join(f"{_summary(schema)} at {schema.path}" for schema in values.schemas[:3]) + " fits nothing"
-            )
+            culprits = (f"{_summary(schema)} at {schema.path}" for schema in values.schemas[:3])
+            return f"{' and '.join(culprits)} fits nothing"
         if (values := failing[0]) in trail:
             return f'the "$ref" at {values.path} requires itself without end'
         trail.append(values)

@@ -46,12 +46,8 @@ def own_shapes(keywords: dict[str, Any]) -> list[Shape]:
     if "integer" in types and "number" not in types:
         shapes.append(_INTEGERS)
     readers = {"number": _numbers, "string": _strings, "array": _arrays, "object": _objects}
-    return [
-        shape
-        if _KEYWORDS.get(shape.type, set()).isdisjoint(keywords)
-        else intersect(shape, readers[shape.type](keywords))
-        for shape in shapes
-    ]
+    narrowed = {name for name, own in _KEYWORDS.items() if not own.isdisjoint(keywords)}
+    return [intersect(shape, readers[shape.type](keywords)) if shape.type in narrowed else shape for shape in shapes]
 
 
 def unenforced(keywords: dict[str, Any]) -> list[str]:
@@ -63,7 +59,7 @@ def unenforced(keywords: dict[str, Any]) -> list[str]:
     found += [keyword for keyword in ("$dynamicRef", "$recursiveRef") if keyword in keywords]
     if not {"anyOf", "oneOf", "if", "not", "contains"}.isdisjoint(keywords):
         found += [keyword for keyword in ("unevaluatedItems", "unevaluatedProperties") if keyword in keywords]
-    return found + ["format"] * (keywords.get("format") in FORMATS_CHECKED_AT_END)
+    return [*found, "format"] if keywords.get("format") in FORMATS_CHECKED_AT_END else found
 
 
 def constant_shapes(members: list[Any], path: str) -> list[Shape]:
@@ -84,11 +80,9 @@ def constant_shapes(members: list[Any], path: str) -> list[Shape]:
 
 
 def _numbers(keywords: dict[str, Any]) -> Any:
-    digits = (
-        translate(python_pattern(keywords[DECIMAL]["pattern"]), in_schema=True).expr
-        if DECIMAL in keywords
-        else ANY_TEXT
-    )
+    digits: Any = ANY_TEXT
+    if DECIMAL in keywords:
+        digits = translate(python_pattern(keywords[DECIMAL]["pattern"]), in_schema=True).expr
     shape: Shape = Numbers(steps=(keywords["multipleOf"],) if "multipleOf" in keywords else (), texts=digits)
     for end, keyword in (("low", "minimum"), ("high", "maximum")):
         exclusive = keywords.get("exclusive" + keyword.title(), False)
@@ -116,16 +110,15 @@ def _arrays(keywords: dict[str, Any]) -> Shape:
     prefix, rest = keywords.get("prefixItems", ()), keywords.get("items")
     if isinstance(rest, list):
         prefix, rest = rest, keywords.get("additionalItems")
-    contains = Contains(
-        values_of(keywords.get("contains")), keywords.get("minContains", 1), keywords.get("maxContains")
-    )
+    wanted = values_of(keywords.get("contains"))
+    contains = Contains(wanted, keywords.get("minContains", 1), keywords.get("maxContains"))
     return Arrays(
-        tuple(map(values_of, prefix)),
-        values_of(rest),
-        keywords.get("minItems", 0),
-        keywords.get("maxItems"),
-        (contains,) if "contains" in keywords else (),
-        keywords.get("uniqueItems", False),
+        prefix=tuple(map(values_of, prefix)),
+        rest=values_of(rest),
+        low=keywords.get("minItems", 0),
+        high=keywords.get("maxItems"),
+        contains=(contains,) if "contains" in keywords else (),
+        unique=keywords.get("uniqueItems", False),
         evaluated=rest is not None,
     )
 

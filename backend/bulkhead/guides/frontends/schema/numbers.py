@@ -45,11 +45,8 @@ def _range(low: Bound | None, high: Bound | None, whole: bool) -> Expr:
     if not (low or high or whole):
         return _ANY_NUMBER
     given = [bound.value for bound in (low, high) if bound]
-    places = (
-        0
-        if whole
-        else max([MAX_DIGITS, *(min(_places(value) + 1, 2 * MAX_DIGITS) for value in given if abs(value) < 1)])
-    )
+    of_bounds = [min(_places(value) + 1, 2 * MAX_DIGITS) for value in given if abs(value) < 1]
+    places = 0 if whole else max([MAX_DIGITS, *of_bounds])
     nearest = max(low.value if low else 0, -high.value if high else 0, 0)
     limit = 10 ** (max(MAX_DIGITS, len(str(int(nearest))) + 1) + places) - 1
     # From here on a number is a count of units in the last place.
@@ -72,7 +69,7 @@ def _lowest(bound: Bound, places: int) -> int:
         # Digits that a double cannot hold would round the number back onto the bound.
         value = exact(math.nextafter(float(value), math.inf))
     units = math.ceil(value * 10**places)
-    return units + (bound.exclusive and units == bound.value * 10**places)
+    return units + 1 if bound.exclusive and units == bound.value * 10**places else units
 
 
 def _unsigned(start: int, end: int, places: int) -> Expr:
@@ -91,7 +88,7 @@ def _unsigned(start: int, end: int, places: int) -> Expr:
         return part(Text(str(first)), low, high)
     return alt(
         part(Text(str(first)), low, None) if low else NOTHING,
-        part(_integers(first + bool(low), last - (high is not None)), "", None),
+        part(_integers(first + 1 if low else first, last if high is None else last - 1), "", None),
         NOTHING if high is None else part(Text(str(last)), "", high),
     )
 
@@ -113,7 +110,7 @@ def _decimals(low: str, high: str | None, room: int) -> Expr:
     first, last = int(low[:1] or 0), 9 if high is None else int(high[:1] or 0)
     if first == last:
         return after(first, last, low[1:], high and high[1:])
-    middle = after(first + 1, last - (high is not None), "", None)
+    middle = after(first + 1, last if high is None else last - 1, "", None)
     return alt(after(first, first, low[1:], None), middle, NOTHING if high is None else after(last, last, "", high[1:]))
 
 
@@ -140,8 +137,9 @@ def _between(low: str, high: str) -> Expr:
     if first == last:
         return seq(Text(low[0]), _between(low[1:], high[1:]))
     cut_low, cut_high = low[1:] != "0" * room, high[1:] != "9" * room
+    middle = _digits(first + 1 if cut_low else first, last - 1 if cut_high else last)
     return alt(
         seq(Text(low[0]), _between(low[1:], "9" * room)) if cut_low else NOTHING,
-        seq(_digits(first + cut_low, last - cut_high), repeat(_digits(0, 9), room, room)),
+        seq(middle, repeat(_digits(0, 9), room, room)),
         seq(Text(high[0]), _between("0" * room, high[1:])) if cut_high else NOTHING,
     )

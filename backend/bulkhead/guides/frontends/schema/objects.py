@@ -73,7 +73,7 @@ class ObjectRules:
             return NOTHING
         opening, closing = self._syntax.marks.braces
         if self._low or self._high is not None or self._shape.witness:
-            return Scope(seq(opening, self._at(_Place(0, 0, not self._shape.witness))))
+            return Scope(seq(opening, self._at(_Place(0, 0, witnessed=not self._shape.witness))))
         members = self._members(any_order)
         whole = seq(opening, members if self._required else alt(members, EMPTY), closing)
         return Scope(whole) if whole is not NOTHING and (self._optional or self._other is not NOTHING) else whole
@@ -84,10 +84,9 @@ class ObjectRules:
         required = list(map(self._member, self._required))
         if self._most == 1 and self._optional:
             return self._member(self._optional[0])
-        if (self._optional or (any_order and len(required) > 1)) and len(required) + len(
-            self._optional
-        ) <= MAX_SHUFFLED:
-            return shuffle(required, map(self._member, self._optional), self._other, comma, not any_order)
+        order_varies = self._optional or (any_order and len(required) > 1)
+        if order_varies and len(required) + len(self._optional) <= MAX_SHUFFLED:
+            return shuffle(required, map(self._member, self._optional), self._other, comma, ordered=not any_order)
         return in_any_order(required, self._any_optional(), self._other, comma)
 
     def _member(self, key: str) -> Expr:
@@ -127,7 +126,7 @@ class ObjectRules:
                 members.append((self._member(self._required[index]), _Place(index + 1, more, witnessed)))
             else:
                 members.append((self._other, _Place(index, more, witnessed)))
-                members.append((NOTHING if witnessed else self._witness, _Place(index, more, True)))
+                members.append((NOTHING if witnessed else self._witness, _Place(index, more, witnessed=True)))
             rests = (seq(member, self._at(after)) for member, after in members if member is not NOTHING)
             return alt(closing, seq(marks.comma if count else EMPTY, alt(*rests)))
 
@@ -169,17 +168,11 @@ class ObjectRules:
                 for whole, split in zip(classes, outside, strict=True)
             ]
         unnamed = negate(words([*shape.named, *self._keys]))
-        found = [
-            (every(keys, unnamed), shape.other_value(matched)) for keys, matched in classes if matched or self._open
-        ]
-        return [(keys, values) for keys, values in found if not evaluator.is_empty(values)]
+        found = [(keys, shape.other_value(matched)) for keys, matched in classes if matched or self._open]
+        return [(every(keys, unnamed), values) for keys, values in found if not evaluator.is_empty(values)]
 
     def _others(self, classes: list[tuple[Expr, Values]], condition: Values) -> Expr:
         builder, origin = self._builder, f"additionalProperties at {self._path}"
-        members = alt(
-            *(
-                self._once(self._syntax.other_key(builder, keys, origin), self._after_key(both(values, condition)))
-                for keys, values in classes
-            )
-        )
+        pairs = ((self._syntax.other_key(builder, keys, origin), both(values, condition)) for keys, values in classes)
+        members = alt(*(self._once(key, self._after_key(values)) for key, values in pairs))
         return NOTHING if members is NOTHING else builder.rule(members, lambda: members)

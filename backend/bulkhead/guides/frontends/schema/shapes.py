@@ -36,9 +36,8 @@ def values_of(schema: Subschema | None) -> Values:
 def both(first: Values, second: Values) -> Values:
     if ANYTHING in (first, second):
         return second if first == ANYTHING else first
-    return Values(
-        tuple(dict.fromkeys(first.schemas + second.schemas)), tuple(dict.fromkeys(first.excluded + second.excluded))
-    )
+    schemas, excluded = dict.fromkeys(first.schemas + second.schemas), dict.fromkeys(first.excluded + second.excluded)
+    return Values(tuple(schemas), tuple(excluded))
 
 
 def minus(first: Values, second: Values) -> Values:

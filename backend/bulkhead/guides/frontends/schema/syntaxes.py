@@ -26,7 +26,6 @@ from bulkhead.guides.ir.expressions import (
     ANY_TEXT,
     EMPTY,
     NOTHING,
-    Boundary,
     Chars,
     Expr,
     Lexeme,
@@ -40,12 +39,12 @@ from bulkhead.guides.ir.expressions import (
     ranges_of,
     repeat,
     seq,
-    walk,
     words,
 )
 from bulkhead.guides.ir.quoting import content, dumps, escaped, spelt
 from bulkhead.guides.ir.regex import translate
 from bulkhead.guides.ir.shortest import is_empty
+from bulkhead.guides.ir.widening import has_predicates
 from bulkhead.guides.tokens import MARK, Marking
 from bulkhead_render.errors import GuideError
 from bulkhead_render.parsing.notations import GEMMA_QUOTE, Tags
@@ -99,11 +98,7 @@ class PythonSyntax(JsonSyntax):
             return Lexeme(_PYTHON_STRINGS)
         double = super().string(builder, shape, origin)
         language = content(Quoted(shape.language, shape.low, shape.high))
-        if (
-            double is NOTHING
-            or shape.from_input
-            or any(isinstance(part, automata.Predicate | Boundary) for part in walk(language))
-        ):
+        if double is NOTHING or shape.from_input or has_predicates(language):
             return double
         return alt(double, _lexeme(builder, seq(Text("'"), spelt(language, "'"), Text("'")), origin))
 
@@ -132,7 +127,7 @@ class GemmaSyntax(JsonSyntax):
 
     def constant(self, value: Any) -> Iterable[str]:
         if isinstance(value, str):
-            return [self._quote + value + self._quote] * _is_spellable(value, GEMMA_QUOTE)
+            return [self._quote + value + self._quote] if _is_spellable(value, GEMMA_QUOTE) else []
         return ("null", "None") if value is None else (dumps(value),)
 
     def key(self, key: str) -> Iterable[str]:
@@ -165,9 +160,7 @@ class Tagged(JsonSyntax):
 
     def around_key(self, spellings: Expr) -> Expr:
         tags = self._tags
-        return seq(
-            GAP if tags.spaced else EMPTY, spellings, repeat(Text(tags.after_key), 0, 1) if tags.after_key else EMPTY
-        )
+        return seq(GAP if tags.spaced else EMPTY, spellings, repeat(Text(tags.after_key), 0, 1))
 
     def other_key(self, builder: Builder, keys: Expr, origin: str) -> Expr:
         opening, closing = (Text(self._marking(text)) for text in (self._tags.key_open, self._tags.key_close))

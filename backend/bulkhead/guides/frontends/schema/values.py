@@ -26,9 +26,8 @@ def write_values(builder: Builder, values: Values) -> Expr:
 def write_arguments(builder: Builder, values: Values, syntax: JsonSyntax) -> Expr:
     """An object whose own properties are in another syntax than what they contain."""
     objects = (shape for shape in builder.evaluator.shapes(values) if isinstance(shape, Objects))
-    return alt(
-        *(ObjectRules(builder, shape, values.path, syntax).write(_any_order(builder, values)) for shape in objects)
-    )
+    any_order = _any_order(builder, values)
+    return alt(*(ObjectRules(builder, shape, values.path, syntax).write(any_order) for shape in objects))
 
 
 def container(builder: Builder, shape: Arrays | Objects, values: Values) -> Expr:
