@@ -31,7 +31,7 @@ def reader():
 
 
 def test_no_page_is_left_out():
-    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/how-to/*.md")} == PAGES.keys() - {"README.md"}
+    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/how-to/[a-z]*.md")} == PAGES.keys() - {"README.md"}
 
 
 @pytest.mark.parametrize(

@@ -52,14 +52,29 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def links_of(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose_of(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose_of(page)):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+    for target, anchor in links_of(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors_of(target), f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page for page in PAGES if page.name != "README.md" and f"({page.relative_to(ROOT)})" not in readme] == []
+def test_every_page_is_within_two_links_of_the_readme():
+    near = {target for target, _ in links_of(ROOT / "README.md") if target in PAGES}
+    assert set(PAGES) - near - {target for page in near for target, _ in links_of(page)} <= {ROOT / "README.md"}
+
+
+def test_the_architecture_names_files_and_code_that_exist():
+    names = re.findall(r"`([\w/.]+)`", prose_of(ROOT / "docs" / "architecture.md"))
+    backend, render = ROOT / "backend" / "bulkhead", ROOT / "render" / "bulkhead_render"
+    paths = [name for name in names if "/" in name and not name.endswith(("bulkhead/", "bulkhead_render/"))]
+    places = (render / path.removeprefix("render/") if path.startswith("render/") else backend / path for path in paths)
+    assert [place for place in places if not place.exists()] == []
+    source = "".join(file.read_text() for folder in (backend, render) for file in folder.rglob("*.py"))
+    methods = [name.split(".") for name in names if re.fullmatch(r"[A-Z]\w+\.\w+", name)]
+    assert [pair for pair in methods if f"class {pair[0]}" not in source or f"def {pair[1]}(" not in source] == []

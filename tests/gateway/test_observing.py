@@ -125,7 +125,7 @@ def test_every_metric_is_in_the_reference_and_no_other(gateway, server):
     url = f"http://127.0.0.1:{server.endpoints.metrics}/metrics"
     with gateway.open("/metrics") as own, urllib.request.urlopen(url) as workers:
         names = re.findall(r"^# TYPE ((?:bulkhead|vllm)\S+)", (own.read() + workers.read()).decode(), re.MULTILINE)
-    documented = {name for name in row_names("metrics.md") if name.startswith(("bulkhead", "vllm"))}
+    documented = {name for name in row_names("monitoring.md", "## Metrics") if name.startswith(("bulkhead", "vllm"))}
     assert {name for name in names if not name.endswith("_created")} == documented
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.helper import verdicts
-from bulkhead.guides.helper.answer import Answer
+from bulkhead.guides.helper.answer import GuidedAnswer
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead.guides.helper.messages import Retraction, Start
 from bulkhead.guides.matcher import has
@@ -113,7 +113,7 @@ def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
     table, plan, policy = compiler.tokens, compiler.prepare(guide.shared()), DraftPolicy(["forced"], 16, 32)
     masks = np.zeros((17, len(table.ordinary_mask)), np.int32)
     start = Start(b"", plan, [], max_tokens, False, guide.must_close, guide.prefill, guide.sources, [])
-    answer = Answer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
+    answer = GuidedAnswer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
     tokens, chosen, steered, held = [], [], False, 0
     for step in range(20 * max_tokens):
         reply = answer.advance(chosen, policy.budget(0, 1, max_tokens - len(tokens) - len(chosen)))

@@ -21,8 +21,8 @@ from bulkhead_render.translation.lexer import compact
 _FORCED_CHARACTERS = 256
 
 
-class Answer:
-    """It is also the `Walk` of its own drafts."""
+class GuidedAnswer:
+    """`advance` is its entry. The other public methods let `speculation.chain.propose` walk a draft through it."""
 
     def __init__(
         self, tokens: TokenMasks, guide: CompiledGuide, start: Start, masks: np.ndarray, habits: LayoutHabits

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from bulkhead.errors import GuideError
 from bulkhead.fairness.queue import FairQueue, Flow
 from bulkhead.guides.helper import messages
-from bulkhead.guides.helper.answer import Answer
+from bulkhead.guides.helper.answer import GuidedAnswer
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead.guides.helper.messages import (
     ACCEPTED,
@@ -51,7 +51,7 @@ class HelperService:
         self._compiler = compiler
         self._shared = shared
         self._masks = shared.masks.reshape(setup.slots, setup.masks_per_slot, -1)
-        self._answers: dict[int, Answer] = {}
+        self._answers: dict[int, GuidedAnswer] = {}
         # An entry counts as at most half the cache, so that one huge guide is kept and not compiled again and again.
         self._compiled: LRUCache[bytes, tuple[CompiledGuide, float]] = LRUCache(
             setup.cache_bytes, lambda entry: min(max(entry[0].size(), 1 << 18), setup.cache_bytes // 2)
@@ -155,7 +155,7 @@ class HelperService:
         try:
             if start:
                 compiled, _ = self._compile(start.key, start.plan)
-                self._answers[slot] = Answer(self.tokens, compiled, start, self._masks[slot], self._habits)
+                self._answers[slot] = GuidedAnswer(self.tokens, compiled, start, self._masks[slot], self._habits)
                 self._clock = time.process_time()  # only masks count towards a guide's debt
             return self._answers[slot].advance(tokens, budget, hint)
         finally:

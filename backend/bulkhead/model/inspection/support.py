@@ -50,7 +50,7 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
         where = unread[0] if unread else "the key `quantization`, as MLX writes it"
         raise ConfigError(
             f"cannot serve {name!r}: its quantisation is described only by {where}, which is not read; "
-            "docs/quantisation.md lists the formats that are served"
+            "docs/models.md lists the formats that are served"
         )
     return architecture
 
