@@ -43,9 +43,9 @@ lint: install
 	$(BIN)/lint-imports
 
 quick: install
-	$(BIN)/pytest --quiet -m "not slow"
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --quiet -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Three processes even on two cores, since many tests wait for a server. Their idle threads must not spin.
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m serial

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from bulkhead.guides.compiler import Compiler
-from bulkhead.guides.helper.verdicts import verdict
+from bulkhead.guides.helper.check_command import verdict
 from bulkhead.guides.vocabulary import load_vocabulary
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide

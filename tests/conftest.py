@@ -7,7 +7,10 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-_PARALLEL = ("docs", "fairness", "gpu", "guides", "images", "launch", "model", "packaging", "render")
+_SERIAL = ("test_faults.py", "test_two_workers.py")
+"""Beside the tests of the shared server. Their low-priority helpers and health probes need an idle core."""
+_LONGEST_FIRST = ("launch", "docs", "gpu", "model", "images", "engine", "packaging", "batch")
+"""Processes take files in this order, so that none is left with a long one at the end."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -15,8 +18,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"server", "shared_engine"} & set(item.fixturenames):
             item.add_marker("slow")
-        if item.path.parent.name not in _PARALLEL or "serving" in item.path.name or "server" in item.fixturenames:
+        if "server" in item.fixturenames or item.path.name in _SERIAL:
             item.add_marker("serial")
+    ranks = {folder: rank for rank, folder in enumerate(_LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
 
 
 @pytest.fixture(scope="session")

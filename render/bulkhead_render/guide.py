@@ -60,7 +60,10 @@ class Guide:
     """As `max_tokens` nears, the answer is steered to a valid ending, if this kind of guide allows that."""
 
     scope: bytes = b""
-    """Guides of different scopes share no compiled work, so that its speed tells one nothing of another."""
+    """Guides of different scopes share no compiled work, so that its speed tells one nothing of another.
+
+    The one exception is xgrammar's rules for strings with a `maxLength`, which would cost each scope 250 ms.
+    """
 
     # These concern one answer, and not the compiled grammar:
     must_close: bool = False

@@ -16,7 +16,7 @@ def flood(world, tenant):
 
 def wide(world, tenant):
     for index in range(64):
-        world.add([5] * 20, 200, tenant(index // 32), samples=32)
+        world.add([5] * 20, 200, tenant(index // 32), request_n=32)
 
 
 def long_prompts(world, tenant):
@@ -143,7 +143,7 @@ def test_a_step_is_shorter_deep_in_a_context_and_beside_a_small_request(neighbou
 
 def test_costly_sampling_slows_its_own_request_and_its_samples_take_turns():
     world = World(blocks=256, max_running=32, budget=32)
-    samples = [world.add([5], 100, GREEDY, samples=24, sampling_cost=1) for _ in range(24)]
+    samples = [world.add([5], 100, GREEDY, request_n=24, sampling_cost=1) for _ in range(24)]
     for _ in range(10):
         world.step()
     neighbour = world.add([3], 200, NEIGHBOUR)

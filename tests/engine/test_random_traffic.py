@@ -104,7 +104,7 @@ def short_waits(monkeypatch):
     monkeypatch.setattr("bulkhead.engine.masks.STALL_SECONDS", 0.005)
 
 
-@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.slow), True], ids=["plain", "overlapped"])
 def test_random_traffic(overlap):
     seen = sum((run_history(seed, overlap) for seed in range(12)), Counter())
     assert set(seen) >= {"finished", "cancelled", "evicted", "model fault", "guide fault", "all together"}

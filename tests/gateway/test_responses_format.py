@@ -6,7 +6,7 @@ import pytest
 
 from bulkhead.errors import GuideError, InternalError, RequestError
 from bulkhead.gateway.apis.responses.answers import ResponseWriter
-from bulkhead.gateway.apis.responses.requests import translate
+from bulkhead.gateway.apis.responses.requests import convert
 from bulkhead.gateway.apis.responses.store import KEPT_SECONDS, ResponseStore, Stored
 from bulkhead.gateway.apis.turns import Turns
 from bulkhead.gateway.http.failures import HttpError
@@ -21,7 +21,7 @@ USAGE = Usage(9, 7, 4, 2)
 
 
 def said(takes_images=False, **fields):
-    return translate({"input": "Hi"} | fields, Turns(takes_images, counting=False), ResponseStore(1 << 20), "")
+    return convert({"input": "Hi"} | fields, Turns(takes_images, counting=False), ResponseStore(1 << 20), "")
 
 
 def writer(**fields):

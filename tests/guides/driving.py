@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bulkhead.guides.compiler import Compiler
-from bulkhead.guides.helper import verdicts
+from bulkhead.guides.helper import check_command
 from bulkhead.guides.helper.answer import GuidedAnswer
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead.guides.helper.messages import Retraction, Start
@@ -28,7 +28,7 @@ def default_compiler():
 
 
 def judge(compiled, text, every_mask=False):
-    return verdicts.verdict(default_compiler().tokens, compiled, text, every_mask)
+    return check_command.verdict(default_compiler().tokens, compiled, text, every_mask)
 
 
 def schema_guide(schema, **options):
@@ -52,7 +52,7 @@ def mask_of(matcher, compiler=None):
 
 def is_parsed(compiled):
     """Whether our parser may refuse what the masks allow."""
-    return compiled._plan.parsed
+    return compiled._plan.needs_parser
 
 
 def follows(compiled, tokens, compiler=None):

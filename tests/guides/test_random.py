@@ -202,7 +202,7 @@ def test_accept_agrees_with_every_bit_of_the_mask():
                     matcher.rollback(1)
                     accepted.append(token)
             masked = [token for token in range(1, len(pieces)) if allowed[token]]
-            assert set(accepted) <= set(masked) if plan.parsed else accepted == masked, guide.source
+            assert set(accepted) <= set(masked) if plan.needs_parser else accepted == masked, guide.source
             if accepted:
                 matcher.accept(rng.choice(accepted))
     assert engines == {"xgrammar", "llguidance"}

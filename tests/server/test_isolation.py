@@ -162,3 +162,10 @@ def test_front_models_make_no_call_to_llm_through_triton(server):
     for model in ("llm_infer", "ensemble"):
         assert server.generate({"text_input": "Hi", "max_tokens": 1}, model)[0] == 200
     assert calls() == before
+
+
+@pytest.mark.parametrize("model", ["llm", "llm_infer"])
+@pytest.mark.parametrize("field", [b"id", b"cache_salt"])
+def test_a_name_that_is_not_utf_8_is_refused_by_cause(server, model, field):
+    status, text = server.post(f"/v2/models/{model}/generate", b'{"text_input": "Hi", "%b": "\xff"}' % field)
+    assert status == 400 and "Invalid request: " in text and "not UTF-8" in text

@@ -40,8 +40,9 @@ class Server:
 
     def post(self, path, body):
         """The status and the text of the answer."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            with urllib.request.urlopen(self.url + path, json.dumps(body).encode(), timeout=120) as answer:
+            with urllib.request.urlopen(self.url + path, data, timeout=120) as answer:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()

@@ -43,7 +43,7 @@ class Admission:
         It calls `abort` for each request that is evicted to make room, and then `start`. Neither may block.
         """
         with self._lock:
-            self.check(first.samples)
+            self.check(first.request_n)
             if request.prompt.images:
                 self._check_image_bytes(request)
             for other in self._evictions(first):
@@ -51,7 +51,7 @@ class Admission:
                 self.emit([(other, Update(final=True, error=BusyError(reason)))])
                 abort(other)
             self._open[request] = first
-            self._held[request.tenant] += first.samples
+            self._held[request.tenant] += first.request_n
             start()
 
     def emit(self, updates: Iterable[tuple[Request, Update]]) -> None:
@@ -61,7 +61,7 @@ class Admission:
                 if request not in self._open:
                     continue
                 if update.final:
-                    self._held[request.tenant] -= self._open.pop(request).samples
+                    self._held[request.tenant] -= self._open.pop(request).request_n
                     if not self._held[request.tenant]:
                         del self._held[request.tenant]
                 try:
@@ -84,7 +84,7 @@ class Admission:
 
     def _evictions(self, claimant: Sequence) -> list[Request]:
         """The requests that must go for `claimant` to fit. Raises BusyError if the rules do not allow enough."""
-        missing = self._held.total() + claimant.samples - self.limit
+        missing = self._held.total() + claimant.request_n - self.limit
         if missing <= 0:
             return []
         held, evicted = self._held.copy(), []
@@ -92,8 +92,8 @@ class Admission:
         while missing > 0:
             if not (victim := _over_its_share(claimant, list(others), held) or self._much_larger(claimant, others)):
                 raise BusyError(f"the queue is full ({self.limit} open sequences); try again later")
-            held[victim.tenant] -= victim.samples
-            missing -= victim.samples
+            held[victim.tenant] -= victim.request_n
+            missing -= victim.request_n
             evicted.append(others.pop(victim))
         return evicted
 
@@ -108,7 +108,7 @@ class Admission:
         else:
             peers = [other for other in others if other.tenant == claimant.tenant]
         larger = [peer for peer in peers if claimant.is_short_beside(peer.request_size)]
-        if 2 * sum(peer.samples for peer in larger) <= sum(peer.samples for peer in peers):
+        if 2 * sum(peer.request_n for peer in larger) <= sum(peer.request_n for peer in peers):
             return None
         queued = (peer for peer in reversed(larger) if not peer.has_begun)
         return next((peer for peer in queued if is_newcomer or peer.priority >= claimant.priority), None)
@@ -116,11 +116,11 @@ class Admission:
 
 def _over_its_share(claimant: Sequence, others: list[Sequence], held: Counter[Tenant]) -> Sequence | None:
     """Choose a request of a tenant that holds more than its share: a queued one first, then the least urgent."""
-    if not (excess := find_excess(held, claimant.tenant, claimant.samples)):
+    if not (excess := find_excess(held, claimant.tenant, claimant.request_n)):
         return None
     newest_first = (other for other in reversed(others) if other.tenant == excess.tenant)
     victim = max(newest_first, key=lambda other: (not other.has_begun, other.priority))
     # An answer that is under way is not given up for a request of about its own size.
-    if victim.has_begun and excess.held - excess.claimed < min(victim.samples, excess.claimed):
+    if victim.has_begun and excess.held - excess.claimed < min(victim.request_n, excess.claimed):
         return None
     return victim

@@ -101,20 +101,20 @@ class Answer:
             self.append(token, length + len(appended), certain, may_end=False)
         return appended
 
-    def confirm(self, verdict: Advanced, length: int, may_retract: bool) -> None:
+    def confirm(self, advanced: Advanced, length: int, may_retract: bool) -> None:
         """Its guide has judged the unconfirmed tokens, and left it `length`. It `may_retract` later ones or not."""
         self.may_retract = may_retract
-        if verdict.retraction is Retraction.NO_ROOM:
+        if advanced.retraction is Retraction.NO_ROOM:
             self.was_closed = True
-        if count := verdict.retracted:
+        if count := advanced.retracted:
             output = self._output
-            self._share = _share_left(output.logprobs[-count:], verdict.retraction)
+            self._share = _share_left(output.logprobs[-count:], advanced.retraction)
             self.logit_changes, self._thinking, text_length, self._detokenizer.state = self._unconfirmed[-count]
             del output.token_ids[-count:], output.logprobs[-count:], self._unconfirmed[-count:]
             output.text = output.text[:text_length]
             self.ending = self._stop_token = None
             self.redraws[length] += 1
-        del self._unconfirmed[: len(self._unconfirmed) - verdict.held]
+        del self._unconfirmed[: len(self._unconfirmed) - advanced.held]
 
     def finish(self, reason: FinishReason) -> None:
         self._output.text += self._detokenizer.flush()
@@ -122,7 +122,7 @@ class Answer:
         self._output.stop_reason = self._detokenizer.stopped_by or self._stop_token
 
     def take_output(self) -> Output | None:
-        """What is new and certain. A last token waits for its finish reason, so that the two arrive together."""
+        """What is new and certain. An EOS, a stop or the last token that fits waits for its finish reason."""
         output = self._output
         if not output.finish_reason and (not output.token_ids or self.ending or self._unconfirmed):
             return None

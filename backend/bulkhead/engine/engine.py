@@ -114,13 +114,16 @@ class Engine:
     def stop_reason(self) -> str | None:
         return self._admission.stop_reason
 
-    def check_capacity(self, sequences: int = 1) -> None:
-        """Raises StoppedError, or RequestError for more sequences than could ever be open together."""
-        self._admission.check(sequences)
+    def raise_if_stopped(self) -> None:
+        self._admission.check(0)
+
+    def check_sequence_count(self, count: int) -> None:
+        """Raises RequestError for more than could ever be open together, whatever the load is now."""
+        self._admission.check(count)
 
     def submit(self, request: Request) -> None:
         """Either raises, or sees to it that `request.emit` gets exactly one final update."""
-        self.check_capacity(request.params.n)
+        self.check_sequence_count(request.params.n)
         rules = AnswerRules(request, self.token_table, self.capacity.context)
         generations = new_generations(rules, self._images.tower if self._images else None)
         request.timeline.end("render")

@@ -44,7 +44,7 @@ def new_generations(rules: AnswerRules, tower: Tower | None) -> list[Generation]
             rules.max_tokens,
             request.tenant,
             params.priority,
-            samples=params.n,
+            request_n=params.n,
             sampling_cost=0 if params.logprobs is None else 1,
             prompt_positions=positions,
             parent=generations[0].sequence if generations else None,

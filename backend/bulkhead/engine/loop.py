@@ -75,11 +75,11 @@ class Loop:
     def _finish_step(self) -> None:
         """Where steps overlap, the next is launched first, so that the device works while the host commits this one."""
         started = time.monotonic()
-        self._read_inbox([MaskState.DUE_IN_STEP, MaskState.DUE_BEFORE_STEP])
+        overlaps = self._steps.can_overlap and not self.drafter.awaits_drafts
+        self._read_inbox([MaskState.DUE_IN_STEP, MaskState.DUE_BEFORE_STEP] if overlaps else [MaskState.DUE_IN_STEP])
         mask_wait = time.monotonic() - started
         self._steps.sample()
-        overlaps = self._steps.can_overlap and not self.drafter.awaits_drafts
-        if overlaps:
+        if overlaps and self._steps.can_overlap:  # unless sampling has just failed
             self._launch_step()
         device_wait = self._steps.finish()
         self._flush()

@@ -16,7 +16,7 @@ Emit = Callable[[Iterable[tuple[Request, Update]]], None]
 
 
 @dataclass
-class _OpenRequest:
+class _Progress:
     generations: list[Generation]
     unfinished: int
     cached_tokens: int | None = None
@@ -41,7 +41,7 @@ class Outputs:
         self._texts = table.texts
         self._is_text = np.array(list(map(bool, table.texts)))
         self._emit = emit
-        self._open: dict[Request, _OpenRequest] = {}
+        self._open: dict[Request, _Progress] = {}
         self._changed: dict[Request, None] = {}
         """Those whose answers may have new output, in order."""
         self._is_plain = np.zeros(slots.size, np.bool_)
@@ -50,7 +50,7 @@ class Outputs:
         """By slot: the request, and its cached tokens."""
 
     def open(self, request: Request, generations: list[Generation]) -> None:
-        self._open[request] = _OpenRequest(generations, len(generations))
+        self._open[request] = _Progress(generations, len(generations))
 
     def generations_of(self, request: Request) -> list[Generation]:
         """Empty once it has ended."""

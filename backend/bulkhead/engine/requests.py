@@ -1,6 +1,6 @@
 """Every way that a generation begins, goes on or ends on the engine's thread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import repeat
 
 import numpy as np
@@ -76,7 +76,7 @@ class RequestTracker:
             self._outputs.mark_changed(generation)
         return generation.answer.ending is not None
 
-    def _request_masks(self, slots: Ints, has_ended: Bools, hints: Mapping[int, Sequence[int]]) -> None:
+    def _request_masks(self, slots: Ints, has_ended: Bools, hints: Mapping[int, list[int]]) -> None:
         tokens, budgets = self._masks.take_unsent_tokens(slots), self._drafter.guided_budgets(slots)
         for index in np.flatnonzero(has_ended).tolist():
             answer = self.generations[slots.item(index)].answer
@@ -89,35 +89,35 @@ class RequestTracker:
 
     def on_masks(self, replies: MaskReplies) -> None:
         slot_of = self._masks.slot_of
-        for matcher, reply in replies.news:
+        for matcher, reply in replies.changed:
             if (slot := slot_of.get(matcher)) is None:
                 continue
             if isinstance(reply, Masks):
-                self._take_news(slot, reply)
+                self._take_change(slot, reply)
             else:
                 self.fail(self.generations[slot].request, reply)
-        slots = np.array([slot_of[matcher] for matcher in replies.refilled if matcher in slot_of], np.int32)
+        slots = np.array([slot_of[matcher] for matcher in replies.unchanged if matcher in slot_of], np.int32)
         self._drafter.adopt_none(slots)
         self._masks.mark_ready(slots)
         for slot in slots[self._slots.room(slots) == 0].tolist():
             self._finish(self.generations[slot], "length")
 
-    def _take_news(self, slot: int, masks: Masks) -> None:
-        generation, verdict = self.generations[slot], masks.verdict
+    def _take_change(self, slot: int, masks: Masks) -> None:
+        generation, advanced = self.generations[slot], masks.advanced
         generation.sequence.timeline.end("guide")
-        if verdict.retracted:
-            self._scheduler.truncate(generation.sequence, self._slots.length.item(slot) - verdict.retracted)
+        if advanced.retracted:
+            self._scheduler.truncate(generation.sequence, self._slots.length.item(slot) - advanced.retracted)
             self._rows.note_redraw(slot)
         if generation.answer.may_retract:
-            generation.answer.confirm(verdict, int(self._slots.generated(slot)), masks.may_retract)
+            generation.answer.confirm(advanced, int(self._slots.generated(slot)), masks.may_retract)
             self._outputs.mark_changed(generation)
-        if verdict.complete:
+        if advanced.complete:
             self._finish(generation, "length" if generation.answer.was_closed else "stop")
         elif not self._slots.room(slot):
             self._finish(generation, "length")
         else:
             self._masks.receive(slot, masks)
-            self._drafter.adopt(slot, verdict.draft)
+            self._drafter.adopt(slot, advanced.draft)
 
     def fail(self, request: Request, error: Failure) -> None:
         self._abort(request, Update(final=True, error=error))

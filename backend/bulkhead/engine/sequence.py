@@ -22,8 +22,8 @@ class Sequence:
     max_tokens: int
     tenant: Tenant = field(default_factory=Tenant)
     priority: int = 0
-    samples: int = 1
-    """Its request's `n`."""
+    request_n: int = 1
+    """How many answers its request has."""
     sampling_cost: int = 0
     prompt_positions: Ints | None = None
     """From `Tower.positions`."""
@@ -44,7 +44,7 @@ class Sequence:
     """How often others got the blocks that it needed."""
 
     def __post_init__(self) -> None:
-        self.request_size = len(self.prompt.token_ids) + self.samples * min(self.max_tokens, EXPECTED_TOKENS)
+        self.request_size = len(self.prompt.token_ids) + self.request_n * min(self.max_tokens, EXPECTED_TOKENS)
         self.request_size += _TOWER_TOKENS * sum(image.tokens for image in self.prompt.images)
 
     @property

@@ -11,7 +11,7 @@ from functools import partial
 from bulkhead.engine.sequence import Sequence, by_age, by_size
 from bulkhead.fairness.tenant import Tenant
 
-_ADMITTING_USERS = 16
+_STARTING_USERS = 16
 """Of one key's users, about this many try to start a sequence in one step, however many there are."""
 
 
@@ -42,15 +42,15 @@ def by_key(queues: Iterable[TenantQueue]) -> list[list[TenantQueue]]:
     return list(keys.values())
 
 
-def choose_admitting(users: list[TenantQueue], can_start: Callable[[Sequence], object]) -> dict[TenantQueue, Sequence]:
+def choose_starters(users: list[TenantQueue], can_start: Callable[[Sequence], object]) -> dict[TenantQueue, Sequence]:
     """Choose which of a key's users may start sequences in this step, each with its shortest waiting one.
 
     Those that run the least and have waited longest go first, and so do a few with the shortest requests.
     """
     shortest = {queue: first for queue in users if (first := next(filter(can_start, queue.waiting_by_size), None))}
-    if len(shortest) <= _ADMITTING_USERS:
+    if len(shortest) <= _STARTING_USERS:
         return shortest
-    neediest = heapq.nsmallest(_ADMITTING_USERS, shortest, key=lambda queue: (len(queue.running), queue.last_step))
+    neediest = heapq.nsmallest(_STARTING_USERS, shortest, key=lambda queue: (len(queue.running), queue.last_step))
     quickest = heapq.nsmallest(4, shortest, key=lambda queue: (bool(queue.running), shortest[queue].request_size))
     return {queue: shortest[queue] for queue in neediest + quickest}
 

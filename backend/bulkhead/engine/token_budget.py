@@ -12,7 +12,7 @@ import numpy as np
 from bulkhead.engine.images import ImageEncoder, to_end_of_image_run
 from bulkhead.engine.kv_cache import KVCacheManager
 from bulkhead.engine.sequence import Sequence, by_age, by_size, slots_of
-from bulkhead.engine.tenants import TenantQueue, by_key, choose_admitting, largest_share, share_step
+from bulkhead.engine.tenants import TenantQueue, by_key, choose_starters, largest_share, share_step
 from bulkhead.model.batch import Ints
 
 _request_size = attrgetter("request_size")
@@ -71,7 +71,7 @@ class TokenBudget:
         self._drafts: dict[Sequence, int] = {}
         """The lengths, only of those that have a draft."""
         self._underway: set[bytes] = set()
-        self._admitting: dict[TenantQueue, Sequence] = {}
+        self._may_start: dict[TenantQueue, Sequence] = {}
         self._largest_of_key: dict[str, int] = {}
         """The size of the largest request that each key is running."""
 
@@ -79,11 +79,11 @@ class TokenBudget:
         """`runnable` are the running sequences that can join this step."""
         self._measure(runnable)
         for users in by_key(queues):
-            if admitting := choose_admitting(users, self._has_mask):
-                self._admitting |= admitting
+            if starters := choose_starters(users, self._has_mask):
+                self._may_start |= starters
                 sizes = (sequence.request_size for user in users for sequence in user.running)
                 self._largest_of_key[users[0].tenant.key] = max(sizes, default=0)
-        for sequence in self._prefills_in_flight(runnable) if self._admitting else ():
+        for sequence in self._prefills_in_flight(runnable) if self._may_start else ():
             self._note_next_block(sequence)
         demands = {queue: demand for queue in queues if (demand := self._demand(queue))}
         total = self._limit_alone(runnable) if len(demands) == 1 else self._total
@@ -108,7 +108,7 @@ class TokenBudget:
     def _demand(self, queue: TenantQueue) -> int:
         """The tokens that its running sequences could use, and those of the sequence that may start now."""
         demand = sum([self._pending.get(sequence, 1) for sequence in queue.running if sequence in self._costs])
-        if first := self._admitting.get(queue):
+        if first := self._may_start.get(queue):
             demand += self._slots.length.item(first.slot)
         return demand
 
@@ -124,7 +124,7 @@ class TokenBudget:
 
     def _serve(self, queue: TenantQueue, allowance: int) -> int:
         """Decodes come first, so a long prompt cannot freeze a stream. They leave prompts a quarter of the tokens."""
-        if queue in self._admitting or not self._pending.keys().isdisjoint(queue.running):
+        if queue in self._may_start or not self._pending.keys().isdisjoint(queue.running):
             spent = self._decode(queue, allowance - allowance // 4)
             spent += self._prefill(queue, allowance - spent)
             spent += self._decode(queue, allowance - spent)
@@ -177,7 +177,7 @@ class TokenBudget:
     ) -> Iterable[Sequence]:
         """Those that have begun and those that may, in `order`."""
         begun = sorted(filter(self._pending.__contains__, queue.running), key=order)
-        if queue not in self._admitting:
+        if queue not in self._may_start:
             return begun
         return heapq.merge(begun, filter(self._has_mask, waiting.copy()), key=order)
 

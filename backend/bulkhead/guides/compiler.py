@@ -55,7 +55,7 @@ class Compiler:
         self._warm_up()
 
     def prepare(self, guide: Guide) -> GuidePlan:
-        """Check the guide and choose its engine. Raises GuideError."""
+        """Check the guide and choose its grammar engine. Raises GuideError."""
         self._enter(guide.scope)
         subject = _subject(guide)
         try:
@@ -68,7 +68,7 @@ class Compiler:
         self._enter(plan.guide.scope)
         engine = self._llguidance if plan.engine == "llguidance" else self._xgrammar
         # A plan passes between processes, which our grammars cannot, so the guide is read again.
-        exact = self._read(plan.guide).grammar if plan.parsed else None
+        exact = self._read(plan.guide).grammar if plan.needs_parser else None
         return _Compiled(plan, engine.compile(plan, _subject(plan.guide)), exact, self)
 
     def _enter(self, scope: bytes) -> None:
@@ -154,7 +154,7 @@ class _Compiled:
 
 
 def _loose_lexemes(grammar: Grammar, plan: GuidePlan) -> set[Expr]:
-    """Those that the engine may not enforce in full."""
+    """Those that the grammar engine may not enforce in full."""
     if plan.engine == "llguidance":
         return set(widened(grammar, keep_shuffles=True)[1])
     parts = (part for body in (grammar.root, *grammar.rules.values()) for part in walk(body))

@@ -21,7 +21,7 @@ class _Place(NamedTuple):
 
 
 class ExactMatcher:
-    """A `ParsedMatcher`. Its masks are the engine's, less the end of an answer that is not complete."""
+    """A `ParsedMatcher`. Its masks are the grammar engine's, less the end of an answer that is not complete."""
 
     def __init__(self, native: Matcher, parser: Parser, lookahead: Lookahead, tokens: TokenMasks) -> None:
         self._native = native

@@ -9,13 +9,13 @@ from bulkhead_render.parsing.arguments import arguments_json
 from bulkhead_render.parsing.notations import JSON, Notation
 from bulkhead_render.translation.translator import json_translator
 
-Engine = Literal["xgrammar", "llguidance"]
+GrammarEngine = Literal["xgrammar", "llguidance"]
 
 
 @dataclass(frozen=True)
 class GuidePlan:
     guide: Guide
-    engine: Engine
+    engine: GrammarEngine
     grammar: str
     """EBNF or a structural tag for xgrammar; Lark for llguidance."""
     checked_at_end: tuple[str, ...] = ()
@@ -24,8 +24,8 @@ class GuidePlan:
     """The special tokens that a structural tag spells."""
     parts: tuple["Part", ...] = ()
     """The schemas in a structural tag. Its grammar captures the text for each under its index."""
-    parsed: bool = False
-    """Our own parser follows the answer too: the engine's grammar allows too much, or the answer may need an ending."""
+    needs_parser: bool = False
+    """Our own parser follows the answer too, since `grammar` allows too much or the answer may need an ending."""
 
 
 @dataclass(frozen=True)

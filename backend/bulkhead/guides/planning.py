@@ -1,4 +1,4 @@
-"""Chooses the engine for a guide, and writes its grammar.
+"""Chooses the grammar engine for a guide, and writes its grammar.
 
 Schemas, regexes, choices and most structural tags become one kind of grammar (`ir/`). That is written out for xgrammar,
 or for llguidance where xgrammar could not enforce it or would be slow. What neither can enforce is left to our parser.
@@ -60,11 +60,11 @@ def plan_guide(guide: Guide, source: Source) -> GuidePlan:
     wide, loose = widened(grammar, keep_shuffles=True)
     prefers_llguidance = bool(tag.parts) and suits_greedy_lexer(grammar) if tag else not suits_xgrammar(wide)
     if prefers_llguidance:
-        return replace(plan, engine="llguidance", grammar=write_lark(wide), parsed=guide.closes or bool(loose))
+        return replace(plan, engine="llguidance", grammar=write_lark(wide), needs_parser=guide.closes or bool(loose))
     if tag:
         return _for_xgrammar_tag(plan, tag, can_parse=True)
     text, loose_parts = _ebnf(grammar, None)
-    return replace(plan, grammar=text, parsed=guide.closes or bool(loose_parts))
+    return replace(plan, grammar=text, needs_parser=guide.closes or bool(loose_parts))
 
 
 def _schema(guide: Guide) -> tuple[Grammar, list[str]]:
@@ -92,7 +92,8 @@ def _for_xgrammar_tag(plan: GuidePlan, tag: Tag, can_parse: bool) -> GuidePlan:
 
     grammar = json.dumps({"type": "structural_tag", "format": tag.format}, ensure_ascii=False, default=write)
     if can_parse:
-        return replace(plan, grammar=grammar, parsed=plan.guide.closes or bool(unenforced) or ENDS_AT_REPEAT in grammar)
+        needs_parser = plan.guide.closes or bool(unenforced) or ENDS_AT_REPEAT in grammar
+        return replace(plan, grammar=grammar, needs_parser=needs_parser)
     return replace(plan, grammar=grammar, checked_at_end=(*plan.checked_at_end, *unenforced))
 
 

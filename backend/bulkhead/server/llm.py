@@ -104,7 +104,7 @@ class TritonPythonModel:
             self._intake.submit(inputs, request)
 
     def _submit(self, inputs: RequestInputs, chat: ChatRequest | None, request: OpenRequest) -> None:
-        self._engine.check_capacity()
+        self._engine.raise_if_stopped()
         token_table, wanted = self._engine.token_table, inputs.wanted
         responder: Responder
         if inputs.dialect == "tensorrt_llm":
@@ -127,7 +127,7 @@ class TritonPythonModel:
 
     def _report_status(self, request: OpenRequest) -> None:
         """Triton's own health stays good after a stub dies or a step hangs. An answer to this proves that both work."""
-        self._engine.check_capacity()
+        self._engine.raise_if_stopped()
         status = {
             "model": self._settings.model,
             "served_model_name": self._settings.served_model_name,

@@ -56,7 +56,8 @@ class Outbox:
     def open_all(self, incoming: Sequence[Any], accept: Callable[[RequestInputs, OpenRequest], None]) -> None:
         """Copy each of Triton's requests, and give it to `accept`. Whatever that raises ends that request alone."""
         for each in incoming:
-            request = self.open(Sender(each), each.request_id())
+            sender = Sender(each)
+            request = self.open(sender, sender.request_id)
             with request.guard():
                 accept(RequestInputs.of(each), request)
 
@@ -96,7 +97,7 @@ class Outbox:
             return True
         last = updates[-1]
         try:
-            if last.error or last.cancelled:
+            if last.error or last.cancelled:  # unsent text is dropped: a first response would fix the HTTP status
                 self._fail(request, channel, last.error)
                 return True
             responses = request.responses(updates)

@@ -33,7 +33,7 @@ class Submission:
     def submit(self, tenant: Tenant) -> None:
         requests = self._requests
         with self._origin.guard():
-            self._engine.check_capacity(sum(job.params.n for job in self._jobs))
+            self._engine.check_sequence_count(sum(job.params.n for job in self._jobs))
             for job in self._jobs:
                 first_index = sum(request.params.n for request in requests)
                 emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)

@@ -1,5 +1,6 @@
 """Reading a Triton request and building its responses."""
 
+import contextlib
 import difflib
 import itertools
 import json
@@ -41,13 +42,16 @@ class RequestInputs:
     @classmethod
     def of(cls, request: Any) -> "RequestInputs":
         tensors = {tensor.name(): np.array(tensor.as_numpy()).ravel() for tensor in request.inputs()}
-        parameters = json.loads(request.parameters())
+        try:
+            request_id, parameters = request.request_id(), json.loads(request.parameters())
+        except UnicodeDecodeError:
+            raise RequestError("the request's id or one of its parameters is not UTF-8 text") from None
         # /generate sets the request's id from `id`, and passes it on as a parameter too.
         ours = {key: value for key, value in parameters.items() if key != "id" and not key.startswith("triton_")}
         caller = Caller.from_header(ours.pop(_CALLER_PARAMETER)) if _CALLER_PARAMETER in ours else Caller()
         _refuse_misspelt(ours)
         tenant = Tenant(_key_name(ours.pop("tenant", caller.key), caller), user_name(ours.pop("user", None)))
-        return cls(request.request_id(), tensors, ours, frozenset(request.requested_output_names()), tenant, caller)
+        return cls(request_id, tensors, ours, frozenset(request.requested_output_names()), tenant, caller)
 
     @property
     def size(self) -> int:
@@ -84,7 +88,9 @@ class Sender:
 
     def __init__(self, request: Any) -> None:
         self._sender = request.get_response_sender()
-        self._id = request.request_id()
+        self.request_id = ""
+        with contextlib.suppress(UnicodeDecodeError):  # `RequestInputs.of` refuses it
+            self.request_id = request.request_id()
         self._wanted = frozenset(request.requested_output_names())
 
     def send(self, responses: Sequence[Tensors], final: bool) -> None:
@@ -94,7 +100,7 @@ class Sender:
             self._sender.send(response(tensors, self._wanted), flags=flags)
 
     def fail(self, error: Failure | None) -> None:
-        self._sender.send(error_response(error, self._id), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        self._sender.send(error_response(error, self.request_id), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def is_cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())

@@ -46,7 +46,7 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
     stream = flag(fields, "stream")
     job = await context.read(request, lambda: _read(fields))
     request.charge((len(job.prompts) - 1) * len(job.settings))
-    context.dispatcher.check_capacity(len(job.prompts) * job.samples)
+    context.dispatcher.check_sequence_count(len(job.prompts) * job.samples)
     salt = prefix_salt(request.tenant.key, fields.get("cache_salt"))
     echoes, ids = await context.render(request, lambda: _prepare(job, context, salt, request.tenant.user))
     shared: InputTensors = {

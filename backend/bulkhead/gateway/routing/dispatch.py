@@ -26,7 +26,7 @@ class Dispatcher:
         """With one worker, ids could change nothing: rendering here would only add a step."""
         return len(self._pool.workers) > 1
 
-    def check_capacity(self, sequences: int) -> None:
+    def check_sequence_count(self, sequences: int) -> None:
         """For a request that goes out in parts, each of which a worker would find small enough."""
         limits = [worker.status["max_sequences"] for worker in self._pool.healthy]
         if limits and sequences > sum(limits):

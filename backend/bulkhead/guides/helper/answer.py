@@ -25,20 +25,20 @@ class GuidedAnswer:
     """`advance` is its entry. The other public methods let `speculation.chain.propose` walk a draft through it."""
 
     def __init__(
-        self, tokens: TokenMasks, guide: CompiledGuide, start: Start, masks: np.ndarray, habits: LayoutHabits
+        self, table: TokenMasks, guide: CompiledGuide, start: Start, masks: np.ndarray, habits: LayoutHabits
     ) -> None:
-        self._table = tokens
+        self._table = table
         self._guide = guide
         self._masks = masks
         self._sources = start.sources
         self._usual_tokens = not start.has_bans
         self._matcher = guide.matcher(start.sources)
-        self._parsed = cast(ParsedMatcher, self._matcher) if start.plan.parsed else None
+        self._parsed = cast(ParsedMatcher, self._matcher) if start.plan.needs_parser else None
         """The same matcher, if it can refuse a token that its mask allowed."""
-        self._lookups = Lookups(tokens, start.prompt)
+        self._lookups = Lookups(table, start.prompt)
         has_json = start.plan.guide.is_json or start.plan.parts
         self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
-        self._narrowing = Narrowing(tokens, self._matcher)
+        self._narrowing = Narrowing(table, self._matcher)
         self._steered: list[int] = []
         """The tokens that must come next."""
         self._held = 0

@@ -13,6 +13,7 @@ from bulkhead.errors import GuideError
 from bulkhead.fairness.queue import FairQueue, Flow
 from bulkhead.guides.helper import messages
 from bulkhead.guides.helper.answer import GuidedAnswer
+from bulkhead.guides.helper.check_command import verdict
 from bulkhead.guides.helper.layout import LayoutHabits
 from bulkhead.guides.helper.messages import (
     ACCEPTED,
@@ -29,7 +30,6 @@ from bulkhead.guides.helper.messages import (
     Refused,
     Start,
 )
-from bulkhead.guides.helper.verdicts import verdict
 from bulkhead.guides.matcher import CompiledGuide
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.speculation.chain import DraftBudget
@@ -46,7 +46,7 @@ _READING_ALLOWANCE = 3
 
 class HelperService:
     def __init__(self, compiler: "Compiler", setup: messages.Setup, shared: messages.Shared) -> None:
-        self.tokens = compiler.tokens
+        self._table = compiler.tokens
         self._habits = LayoutHabits()
         self._compiler = compiler
         self._shared = shared
@@ -123,7 +123,7 @@ class HelperService:
             if isinstance(order, Prepare):
                 return self._prepare(order)
             if isinstance(order, CheckAnswer):
-                return verdict(self.tokens, self._compile(order.key, order.plan)[0], order.text)
+                return verdict(self._table, self._compile(order.key, order.plan)[0], order.text)
             return self._advance(number, *order)
         except GuideError as error:
             return Refused(error.reason)
@@ -136,8 +136,8 @@ class HelperService:
     def _prepare(self, order: Prepare) -> Prepared:
         started = time.process_time()
         plan = self._compiler.prepare(order.guide)
-        # A parsed guide is read again wherever it is compiled, which must fit the limit of one order there.
-        reading = (time.process_time() - started) / _READING_ALLOWANCE if plan.parsed else 0
+        # A guide that needs our parser is read again in each helper, which must fit the limit of one order there.
+        reading = (time.process_time() - started) / _READING_ALLOWANCE if plan.needs_parser else 0
         return Prepared(plan, max(reading, self._compile(order.key, plan)[1]))
 
     def _compile(self, key: bytes, plan: GuidePlan) -> tuple[CompiledGuide, float]:
@@ -155,8 +155,8 @@ class HelperService:
         try:
             if start:
                 compiled, _ = self._compile(start.key, start.plan)
-                self._answers[slot] = GuidedAnswer(self.tokens, compiled, start, self._masks[slot], self._habits)
-                self._clock = time.process_time()  # only masks count towards a guide's debt
+                self._answers[slot] = GuidedAnswer(self._table, compiled, start, self._masks[slot], self._habits)
+                self._clock = time.process_time()  # compiling and replaying do not count towards a guide's debt
             return self._answers[slot].advance(tokens, budget, hint)
         finally:
             self._shared.busy[slot] = 0

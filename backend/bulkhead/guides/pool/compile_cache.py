@@ -49,6 +49,8 @@ class _CachedError:
 
 
 class CompileCache:
+    """Keeps each guide's plan, or its refusal. Compiled grammars cannot leave a helper, so each helper has its own."""
+
     def __init__(self, setup: Setup, zygote: Zygote, slow_helpers: SlowHelpers) -> None:
         self.compile_seconds: deque[float] = deque(maxlen=4096)
         """For the metrics to take."""

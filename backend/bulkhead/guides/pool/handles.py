@@ -60,10 +60,12 @@ class Masks(NamedTuple):
     """Whether the next masks will come from a shared helper."""
     may_retract: bool
     """Whether the guide may refuse a token that these masks allow."""
-    verdict: Advanced
+    advanced: Advanced
+    """What else the helper said."""
 
 
 class MaskReplies(NamedTuple):
-    refilled: list[MatcherHandle]
+    unchanged: list[MatcherHandle]
     """Their tokens were accepted, and their next mask is filled. They have no draft, and nothing else has changed."""
-    news: list[tuple[MatcherHandle, Masks | Failure]]
+    changed: list[tuple[MatcherHandle, Masks | Failure]]
+    """The others: a first mask, a draft, tokens taken back, the end of the answer, or an error."""

@@ -121,7 +121,7 @@ class GuidePool:
 
     def _open(self, matcher: MatcherHandle) -> _MatcherState | None:
         if not self._free_slots:
-            self._outgoing().news.append((matcher, BusyError("too many guided answers are open; try again later")))
+            self._outgoing().changed.append((matcher, BusyError("too many guided answers are open; try again later")))
             return None
         state = self._matchers[matcher] = _MatcherState(matcher, self._free_slots.pop())
         state.on_reply = partial(self._replied, state)
@@ -187,7 +187,7 @@ class GuidePool:
         guide, request = state.guide, state.request
         if state.closed or not guide or not request:
             self._vacate(state)
-        elif reply is None or isinstance(reply, Advanced):
+        elif reply is None or isinstance(reply, Advanced):  # None: the tokens were accepted, and that is all
             if guide.debt or seconds > _MASK_ALLOWANCE_SECONDS:
                 self._charge(guide, seconds, masks=1 + (reply or ACCEPTED).draft.length)
             state.tokens += request[1]
@@ -201,15 +201,16 @@ class GuidePool:
         else:
             self._dispatch(state, request)
 
-    def _report_masks(self, state: _MatcherState, guide: CachedGuide, verdict: Advanced | None) -> None:
+    def _report_masks(self, state: _MatcherState, guide: CachedGuide, advanced: Advanced | None) -> None:
         is_quick = not state.needs_isolation
-        if verdict is None and is_quick == state.reported_quick and not guide.plan.parsed:
+        if advanced is None and is_quick == state.reported_quick and not guide.plan.needs_parser:
             state.request = None
-            self._outgoing().refilled.append(state.matcher)
+            self._outgoing().unchanged.append(state.matcher)
             return
-        state.reported_quick, verdict = is_quick, verdict or ACCEPTED
-        del state.tokens[len(state.tokens) - verdict.retracted :]
-        self._conclude(state, Masks(state.slot * self._setup.masks_per_slot, is_quick, guide.plan.parsed, verdict))
+        state.reported_quick, advanced = is_quick, advanced or ACCEPTED
+        del state.tokens[len(state.tokens) - advanced.retracted :]
+        row = state.slot * self._setup.masks_per_slot
+        self._conclude(state, Masks(row, is_quick, guide.plan.needs_parser, advanced))
 
     def _charge(self, guide: CachedGuide, seconds: float, masks: int) -> None:
         guide.debt = max(0.0, guide.debt + seconds - _MASK_ALLOWANCE_SECONDS * self._setup.time_scale * masks)
@@ -230,7 +231,7 @@ class GuidePool:
 
     def _conclude(self, state: _MatcherState, reply: Masks | Failure) -> None:
         state.request = state.placing = None
-        self._outgoing().news.append((state.matcher, reply))
+        self._outgoing().changed.append((state.matcher, reply))
 
     def _outgoing(self) -> MaskReplies:
         """The replies that go to the engine together, at the end of this turn of the event loop."""

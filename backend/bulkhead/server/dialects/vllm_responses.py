@@ -31,7 +31,13 @@ class VllmResponder:
     """Each tensor has one element for each sample. When streaming, text, logprobs and counts are deltas."""
 
     def __init__(
-        self, job: Job, inputs: RequestInputs, model: str, token_table: TokenTable, timeline: Timeline, fingerprint: str
+        self,
+        job: Job,
+        inputs: RequestInputs,
+        model: str,
+        token_table: TokenTable,
+        timeline: Timeline,
+        system_fingerprint: str,
     ) -> None:
         self._job = job
         self._token_table = token_table
@@ -43,7 +49,7 @@ class VllmResponder:
         self._generated = self._cached = 0
         timed = as_bool(inputs.parameters.get(TIMING_PARAMETER, False), TIMING_PARAMETER)
         self._timeline = timeline if timed else None
-        self._fingerprint = fingerprint
+        self._system_fingerprint = system_fingerprint
         self._first = True
         self._writer: AnswerWriter | None = None
         if "chat_response" in inputs.wanted and job.chat:
@@ -90,7 +96,11 @@ class VllmResponder:
             tensors["chat_response"] = strings(self._writer.take(usage))
         if self._timeline and (self._first or final):
             tokens = dict(zip(TOKEN_COUNTS, (prompt_tokens, self._cached, self._generated), strict=True))
-            report = {"tokens": tokens, "seconds": self._timeline.seconds(), "system_fingerprint": self._fingerprint}
+            report = {
+                "tokens": tokens,
+                "seconds": self._timeline.seconds(),
+                "system_fingerprint": self._system_fingerprint,
+            }
             tensors["status"] = strings(encoded(report))
         self._first = False
         self._begin_response()

@@ -1,4 +1,4 @@
-"""What serving would do with a given JSON answer."""
+"""For `bulkhead check`: what serving would do with a given JSON answer."""
 
 import numpy as np
 
