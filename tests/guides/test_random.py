@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from bulkhead import GuideError
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.frontends.schema.formats import FORMATS
+from bulkhead.guides.frontends.schema.validation import FORMAT_CHECKER
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.guide import Guide
@@ -156,7 +157,15 @@ def test_no_format_is_wider_than_the_validator(name):
     answers = list(filter(None, (walk(compiled, seed, steps=150) for seed in range(5 * ROUNDS))))
     assert answers
     for tokens in answers:
-        Draft202012Validator.FORMAT_CHECKER.check(json.loads(default_compiler().tokens.join(tokens)), name)
+        FORMAT_CHECKER.check(json.loads(default_compiler().tokens.join(tokens)), name)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_iri"),
+    [("https://例え.jp/größe?q=é", True), ("http://[::1]/é", True), ("größe", False), ("http://a/é b", False)],
+)
+def test_an_iri_is_checked(text, is_iri):
+    assert FORMAT_CHECKER.conforms(text, "iri") == is_iri
 
 
 def test_number_ranges():

@@ -139,15 +139,17 @@ def test_an_unknown_option_of_the_processor_is_refused():
         Renderer.from_pretrained(SMOL_VLM, mm_processor_kwargs={"max_pixles": 9}).render(asking(RED))
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
-def test_rendering_needs_no_torch(family, tmp_path):
-    save_tiny(family, tmp_path, weights=False)
+def test_rendering_needs_no_torch(tmp_path):
+    folders = [tmp_path / family for family in ("idefics3", "qwen3_vl", "gemma3")]
+    for folder in folders:
+        folder.mkdir()
+        save_tiny(folder.name, folder, weights=False)
     script = (
         "import sys; sys.modules['torch'] = None; import bulkhead.gateway.app; from bulkhead_render import Renderer\n"
-        "print(Renderer.from_pretrained(sys.argv[1]).count(sys.argv[2]).token_ids)"
+        "print([Renderer.from_pretrained(folder).count(sys.argv[1]).token_ids for folder in sys.argv[2:]])"
     )
     body = asking(noise(50, 24), "What?")
-    run = subprocess.run([sys.executable, "-c", script, tmp_path, json.dumps(body)], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, "-c", script, json.dumps(body), *folders], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    expected = processed(processor_of(tmp_path, family), [noise(50, 24), "What?"])
-    assert json.loads(run.stdout) == expected["input_ids"][0].tolist()
+    expected = [processed(processor_of(folder, folder.name), [noise(50, 24), "What?"]) for folder in folders]
+    assert json.loads(run.stdout) == [each["input_ids"][0].tolist() for each in expected]

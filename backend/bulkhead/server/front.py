@@ -18,6 +18,7 @@ from bulkhead.server.open_request import OpenRequest
 from bulkhead.server.outbox import Outbox
 from bulkhead.server.startup import config_parameters, loading
 from bulkhead.server.tensors import RequestInputs
+from bulkhead.system import tune_collector
 from bulkhead_render.inputs import as_bool, shown
 
 _DIALECTS = ("vllm", "tensorrt_llm")
@@ -40,6 +41,7 @@ class TritonPythonModel:
                 raise ConfigError(f"{where}: {error.reason}") from None
             self._engines = Engines(args)
         self._outbox = Outbox()
+        tune_collector()
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once also where the model is not decoupled, so that no request waits for another."""

@@ -21,6 +21,7 @@ from bulkhead.server.open_request import Built, OpenRequest
 from bulkhead.server.outbox import Outbox
 from bulkhead.server.startup import config_parameters, loading, settings_file
 from bulkhead.server.tensors import RequestInputs, strings
+from bulkhead.system import tune_collector
 from bulkhead_render import ChatRequest, Renderer
 
 _ANOTHER_MODELS_FILE = re.compile(r"\.\./\.\./([^/]+)/\d+/model\.json")
@@ -41,6 +42,7 @@ class TritonPythonModel:
                 self._renderer(self._engines)
         self._outbox = Outbox()
         self._intake = Intake(self._render, lambda: self._renderer(self._engines).images is not None)
+        tune_collector()
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once, though the model is not decoupled, so that a slow template holds nobody up."""

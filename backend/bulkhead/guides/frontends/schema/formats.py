@@ -36,7 +36,7 @@ def _uri(letters: str, relative: bool) -> str:
     def one(extra: str) -> str:
         return f"(?:[a-zA-Z0-9._~!$&'()*+,;={letters}{extra}-]|%{_HEX}{_HEX})"
 
-    literal = "" if letters else rf"\[{_ipv6()}\]|"
+    literal = rf"\[{_ipv6()}\]|"
     authority = rf"//(?:{one(':')}*@)?(?:{literal}{one('')}*)(?::\d*)?(?:/{one(':@/')}*)?"
     path = f"{one(':@')}{one(':@/')}*"
     body = f"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{authority}|/?(?:{path})?)"

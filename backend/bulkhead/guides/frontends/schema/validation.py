@@ -1,10 +1,12 @@
 """The last word on a JSON answer: the `jsonschema` library, on the schema as it was sent, with formats asserted."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import best_match
 from jsonschema.validators import extend
 from referencing import Registry
@@ -13,6 +15,26 @@ from bulkhead.guides.frontends.schema.dialects import QUOTE, WrittenFloat, diale
 from bulkhead_render.errors import GuideError
 
 MAX_REPEATS = 32
+
+FORMAT_CHECKER = FormatChecker(())
+FORMAT_CHECKER.checkers.update(Draft202012Validator.FORMAT_CHECKER.checkers)
+
+
+@FORMAT_CHECKER.checks("iri")
+def _is_iri(value: object) -> bool:
+    return FORMAT_CHECKER.conforms(_as_uri(value), "uri")
+
+
+@FORMAT_CHECKER.checks("iri-reference")
+def _is_iri_reference(value: object) -> bool:
+    return FORMAT_CHECKER.conforms(_as_uri(value), "uri-reference")
+
+
+def _as_uri(value: object) -> object:
+    """RFC 3987, section 3.1: an IRI becomes a URI when its characters beyond ASCII are percent-encoded."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"[^\x00-\x9f\ud800-\udfff]+", lambda found: quote(found[0]), value)
 
 
 class Validator:
@@ -25,7 +47,7 @@ class Validator:
         """`sources` are the texts that an `x-quote` string may come from."""
         kind = self._class if sources is None else extend(self._class, {QUOTE: quote_check(sources)})
         # Without a registry of our own, the library would fetch remote references.
-        validator = kind(self._schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER)
+        validator = kind(self._schema, registry=Registry(), format_checker=FORMAT_CHECKER)
         try:
             error = best_match(each for value in _readings(text) for each in validator.iter_errors(value))
         except Exception as failure:  # whatever the library trips over, the answer is not known to be valid
