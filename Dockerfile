@@ -21,7 +21,7 @@ RUN /opt/bulkhead/bin/pip install --no-cache-dir --constraint /src/constraints.t
     && useradd --uid 10001 --user-group --create-home bulkhead \
     && install -d -o bulkhead -g bulkhead /home/bulkhead/.cache
 
-ARG MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+ARG MODEL=ibm-granite/granite-4.0-350m
 # With WEIGHTS=true the image holds the model's files, and starts without a network.
 ARG WEIGHTS=false
 RUN --mount=type=secret,id=hf_token --mount=type=cache,target=/tmp/hub \

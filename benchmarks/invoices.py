@@ -37,7 +37,7 @@ def follow_page(texts: dict[str, str], model: str, flags: str, folder: Path) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--serve-flags", default="", help='such as "--quantization int8"')
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--seed", type=int, default=1)

@@ -5,7 +5,7 @@ metadata:
   name: bulkhead
 data:
   # Workers and gateway share these, so that both render the same prompts.
-  BULKHEAD_SETTINGS: '{"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}'
+  BULKHEAD_SETTINGS: '{"model": "ibm-granite/granite-4.0-350m"}'
 ---
 apiVersion: v1
 kind: Service

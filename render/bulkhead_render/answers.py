@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from bulkhead_render.families.call_guides import ends_at_repeat
-from bulkhead_render.inputs import strings_in
 from bulkhead_render.parsing.parsers import SpaceDropper
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest
+from bulkhead_render.request.sources import quotable_texts
 from bulkhead_render.translation.prefill import json_prefill
 
 
@@ -14,8 +14,8 @@ def with_chat_answer(prompt: Prompt, request: ChatRequest) -> Prompt:
     if not prompt.guide:
         return prompt
     prefill = _prefill(prompt, request)
-    # A prefill may have begun with any of the keys.
-    guide = replace(prompt.guide, prefill=prefill, any_order='"' in prefill).quoting(_sources(request))
+    sources = quotable_texts(request) if prompt.guide.has_quotations else None
+    guide = replace(prompt.guide, prefill=prefill, sources=sources)
     content = request.guide and replace(request.guide, prefill=prefill)
     return replace(prompt, guide=guide, content_guide=content, drops_repeats=ends_at_repeat(request))
 
@@ -37,9 +37,3 @@ def _prefill(prompt: Prompt, request: ChatRequest) -> str:
     if not continues_json or request.tool_choice.forced or prompt.reasoning:
         return ""
     return json_prefill(request.messages[-1].text)
-
-
-def _sources(request: ChatRequest) -> tuple[str, ...]:
-    """What the model said itself is not input."""
-    texts = [message.text for message in request.messages if message.role != "assistant"]
-    return *texts, *strings_in(request.template_kwargs.get("documents"))

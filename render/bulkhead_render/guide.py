@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from bulkhead_render.keywords import keywords_like
+
 GuideKind = Literal["json_schema", "json_object", "regex", "choice", "grammar", "structural_tag"]
 
 # Keys of ours in the formats of a structural tag.
@@ -20,6 +22,7 @@ OTHER_BEGINS = "x-other-begins"
 ENDS_AT_REPEAT = "x-ends-at-repeat"
 """The answer ends when one of these separated tags equals an earlier one."""
 
+_LIKE_QUOTE = re.compile(r'"([^"\\]{6,8})\\?"\s*:')
 _GBNF_RULE = re.compile(r"^[ \t]*[\w.-]+(?:\[.*\])?\s*::=", re.MULTILINE)
 
 
@@ -54,8 +57,6 @@ class Guide:
     """The answer is free text that may hold guided parts (`tool_choice: "auto"`), so `stop` applies outside those."""
     reserved: tuple[str | tuple[str, ...], str] | None = None
     """Texts and a structural tag: an answer that starts with such a text is read as calls, so it must fit the tag."""
-    any_order: bool = False
-    """Required properties may come in any order."""
     closes: bool = False
     """As `max_tokens` nears, the answer is steered to a valid ending, if this kind of guide allows that."""
 
@@ -72,6 +73,8 @@ class Guide:
     """The start of the JSON, with which the prompt ends."""
     sources: tuple[str, ...] | None = None
     """The input, of which a string with `x-quote` must be a span."""
+    locale: str | None = None
+    """It decides how a number or a date is read that the model spells in its own way."""
 
     leading_space: bool = False
     """The answer to a regex, choice list or grammar follows one space, which is no part of it."""
@@ -84,9 +87,15 @@ class Guide:
     def is_lark(self) -> bool:
         return self.kind == "grammar" and not _GBNF_RULE.search(self.source)
 
+    @property
+    def has_quotations(self) -> bool:
+        """Also under a misspelt keyword, and in a schema that a structural tag has as a string."""
+        names = set(_LIKE_QUOTE.findall(self.source))
+        return any(name == "x-quote" or "x-quote" in keywords_like(name) for name in names)
+
     def shared(self) -> "Guide":
         """The part that is compiled."""
-        return replace(self, must_close=False, prefill="", sources=None)
+        return replace(self, must_close=False, prefill="", sources=None, locale=None)
 
     def quoting(self, sources: tuple[str, ...]) -> "Guide":
-        return replace(self, sources=sources) if '"x-quote"' in self.source else self
+        return replace(self, sources=sources) if self.has_quotations else self

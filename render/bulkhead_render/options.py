@@ -59,3 +59,5 @@ class PromptOptions(BaseModel):
 class RenderOptions(PromptOptions):
     show_schema: ShowSchema = "auto"
     """For requests that do not say."""
+    max_model_len: int | None = None
+    """The server's context, if that is less than the model's. A schema is shown unasked only where it fits."""

@@ -62,6 +62,7 @@ class Renderer:
         self.options = options
         self.tokenizer = Tokenizer.from_str(checkpoint.tokenizer_json)
         self._context_length = checkpoint.context_length
+        self._served_context = min(filter(None, [checkpoint.context_length, options.max_model_len]), default=math.inf)
         self.generation_config = checkpoint.generation_config
         self._profile = (
             PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
@@ -238,7 +239,7 @@ class Renderer:
             listing = missing_listing(request.guide, said)
         if listing:
             written = write(replace(request, messages=with_listing(request.messages, listing)))
-            if mode == "always" or len(written.token_ids) + _ANSWER_TOKENS <= (self._context_length or math.inf):
+            if mode == "always" or len(written.token_ids) + _ANSWER_TOKENS <= self._served_context:
                 return written
         return write(request)
 

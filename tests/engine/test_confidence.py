@@ -4,8 +4,9 @@ import pytest
 
 from bulkhead.errors import RequestError
 from bulkhead.protocol.confidence import ConfidenceMeter
+from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.request import Logprobs
-from bulkhead_render import AnswerParser, Content, Reasoning
+from bulkhead_render import AnswerParser, Content, Prompt, Reasoning
 from bulkhead_render.parsing.parsers import ContentParser, ReasoningParser
 from bulkhead_render.translation.translator import START, Translator
 
@@ -23,10 +24,10 @@ def meter(*steps, hidden=()):
     return ConfidenceMeter([text.encode() for text in pieces], token_ids, logprobs, hidden_ids), written
 
 
-def of_values(*steps, prefill="", hidden=()):
+def of_values(*steps, prefill="", hidden=(), grounded=True):
     measured, written = meter(*steps, hidden=hidden)
     translator = Translator([START], only_json=True, prefill=prefill)
-    return measured.of_values(translator.feed(written), translator.positions, prefill=prefill)
+    return measured.of_values(translator.feed(written), translator.positions, lambda *_: grounded, prefill=prefill)
 
 
 def test_only_doubts_about_a_value_count():
@@ -35,7 +36,14 @@ def test_only_doubts_about_a_value_count():
         *({"Oslo": 0.5, "Os": 0.2, "Rome": 0.3}, {'",': 0.4, '"': 0.4, " C": 0.2}, ' "n": [', {"1": 0.5, "2": 0.5}),
         *({",": 0.3, "]": 0.5, "0": 0.2}, " {}", "]}"),
     )
-    assert measured == pytest.approx({"/a~1b": 0.9 * 0.7 * 0.8, "/n/0": 0.5 * 0.8, "/n/1": 1.0})
+    assert measured == pytest.approx({"/a~1b": 0.9 * 0.7 * 0.8**3, "/n/0": 0.5 * 0.8**3, "/n/1": 0.3 / 0.8}, abs=1e-4)
+
+
+def test_a_value_that_the_request_lacks_has_a_tenth_of_its_odds():
+    assert of_values("[", {"7": 0.5, "8": 0.5}, ",", {"true": 0.5}, "]", grounded=False) == {"/0": 0.0909, "/1": 0.5}
+    grounds = Grounds(Prompt("Paid 4,317.50 to Åse on 04/06/18", [], exact=True))
+    assert all(map(grounds.has, ["4317.5", '"åse"', '"18-06-04"', "4.0"]))
+    assert not any(map(grounds.has, ["431", '"Åse Berg"']))
 
 
 def test_positions_count_characters_and_skip_hidden_tokens():
@@ -55,5 +63,5 @@ def test_an_answer_that_is_not_json_is_one_value():
 
 
 def test_pointers_that_far_outgrow_the_answer_are_refused():
-    with pytest.raises(RequestError, match="pointers of the confidence are over the limit"):
+    with pytest.raises(RequestError, match="pointers of confidence or adjusted are over the limit"):
         of_values('{"' + "k" * 20_000 + '": [' + "1, " * 999 + "1]}")

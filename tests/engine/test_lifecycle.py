@@ -79,7 +79,7 @@ def test_a_request_that_could_never_fit_is_not_told_to_retry(engine):
 def test_sequences_that_wait_for_a_mask_give_up_their_room(engine, gate, greedy):
     gate.set()
     stuck = Call(engine, guide=Guide("regex", "never"), **greedy)
-    eventually(lambda: stuck.updates and engine.stats().waiting == 0)
+    eventually(lambda: engine.guides.unanswered and engine.stats().waiting == 0)
     assert len(Call(engine, [2] * 600, n=4, max_tokens=300).tokens(3)) == 300
     assert not stuck.ended
 
@@ -126,7 +126,7 @@ def test_a_fault_of_the_engine_in_mid_step_is_not_blamed_on_a_request(monkeypatc
     runner = CacheReadingRunner(asynchronous=True)
     engine = stand_in_engine(runner, proposers=())
     call = Call(engine, PROMPT, Guide("regex", "never"))
-    runner.fault = lambda batch: call.updates and engine._loop.inbox.put(lambda: 1 / 0)
+    runner.fault = lambda batch: engine.guides.unanswered and engine._loop.inbox.put(lambda: 1 / 0)
     assert call.error.startswith("Engine stopped: ZeroDivisionError")
     engine.close()
 

@@ -12,7 +12,7 @@ from bulkhead_render import Guide
 from support.engines import Call, assert_nothing_left
 from support.stand_ins import CRASH_TOKEN, NAN_TOKEN, CacheReadingRunner, reference, stand_in_engine
 
-GUIDES = [None] * 5 + ["quick", "quick", "late", "late", "picky", "picky", "regretful", "regretful", "fails", "never"]
+GUIDES = [None] * 5 + ["quick", "late", "picky", "regretful", "respelling"] * 2 + ["fails", "never"]
 
 
 def random_call(engine, rng):

@@ -7,14 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bulkhead.engine.answer import Answer
+from bulkhead.engine.rules import AnswerRules
 from bulkhead.guides.compiler import Compiler
 from bulkhead.guides.helper import check_command
 from bulkhead.guides.helper.answer import GuidedAnswer
 from bulkhead.guides.helper.layout import LayoutHabits
-from bulkhead.guides.helper.messages import Retraction, Start
+from bulkhead.guides.helper.messages import Progress, Start
 from bulkhead.guides.matcher import has
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import load_vocabulary
+from bulkhead.protocol.prompt import TokenPrompt
+from bulkhead.protocol.request import Request, Update, merge_outputs
+from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render.guide import Guide
 from support import SMOL
@@ -104,32 +109,71 @@ class Generated(NamedTuple):
     text: str
     reason: str
     tokens: int
+    """That the model wrote."""
     steps: int
+    chunks: list[str]
+    """As a stream gets them."""
+    adjusted: dict[str, tuple[str, str]]
+    context: str
 
 
-def generate(guide, choose, max_tokens=300, compiler=None, habits=None):
-    """Drives a helper's answer as the engine does. `choose` gets the text so far and the allowed ids, and gives one."""
+def generate(guide, choose, max_tokens=300, compiler=None, habits=None, moves=False):
+    """Drives a helper's answer as the engine does. `choose` gets the model's text and the allowed ids, and gives one.
+
+    If it `moves`, the answer is rebuilt before each step, as in another helper.
+    """
     compiler = compiler or default_compiler()
     table, plan, policy = compiler.tokens, compiler.prepare(guide.shared()), DraftPolicy(["forced"], 16, 32)
-    masks = np.zeros((17, len(table.ordinary_mask)), np.int32)
-    start = Start(b"", plan, [], max_tokens, False, guide.must_close, guide.prefill, guide.sources, [])
-    answer = GuidedAnswer(table, compiler.compile(plan), start, masks, habits or LayoutHabits())
-    tokens, chosen, steered, held = [], [], False, 0
+    compiled, masks = compiler.compile(plan), np.zeros((17, len(table.ordinary_mask)), np.int32)
+    progress, habits = Progress(), habits or LayoutHabits()
+    start = Start(
+        b"",
+        plan,
+        table.encode(" ".join(guide.sources or ())),
+        max_tokens,
+        False,
+        guide.must_close,
+        guide.prefill,
+        guide.sources,
+        guide.locale,
+        progress,
+    )
+    request = Request(TokenPrompt([0]), SamplingParams(max_tokens=max_tokens), print, guide, guide.markers)
+    answer, guided = Answer(AnswerRules(request, table, 100_000), 0), None
+    context, chosen, updates = [], [], []
     for step in range(20 * max_tokens):
-        reply = answer.advance(chosen, policy.budget(0, 1, max_tokens - len(tokens) - len(chosen)))
-        assert reply.retracted <= held + len(chosen)
-        tokens, held = tokens + [token for token in chosen if token not in table.eos_ids], reply.held
-        del tokens[len(tokens) - reply.retracted :]
-        steered |= reply.retraction is Retraction.NO_ROOM
-        if reply.complete or len(tokens) == max_tokens:
-            reason = "closed" if reply.complete and steered else "stop" if reply.complete else "cut"
-            return Generated(table.join(tokens).decode(errors="replace"), reason, len(tokens), step)
+        if moves or not guided:
+            guided = GuidedAnswer(table, compiled, start, masks, habits)
+        reply = guided.advance(chosen, policy.budget(0, 1, max_tokens - len(context)))
+        progress.tokens += chosen
+        progress.follow(reply)
+        if reply.edit:
+            context[len(context) - reply.edit.retracted :] = reply.edit.inserted
+        answer.confirm(reply, len(context))
+        assert len(context) <= max_tokens
+        if is_over := reply.complete or len(context) == max_tokens:
+            answer.finish("stop")
+        updates += [Update([output])] if (output := answer.take_output()) else []
+        if is_over:
+            [whole] = merge_outputs(updates)
+            assert whole.generated == len(context) and min(update.outputs[0].generated for update in updates) >= 0
+            written = [token for token in context if token not in table.eos_ids]
+            return Generated(
+                whole.text,
+                "cut" if not reply.complete else "closed" if answer.was_closed else "stop",
+                len(written),
+                step,
+                [update.outputs[0].text for update in updates],
+                {each.pointer: (each.written, each.action) for each in whole.adjustments},
+                table.join(written).decode(errors="replace"),
+            )
         chosen = []
         for row, drafted in enumerate([*reply.draft.tokens[: reply.draft.length], None]):
-            chosen.append(int(choose(table.join(tokens + chosen), np.flatnonzero(unpack(masks[row])))))
-            if chosen[-1] != drafted:
+            chosen.append(int(choose(table.join(context), np.flatnonzero(unpack(masks[row])))))
+            context.append(chosen[-1])
+            if not answer.append(chosen[-1], len(context), None, may_end=False) or chosen[-1] != drafted:
                 break
-    raise AssertionError(f"no progress after {table.join(tokens)}")
+    raise AssertionError(f"no progress after {table.join(context)}")
 
 
 def at_random(seed, compiler=None):
@@ -144,9 +188,9 @@ def at_random(seed, compiler=None):
     return choose
 
 
-def wanting(wanted, otherwise=0):
+def wanting(wanted, otherwise=0, compiler=None):
     """A model that writes `wanted` in the tokenizer's own tokens for as long as it may, and then chooses at random."""
-    table, fallback = default_compiler().tokens, at_random(otherwise)
+    table, fallback = (compiler or default_compiler()).tokens, at_random(otherwise, compiler)
 
     def choose(text, allowed):
         rest = wanted.encode().removeprefix(text)

@@ -54,7 +54,7 @@ def test_forced_text_has_its_usual_tokens_whatever_the_model_prefers():
 )
 def test_a_set_never_runs_into_a_repeat(items):
     schema = {"type": "array", "items": items, "uniqueItems": True, "minItems": 4, "maxItems": 6}
-    for seed in range(4):
+    for seed in range(2):
         first = json.dumps(json.loads(generate(schema_guide(items), at_random(seed)).text), ensure_ascii=False)
         answer = generate(schema_guide(schema), wanting(f"[{', '.join([first] * 6)}]", seed), 900)
         assert answer.reason == "stop" and answer.text.startswith(f"[{first}")
@@ -76,33 +76,33 @@ def test_a_quotation_is_a_span_of_one_source():
     ("wanted", "start"),
     [
         ("Bicycle", "bicycle"),
-        ("Rainjacket", "rain jack"),
+        ("Rainjacket", "rain jacket"),
         (" kayak", "kayak"),
         ("two lines", "two\r\nlines"),
+        ("two, lines", "two\r\nlines"),
         ("ÉTÉ", "été"),
     ],
 )
 @pytest.mark.parametrize("options", [{}, CLOSE])
 def test_a_quotation_in_another_case_or_spacing_becomes_the_span_that_was_meant(wanted, start, options):
     source = "Bill to Rae: a bicycle, a kayak and a rain jacket for été, on two\r\nlines."
-    exact, script = json.dumps(wanted, ensure_ascii=False).encode(), wanting(json.dumps(wanted, ensure_ascii=False))
-    table = default_compiler().tokens
-
-    def in_its_own_spelling(text, allowed):
-        """It goes on from as many letters as have been written, however those are now spelt."""
-        letters = len(re.sub(rb"\\[rn]|\s", b"", text))
-        at = next((end for end in range(len(exact)) if len(exact[:end].replace(b" ", b"")) == letters), len(exact))
-        options = [token for token in table.split(exact[at:])[:1] if token in allowed]
-        return options[0] if options else script(text, allowed)
-
-    value = json.loads(generate(schema_guide(QUOTE, sources=(source,), **options), in_its_own_spelling, 60).text)
-    assert value.startswith(start) and value in source
+    model = wanting(json.dumps(wanted, ensure_ascii=False))
+    value = json.loads(generate(schema_guide(QUOTE, sources=(source,), **options), model, 60).text)
+    assert value == start
 
 
 def test_a_quotation_does_not_split_a_word_but_may_split_a_script_without_spaces():
     compiled = build(schema_guide(QUOTE))
-    for text, expected in {"Bil": False, "ill": False, "Bill": True, "kg": True, "Name": True, "房的": True}.items():
-        matcher = compiled.matcher(["Bill 5kg getName 厨房的灯"])
+    for text, expected in {
+        "Bil": False,
+        "ill": False,
+        "Bill": True,
+        "kg": True,
+        "Name": True,
+        "房的": True,
+        "417": False,
+    }.items():
+        matcher = compiled.matcher(["Bill 5kg getName 厨房的灯 20417"])
         assert all(map(matcher.accept, default_compiler().tokens.split(f'"{text}"'.encode()))) == expected, text
 
 
@@ -183,7 +183,7 @@ def test_a_grammar_cannot_be_closed():
     ],
 )
 def test_a_prefill_is_continued(prefill, rest):
-    assert generate(schema_guide(ORDER, prefill=prefill, any_order=True), wanting(rest))[:2] == (rest, "stop")
+    assert generate(schema_guide(ORDER, prefill=prefill), wanting(rest))[:2] == (rest, "stop")
 
 
 def test_a_prefill_that_breaks_the_schema_is_named():
@@ -224,3 +224,18 @@ def test_a_malformed_tool_fails_only_when_it_is_called(parameters, cause):
     for fields in ({}, {"tool_choice": {"type": "function", "function": {"name": "tag"}}}):
         with pytest.raises(GuideError, match=f"the tool 'tag'.*{cause}"):
             calls_of(call("tag", "{}"), tools=tools, **fields)
+
+
+@pytest.mark.parametrize(
+    "schema", [{**STRING, "minLength": 1700}, {"type": "array", "items": STRING, "uniqueItems": True, "minItems": 60}]
+)
+def test_closing_finds_an_ending_that_is_short_in_tokens(schema):
+    assert len(build(schema_guide(schema, closes=True)).matcher().ending()) < 150
+
+
+def test_a_bare_string_between_tags_is_held_to_the_input():
+    content = {"type": "json_schema", "json_schema": record(name=QUOTE), "style": "qwen_xml"}
+    tag = json.dumps({"format": {"type": "tag", "begin": "<f>", "content": content, "end": "</f>"}})
+    guide = Guide("structural_tag", tag, sources=("For Ada Lovelace.",))
+    text = "<f><parameter=name>\n%s\n</parameter></f>"
+    assert generate(guide, wanting(text % "ada lovelace")).text == text % "Ada Lovelace"

@@ -23,7 +23,7 @@ class Size(enum.Enum):
 
 HASHABLE = st.sampled_from(
     [
-        *(int, float, str, bool, Decimal, UUID, pydantic.UUID4, Size, Literal["a", 1]),
+        *(int, float, str, bool, Annotated[Decimal, Field(ge=0)], UUID, pydantic.UUID4, Size, Literal["a", 1]),
         *(
             datetime.date,
             datetime.datetime,

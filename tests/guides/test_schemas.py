@@ -152,7 +152,11 @@ CASES = {
         [{"a": 1, "b": 1}],
     ),
     "no undeclared": (record(a=INTEGER), [{"a": 1}], [{"a": 1, "b": 1}]),
-    "asked for": ({**record(a=INTEGER), "additionalProperties": True}, [{"a": 1, "b": []}], [{"b": 1, "a": 1}]),
+    "asked for": (
+        {**record(a=INTEGER), "additionalProperties": True},
+        [{"a": 1, "b": []}, {"b": 1, "a": 1}],
+        [{"b": 1}],
+    ),
     "no properties": ({"type": "object"}, [{}, {"b": {"c": 1}}], [[]]),
     "by pattern": ({"properties": {}, "patternProperties": {"^x": INTEGER}}, [{"x1": 1}], [{"x1": ""}, {"y": 1}]),
     "needed to be valid": ({"type": "object", "properties": {}, "minProperties": 1}, [{"a": 1}], [{}]),
@@ -198,14 +202,14 @@ def test_layout_is_free_but_bounded(closed):
     assert verdict(compiled, json.dumps(value, indent=2).replace("\n", "\r\n")) == "allowed"
     for gap in ("\n" * 5, " " * 5, "\n" + " " * 70):
         assert verdict(compiled, "{" + gap + '"a": [], "b": 1}') == "blocked"
-    for number in ("1" * 30, "0." + "1" * 30, "1e1000"):
+    for number in ("1" * 41, "0." + "1" * 41, "1e1000"):
         assert verdict(compiled, f'{{"a": [], "b": {number}}}') == "blocked"
     assert verdict(compiled, json.dumps(value | {"c": 1})) == ("blocked" if closed else "allowed")
     assert verdict(compiled, '{"a": [], "b": 1, "\\u0062": ""}') == "blocked"
 
 
 @pytest.mark.parametrize("more", [0, 70])
-def test_optional_keys_come_in_any_order_and_each_once(more):
+def test_keys_come_in_any_order_and_each_once(more):
     properties = dict.fromkeys([*"abcd", *map(str, range(more))], INTEGER) | {"e": False}
     schema = {"properties": properties, "required": ["b", "d"]}
     closed, lifted = (build(schema_guide(schema, disable_additional_properties=flag)) for flag in (True, False))
@@ -215,8 +219,9 @@ def test_optional_keys_come_in_any_order_and_each_once(more):
         return verdict(closed, text), verdict(lifted, text)
 
     assert verdicts("abcd") == verdicts("bd") == verdicts("cbda") == ("allowed", "allowed")
+    assert verdicts("db") == (("blocked",) if more else ("allowed",)) * 2  # too many properties keep their order
     assert verdicts("bdxa") == ("blocked", "allowed")
-    assert {verdicts(keys) for keys in ("db", "abda", "b", "xbd", "bde", "bdxx", "")} == {("blocked", "blocked")}
+    assert {verdicts(keys) for keys in ("abda", "b", "xybd", "bde", "bdxx", "")} == {("blocked", "blocked")}
 
 
 def test_a_multiple_may_have_trailing_zeros():
@@ -235,7 +240,7 @@ def test_json_object_is_any_object():
 
 
 def test_xgrammar_is_the_default():
-    plain = record(a={**STRING, "maxLength": 40}, b={**INTEGER, "maximum": 9}, c={"pattern": r"^T-\d{5}$"})
+    plain = {"prefixItems": [{**STRING, "maxLength": 40}, {**INTEGER, "maximum": 9}, {"pattern": r"^T-\d{5}$"}]}
     assert default_compiler().prepare(schema_guide(plain)).engine == "xgrammar"
     assert default_compiler().prepare(schema_guide(CASES["pattern with lengths"][0])).engine == "llguidance"
 
@@ -306,3 +311,49 @@ def test_the_validator_divides_in_decimal():
     validator.check(b"700000000000000000.07")
     with pytest.raises(GuideError, match="multiple"):
         validator.check(b"700000000000000000.08")
+
+
+@pytest.mark.parametrize("keyword", ["maxlength", "max_length", "maxLenght", "MaxLength"])
+def test_a_misspelt_keyword_counts_as_the_real_one(keyword):
+    compiled = build(schema_guide({"properties": {keyword: {**STRING, keyword: 2}}}))
+    assert [verdict(compiled, f'{{"{keyword}": "{text}"}}') for text in ("ab", "abc")] == ["allowed", "blocked"]
+
+
+def test_a_doubtful_keyword_is_refused_and_a_switched_off_one_ignored():
+    for schema in ({"cost": 5}, {"maxLength": 3, "maxlength": 2}, {"mixItems": 1}):
+        with pytest.raises(GuideError, match=list(schema)[-1]):
+            build(schema_guide(schema))
+    assert verdict(build(schema_guide({"_format": "date", "note": "x", "examples": [{"cost": 1}]})), '"a"') == "allowed"
+
+
+@pytest.mark.parametrize(
+    ("bounds", "inside", "outside"),
+    [
+        (
+            {"format": "date", "formatMinimum": "2024-02-28", "formatExclusiveMaximum": "2024-03-10"},
+            ["2024-02-28", "2024-02-29", "2024-03-09"],
+            ["2024-02-27", "2024-03-10", "2023-12-31", "2024-02-30"],
+        ),
+        (
+            {"format": "time", "formatMaximum": "17:00:00Z"},
+            ["17:00:00Z", "09:30:00.5Z"],
+            ["17:00:00.1Z", "16:00:00-05:00"],
+        ),
+        (
+            {"format": "date-time", "formatExclusiveMinimum": "2024-03-05T12:00:00+01:00"},
+            ["2024-03-05T12:00:01+01:00", "2024-03-05T11:30:00Z", "2024-04-01T00:00:00+09:00"],
+            ["2024-03-05T12:00:00+01:00", "2024-03-05T13:00:00+09:00", "2024-03-05T10:59:59Z"],
+        ),
+    ],
+)
+def test_the_bounds_of_a_format(bounds, inside, outside):
+    compiled, validator = build(schema_guide(STRING | bounds)), Validator(bounds)
+    assert {verdict(compiled, f'"{text}"') for text in inside} == {"allowed"}
+    assert {verdict(compiled, f'"{text}"') for text in outside} == {"blocked"}
+    for text in outside:
+        with pytest.raises(GuideError, match="format"):
+            validator.check(f'"{text}"')
+
+
+def test_an_integer_may_be_written_with_a_point():
+    assert [verdict(build(schema_guide(INTEGER)), text) for text in ("1.0", "1.5")] == ["allowed", "blocked"]

@@ -7,9 +7,11 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from bulkhead.guides.compiler import Compiler
+from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.checkpoint import load_checkpoint
 from render.material import MISTRAL_LIST, checkpoint, trl_template
 from support import package_file
@@ -34,6 +36,13 @@ def real_checkpoint(name):
     if name == "tekken":
         return _mistral("tekken_240911.json", "tekken.json")
     return _mistral("mistral_instruct_tokenizer_240323.model.v3", "tokenizer.model")
+
+
+@cache
+def compiler_of(name):
+    model = real_checkpoint(name)
+    size = Tokenizer.from_str(model.tokenizer_json).get_vocab_size()
+    return Compiler(Vocabulary(model.tokenizer_json, size, tuple(model.eos_ids)))
 
 
 def _converted(converter, template, added):

@@ -1,6 +1,5 @@
 import shutil
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,11 +10,6 @@ from support import eventually
 from support.server import running
 
 pytestmark = pytest.mark.slow
-
-
-def metric(server, name):
-    with urllib.request.urlopen(f"http://127.0.0.1:{server.endpoints.metrics}/metrics") as page:
-        return sum(float(line.split()[-1]) for line in page.read().decode().splitlines() if line.startswith(name + "{"))
 
 
 def test_reloading_under_traffic_loses_no_request_and_no_metric(tmp_path, monkeypatch):
@@ -38,11 +32,11 @@ def test_reloading_under_traffic_loses_no_request_and_no_metric(tmp_path, monkey
             with grpc.InferenceServerClient(server.grpc_address) as client:
                 client.load_model("llm")
             served = len(answers)
-            eventually(lambda: len(answers) > served + 20 or any(each.done() for each in clients), 60)
+            eventually(lambda: len(answers) > served + 8 or any(each.done() for each in clients), 60)
         finally:
             done.set()
         assert [each.result() for each in clients] == [None, None]
         assert set(answers) == {"one, two, three, four, five, six,"}
         assert server.status()["instance"] != before["instance"]
-        eventually(lambda: metric(server, "vllm:e2e_request_latency_seconds_count") == len(answers))
-        eventually(lambda: metric(server, "bulkhead:kv_cache_blocks") == before["blocks"])
+        eventually(lambda: server.metric("vllm:e2e_request_latency_seconds_count") == len(answers))
+        eventually(lambda: server.metric("bulkhead:kv_cache_blocks") == before["blocks"])

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import xgrammar
@@ -13,6 +14,7 @@ from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
 from bulkhead.protocol.answer import AnswerReader, Reporting
+from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.request import Logprobs, Output
 from bulkhead_render import GuideError, RequestError
 from bulkhead_render.parsing.call_formats import FORMATS
@@ -366,7 +368,24 @@ def test_each_argument_has_its_confidence(name):
     ids = tokenizer(True).encode(text).ids
     doubts = {b"\x85": 0.9, b"7": 0.7, b"8": 0.8, b"Q": 0.5}
     logprobs = [Logprobs(math.log(doubts.get(table.pieces[token], 1)), 1, []) for token in ids]
-    reader = AnswerReader(prompt_for(name, tool_choice="required"), table, Reporting(confidence="values"))
+    prompt = prompt_for(name, tool_choice="required")
+    reader = AnswerReader(prompt, table, Reporting(confidence="values"), Grounds(replace(prompt, text=text)))
     finished = reader.read(Output(0, token_ids=ids, text=text, logprobs=logprobs, finish_reason="stop"))[-1]
     first = {"/0/city": 0.9, "/0/days": 0.7, "/0/dry": 1.0, "/0/stops/0/at": 0.5}
-    assert finished.confidence == first | {"/1/city": 0.9, "/1/days": 0.8}
+    assert finished.confidence == first | {"/1/city": 0.9, "/1/days": 0.8, "/0": 1.0, "/1": 1.0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FORMATS])
+def test_arguments_are_converted_in_every_format(name):
+    spelt = {"city": "Oslo", "days": "1,000 days", "dry": "yes", "mode": "BUS", "code": None, "price": "$4.50"}
+    meant = {"city": "Oslo", "days": 1000, "dry": True, "mode": "bus", "price": 4.5}
+    if name.startswith("deepseek_v4") or name == "deepseek_v3_2":  # its mask chooses the type before the value
+        spelt, meant = ({"city": "Oslo", "days": 3, "mode": mode} for mode in ("BUS", "bus"))
+    prompt, text = prompt_for(name, tool_choice="required"), FORMATS[name].spell([("trip", spelt)])
+    ids, table = tokenizer(True).encode(text).ids, compiler(True).tokens
+    following = {table.join(ids[:index]): token for index, token in enumerate([*ids, *table.eos_ids])}
+    result = generate(prompt.guide, lambda written, _: following[written], 900, compiler(True))
+    [(_, arguments)] = read(prompt, result.chunks)[2]
+    assert json.loads(arguments) == meant
+    assert result.adjusted["/mode"] == ("BUS", "converted")

@@ -59,6 +59,11 @@ class Server:
     def status(self):
         return json.loads(self.generate({"probe": True})[1]["status"])
 
+    def metric(self, name):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.endpoints.metrics}/metrics") as page:
+            lines = page.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
     def is_idle(self):
         status = self.status()
         return not any(status[key] for key in ("blocks_used", "matchers", "senders", "waiting", "running"))

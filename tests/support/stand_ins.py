@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 from bulkhead.config.settings import Settings
 from bulkhead.engine.engine import Engine
 from bulkhead.errors import GuideError
-from bulkhead.guides.helper.messages import Advanced
+from bulkhead.guides.helper.messages import Advanced, Edit, Retraction
 from bulkhead.guides.pool.handles import MaskReplies, Masks
 from bulkhead.model.batch import NOT_FINITE, Sampled
 from bulkhead.model.runner import Capacity, already
@@ -37,13 +37,17 @@ def guide_mask(position):
     return ALL_TOKENS & (0b11110 << position % 20)
 
 
+def is_respelt(kind, position):
+    return kind == "respelling" and position % 5 == 2
+
+
 def reference(prompt, count, kind):
     tokens = list(prompt)
     for position in range(count):
         mask = guide_mask(position) if kind else ALL_TOKENS
         if kind in _PERIODS and position % _PERIODS[kind] == 0 and (kind == "picky" or position + REGRET <= count):
             mask &= ~(1 << next_token(tokens, mask))
-        tokens.append(next_token(tokens, mask))
+        tokens.append(next_token(tokens, mask) + is_respelt(kind, position))
     return tokens[len(prompt) :]
 
 
@@ -127,13 +131,14 @@ class DelayedGuides:
     """Its drafts are right, or wrong from some point on. A guide's source is one of:
 
     "quick", "late", "never" (after its first mask), "fails" (at its third token), "picky" (it refuses the first choice
-    at every third position), or "regretful" (it takes back the first try at each run of `REGRET` tokens).
+    at every third position), "regretful" (it takes back the first try at each run of `REGRET` tokens), or "respelling"
+    (it replaces every fifth token).
     """
 
     def __init__(self, seed=0):
         self.masks = np.zeros((4096 * _ROWS, 1), np.int32)
         self.compile_cache = SimpleNamespace(slow_guides=0)
-        self.most_retracted = 0
+        self.most_retracted = self.unanswered = 0
         self._random = random.Random(seed)
         self._open = {}
         self._rows = iter(range(0, len(self.masks), _ROWS))
@@ -152,13 +157,14 @@ class DelayedGuides:
         for matcher, tokens, budget, _ in requests:
             state, kind = self._open.get(matcher) or _Matcher(next(self._rows)), matcher.guide.source
             self._open[matcher] = state
-            retracted = self._take(state, kind, tokens)
-            self.most_retracted = max(self.most_retracted, retracted)
+            edit = self._take(state, kind, tokens)
+            self.most_retracted = max(self.most_retracted, edit.retracted if edit else 0)
             if kind == "never" and state.tokens:
+                self.unanswered += 1
                 continue
             delay = 0 if kind in ("quick", "fails") else self._random.choice([0, 0, 0.002, 0.012])
             draft = self._draft(matcher, state, self._random.randrange(min(_ROWS, budget.length + 1)))
-            threading.Timer(delay, self._reply, [matcher, state, retracted, draft, not tokens]).start()
+            threading.Timer(delay, self._reply, [matcher, state, edit, draft, not tokens]).start()
         for matcher in closed:
             del self._open[matcher]
 
@@ -166,7 +172,7 @@ class DelayedGuides:
         pass
 
     def _take(self, state, kind, tokens):
-        """Returns how many of the answer's tokens it takes back."""
+        """Returns its edit, if any."""
         length = len(state.tokens) + len(tokens)
         for token in tokens:
             state.tokens.append(token)
@@ -174,8 +180,11 @@ class DelayedGuides:
             if kind in _PERIODS and place % _PERIODS[kind] == 0 and place not in state.refused:
                 state.refused[place] = state.tokens[place]
                 del state.tokens[place:]
-                break
-        return length - len(state.tokens)
+                return Edit.retracting(length - place, Retraction.INVALID)
+            if is_respelt(kind, place):
+                state.tokens[place] += 1
+                return Edit(Retraction.RESPELT, length - place, [token + 1], length - place, [token + 1])
+        return None
 
     def _mask(self, state, position):
         return guide_mask(position) & ~(1 << state.refused.get(position, 0))
@@ -187,15 +196,15 @@ class DelayedGuides:
             tokens.append(right if self._random.random() < 0.8 else 1)
         return Draft(tokens, ["forced"] * length, length)
 
-    def _reply(self, matcher, state, retracted, draft, is_first):
+    def _reply(self, matcher, state, edit, draft, is_first):
         kind, position = matcher.guide.source, len(state.tokens)
         for depth in range(draft.length + 1):
             self.masks[state.row + depth] = self._mask(state, position + depth)
         held = position % REGRET if kind == "regretful" else 0
-        news = Masks(state.row, True, kind in _PERIODS, Advanced(draft, retracted=retracted, held=held))
+        news = Masks(state.row, True, Advanced(draft, edit=edit, held=held))
         if kind == "fails" and position >= 3:
             news = GuideError("injected")
-        elif not (is_first or draft.length or news.may_retract):
+        elif not (is_first or draft.length or edit or kind in _PERIODS):
             self._deliver(MaskReplies([matcher], []))
             return
         self._deliver(MaskReplies([], [(matcher, news)]))

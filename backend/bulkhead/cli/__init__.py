@@ -17,11 +17,11 @@ _COMMANDS = {
     "init": (init, "write a model repository for any Triton"),
 }
 _EXAMPLES = {
-    "serve": "bulkhead serve --model HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8",
-    "gateway": "bulkhead gateway --model HuggingFaceTB/SmolLM2-360M-Instruct --worker localhost:8001",
+    "serve": "bulkhead serve --model ibm-granite/granite-4.0-350m --quantization int8",
+    "gateway": "bulkhead gateway --model ibm-granite/granite-4.0-350m --worker localhost:8001",
     "batch": "bulkhead batch requests.jsonl answers.jsonl --url http://localhost:9000",
     "check": "bulkhead check schema.json answer.json",
-    "init": "bulkhead init models --model HuggingFaceTB/SmolLM2-360M-Instruct",
+    "init": "bulkhead init models --model ibm-granite/granite-4.0-350m",
 }
 
 

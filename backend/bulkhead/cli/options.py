@@ -36,6 +36,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
         metavar="ALIAS",
         help="other names that requests may give as `model`",
     )
+    group.add_argument(
+        "--max-model-len", metavar="TOKENS", help="the most tokens of prompt plus answer (default: the model's)"
+    )
     group.add_argument("--model-repository", type=Path, metavar="DIR", help="your own Triton model repository")
     group.add_argument("--worker-model", metavar="NAME", help="the engine's name in Triton (default: llm)")
     group.add_argument(
@@ -72,9 +75,6 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantization", metavar="TYPE", help="int8 or int4, to quantise the weights at load; int8 is faster on a CPU"
     )
     model.add_argument("--tensor-parallel-size", metavar="N", help="share the model among N GPUs (default: 1)")
-    model.add_argument(
-        "--max-model-len", metavar="TOKENS", help="the most tokens of prompt plus answer (default: the model's)"
-    )
     model.add_argument(
         "--draft-model", metavar="NAME", help="a small model with the same vocabulary, for speculative decoding"
     )

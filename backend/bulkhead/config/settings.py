@@ -15,6 +15,7 @@ from bulkhead.errors import ConfigError, RenderError, first_line
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import load_json, shown
 from bulkhead_render.options import PromptOptions, ShowSchema
+from bulkhead_render.request.locales import locale_tag
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,12 @@ class StructuredOutputs(BaseModel):
     on_max_tokens: Literal["cut", "close"] = "cut"
     show_schema: ShowSchema = "auto"
     confidence: bool = False
+    locale: str | None = None
+
+    @field_validator("locale")
+    @classmethod
+    def _known_locale(cls, tag: str | None) -> str | None:
+        return tag and locale_tag(tag)
 
 
 class Settings(PromptOptions):
@@ -100,7 +107,7 @@ class Settings(PromptOptions):
     def renderer(self) -> Renderer:
         """The one renderer of these settings, for the `llm` model, the `render` model and the gateway alike."""
         options = self.model_dump(include=set(PromptOptions.model_fields))
-        options["show_schema"] = self.structured_outputs.show_schema
+        options |= {"show_schema": self.structured_outputs.show_schema, "max_model_len": self.max_model_len}
         try:
             return Renderer.from_pretrained(self.model, revision=self.revision, **options)
         except (RenderError, OSError) as error:

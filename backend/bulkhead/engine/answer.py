@@ -1,4 +1,4 @@
-"""What a generation has written: its output, the rules that end it, and taking tokens back."""
+"""What a generation has written: its output, the rules that end it, and its guide's edits."""
 
 import math
 from collections import Counter
@@ -7,22 +7,26 @@ from typing import NamedTuple
 from bulkhead.engine.detokenizer import Detokenizer, DetokenizerState
 from bulkhead.engine.penalties import LogitChanges
 from bulkhead.engine.rules import AnswerRules
-from bulkhead.guides.helper.messages import Advanced, Retraction
+from bulkhead.guides.helper.messages import Advanced, Edit, Retraction
+from bulkhead.protocol.confidence import ConfidenceMeter
 from bulkhead.protocol.request import FinishReason, Logprobs, Output
 from bulkhead.protocol.thinking import Thinking
 
+_CERTAIN = Logprobs(0.0, 1, [])
 
-class _Checkpoint(NamedTuple):
-    """An answer before one of its tokens."""
 
-    logit_changes: LogitChanges
-    thinking: Thinking
-    text_length: int
+class _Held(NamedTuple):
+    """A token that the guide may still change."""
+
+    token: int
+    logprobs: Logprobs | None
+    text: str
     detokenizer: DetokenizerState
+    """Before it."""
 
 
 class Answer:
-    """Only its own methods change it. Its tokens, and so its length, are in `Slots`."""
+    """Only its own methods change it. The model's context, and so its length, is in `Slots`."""
 
     def __init__(self, rules: AnswerRules, index: int) -> None:
         self.rules = rules
@@ -34,57 +38,68 @@ class Answer:
         self.redraws: Counter[int] = Counter()
         """By position: how often it was taken back to there."""
         self._output = Output(index)
-        """Not yet emitted."""
+        """Final, but not yet emitted."""
         self._detokenizer = Detokenizer(rules.token_table, rules.params, rules.request.markers)
         self._thinking = rules.thinking.initial if rules.thinking else Thinking("after")
         self._stop_token: int | None = None
-        self.may_retract = bool(rules.request.guide)
-        self._unconfirmed: list[_Checkpoint] = []
-        """One for each token that its guide may still refuse. The output is held back meanwhile."""
+        self._is_guided = bool(rules.request.guide)
+        self._held: list[_Held] = []
+        self._checkpoints: list[tuple[LogitChanges, Thinking]] = []
+        """Before each token of the context that the guide may still take back."""
         self._share = 1.0
         """The `Logprobs.share` of its next token."""
+        self._surplus = 0
+        """What no `Output.surplus` has told yet."""
 
     @property
     def is_plain(self) -> bool:
-        """Whether a token of plain text may go straight to the client: no rule needs it, and nothing is held back."""
-        return self.rules.are_plain and not self.may_retract and self._detokenizer.is_idle
+        """Whether a token of plain text may pass it by: no rule needs that token, and nothing is held back."""
+        return self.rules.are_plain and not self._held and self._detokenizer.is_idle
 
     def append(self, token: int, length: int, logprobs: Logprobs | None, may_end: bool) -> bool:
         """Returns whether it goes on as usual: not if it has ended, or if its reasoning must now be cut off.
 
         `length` counts the answer with this token. `may_end` is whether the guide, if any, is satisfied before it.
         """
-        rules, output = self.rules, self._output
-        if self.may_retract:
-            checkpoint = _Checkpoint(self.logit_changes, self._thinking, len(output.text), self._detokenizer.state)
-            self._unconfirmed.append(checkpoint)
-        output.token_ids.append(token)
-        if logprobs:
-            output.logprobs.append(logprobs._replace(share=self._share))
-            self._share = 1.0
-        if rules.penalties.follow_output:
-            self.logit_changes = rules.penalties.after(self.logit_changes, token)
-        if rules.thinking:
-            self._thinking = rules.thinking.after(self._thinking, token)
-
+        rules, before, text = self.rules, self._detokenizer.state, ""
+        self._follow(token)
         if token in rules.eos_ids:
             self.ending = "stop"
-        elif rules.has_stops:
-            self._add_text_or_stop(token, length, may_end)
+        elif rules.has_stops and may_end and token in rules.params.stop_token_ids:
+            self._stop_token, self.ending = token, "stop"
         else:
-            output.text += self._detokenizer.add(token)
+            text = self._detokenizer.add(token, may_end and length > rules.params.min_tokens)
+            if self._detokenizer.stopped_by:
+                self.ending = "stop"
+        self._write(token, logprobs, text, before)
         if length == rules.max_tokens and not self.ending:
             self.ending = "length"
         return not self.ending and not (rules.thinking and self.has_thought_enough)
 
-    def _add_text_or_stop(self, token: int, length: int, may_end: bool) -> None:
-        params = self.rules.params
-        if may_end and token in params.stop_token_ids:
-            self._stop_token, self.ending = token, "stop"
-            return
-        self._output.text += self._detokenizer.add(token, may_end and length > params.min_tokens)
-        if self._detokenizer.stopped_by:
-            self.ending = "stop"
+    def _follow(self, token: int) -> None:
+        """It has joined the context."""
+        if self._is_guided:
+            self._checkpoints.append((self.logit_changes, self._thinking))
+        if self.rules.penalties.follow_output:
+            self.logit_changes = self.rules.penalties.after(self.logit_changes, token)
+        if self.rules.thinking:
+            self._thinking = self.rules.thinking.after(self._thinking, token)
+
+    def _write(self, token: int, logprobs: Logprobs | None, text: str, before: DetokenizerState) -> None:
+        if logprobs:
+            logprobs, self._share = logprobs._replace(share=self._share), 1.0
+        self._held.append(_Held(token, logprobs, text, before))
+        if not self._is_guided:
+            self._release(1)
+
+    def _release(self, count: int) -> None:
+        output = self._output
+        for token, logprobs, text, _ in self._held[:count]:
+            output.token_ids.append(token)
+            output.text += text
+            if logprobs:
+                output.logprobs.append(logprobs)
+        del self._held[:count]
 
     @property
     def has_thought_enough(self) -> bool:
@@ -92,31 +107,64 @@ class Answer:
 
     def end_thinking(self, length: int) -> list[int]:
         """Append the tokens that end its reasoning, as far as they fit, and return them."""
-        certain = None if self.rules.params.logprobs is None else Logprobs(0.0, 1, [])
+        certain = None if self.rules.params.logprobs is None else _CERTAIN
         appended = []
-        for token in self.rules.thinking.cutoff if self.rules.thinking else ():
+        for token in self.rules.thinking.cutoff if self.rules.thinking and self.has_thought_enough else ():
             if self.ending:
                 break
             appended.append(token)
             self.append(token, length + len(appended), certain, may_end=False)
         return appended
 
-    def confirm(self, advanced: Advanced, length: int, may_retract: bool) -> None:
-        """Its guide has judged the unconfirmed tokens, and left it `length`. It `may_retract` later ones or not."""
-        self.may_retract = may_retract
-        if advanced.retraction is Retraction.NO_ROOM:
-            self.was_closed = True
-        if count := advanced.retracted:
-            output = self._output
-            self._share = _share_left(output.logprobs[-count:], advanced.retraction)
-            self.logit_changes, self._thinking, text_length, self._detokenizer.state = self._unconfirmed[-count]
-            del output.token_ids[-count:], output.logprobs[-count:], self._unconfirmed[-count:]
-            output.text = output.text[:text_length]
+    def confirm(self, advanced: Advanced, length: int) -> None:
+        """Its guide has judged its latest tokens, and left it `length`."""
+        if advanced.edit:
+            self._apply(advanced.edit, length)
+        self._release(len(self._held) - advanced.held)
+        if not self._held:
+            self._checkpoints.clear()
+
+    def _apply(self, edit: Edit, length: int) -> None:
+        self.was_closed |= edit.retraction is Retraction.NO_ROOM
+        if edit.retracted:
+            self.logit_changes, self._thinking = self._checkpoints[-edit.retracted]
+            del self._checkpoints[-edit.retracted :]
             self.ending = self._stop_token = None
             self.redraws[length] += 1
-        del self._unconfirmed[: len(self._unconfirmed) - advanced.held]
+        for token in edit.inserted:
+            self._follow(token)
+
+        kept = len(self._held) - edit.replaced
+        if replaced := self._held[kept:]:
+            del self._held[kept:]
+            self._detokenizer.state = replaced[0].detokenizer
+            self._share = self._share_left(replaced, edit)
+        for token in edit.written:
+            logprobs = None
+            if self.rules.params.logprobs is not None:  # the first has the probability of all that it replaces
+                logprobs = Logprobs(math.log(max(self._share, 1e-38)), 1, [])
+                self._share = 0.0 if edit.retraction is Retraction.NO_ROOM else 1.0
+            before = self._detokenizer.state
+            self._write(token, logprobs, self._detokenizer.add(token, may_stop=False), before)
+
+        self._surplus += len(edit.inserted) - edit.retracted - len(edit.written) + edit.replaced
+        if edit.adjustment:
+            output = self._output
+            unsent = len(output.text) + sum(len(held.text) for held in self._held)
+            output.adjustments += (edit.adjustment._replace(position=unsent),)
+
+    def _share_left(self, replaced: list[_Held], edit: Edit) -> float:
+        """The model's probability for what takes their place, beyond that of any token that it then chooses."""
+        logprobs = [held.logprobs for held in replaced if held.logprobs]
+        if not logprobs or edit.retraction is Retraction.NO_ROOM:
+            return 0
+        if edit.retraction is Retraction.INVALID:
+            return logprobs[0].share * (1 - math.exp(logprobs[0].logprob))
+        tokens = [held.token for held in replaced]
+        return ConfidenceMeter(self.rules.token_table.pieces, tokens, logprobs).of_start(edit.meant_bytes)
 
     def finish(self, reason: FinishReason) -> None:
+        self._release(len(self._held))
         self._output.text += self._detokenizer.flush()
         self._output.finish_reason = reason
         self._output.stop_reason = self._detokenizer.stopped_by or self._stop_token
@@ -124,17 +172,10 @@ class Answer:
     def take_output(self) -> Output | None:
         """What is new and certain. An EOS, a stop or the last token that fits waits for its finish reason."""
         output = self._output
-        if not output.finish_reason and (not output.token_ids or self.ending or self._unconfirmed):
+        if not output.finish_reason and (not output.token_ids or self.ending):
             return None
+        if self._surplus:  # the tokens that the model did not write may come in several outputs
+            output.surplus = max(self._surplus, -len(output.token_ids))
+            self._surplus -= output.surplus
         self._output = Output(output.index, "", [], [])
         return output
-
-
-def _share_left(retracted: list[Logprobs], retraction: Retraction | None) -> float:
-    """The model's probability for what will take their place, beyond that of the new tokens themselves."""
-    chances = [math.exp(each.logprob) for each in retracted]
-    if not retracted or retraction is Retraction.NO_ROOM:
-        return 0
-    if retraction is Retraction.RESPELT:
-        return math.prod(chances) * math.prod(each.share for each in retracted)
-    return retracted[0].share * (1 - chances[0])

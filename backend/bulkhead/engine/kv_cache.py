@@ -208,15 +208,15 @@ class KVCacheManager:
             self._publish(self._by_slot[slots.item(index)], range(before.item(index), after.item(index)))
         self.slots.computed[slots] = computed
 
-    def truncate(self, sequence: Sequence) -> bool:
-        """After its last tokens were taken back. False if what it holds does not reach back that far."""
+    def truncate(self, sequence: Sequence, kept: int) -> bool:
+        """After all but its first `kept` tokens were replaced. False if what it holds does not reach back that far."""
         entry, slot = self._entries[sequence], sequence.slot
         length, computed = self.slots.length.item(slot), self.slots.computed.item(slot)
-        kept_blocks = length // BLOCK_SIZE
+        kept_blocks = kept // BLOCK_SIZE
         del entry.hashes[kept_blocks:]
         if not entry.tables:
             return True
-        computed = min(computed, length - 1)  # its last token runs again, for the logits
+        computed = min(computed, kept, length - 1)  # its last token must run, for the logits
         tail = [block for table in entry.tables for block in table.row[kept_blocks : table.end].tolist()]
         if gives_up_tail := any(map(self.pool.is_shared, tail)):  # such a block must not be overwritten
             computed = min(computed, kept_blocks * BLOCK_SIZE)

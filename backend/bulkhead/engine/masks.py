@@ -29,7 +29,6 @@ class MaskTracker:
         self._asynchronous = asynchronous
         self._is_quick = np.zeros(slots.size, np.bool_)
         """Whether its next masks come from a shared helper, and so are worth waiting for."""
-        self._may_retract = np.zeros(slots.size, np.bool_)
         self._matchers: dict[int, MatcherHandle] = {}
         self._sent_length = slots.column()
         """How many of its tokens the matcher has been given."""
@@ -40,7 +39,7 @@ class MaskTracker:
     def add(self, slot: int, matcher: MatcherHandle) -> None:
         self.slot_of[matcher], self._matchers[slot] = slot, matcher
         self._sent_length[slot] = self._slots.length[slot]
-        self.is_guided[slot] = self._may_retract[slot] = True  # until its first masks say otherwise
+        self.is_guided[slot] = True
         self._is_quick[slot] = matcher.is_quick and not self._asynchronous
 
     def remove(self, matcher: MatcherHandle) -> None:
@@ -71,7 +70,7 @@ class MaskTracker:
         self._requests += zip(map(self._matchers.__getitem__, slots.tolist()), tokens, budgets, hints, strict=True)
         in_step = self._slots.in_flight(slots)
         if self._asynchronous:
-            in_step |= ~(needs_reply_first | self._may_retract[slots])
+            in_step |= ~needs_reply_first
         self._state[slots] = np.where(in_step, MaskState.DUE_IN_STEP.value, MaskState.DUE_BEFORE_STEP.value)
         self._mark_late(slots[~self._is_quick[slots]])
 
@@ -84,7 +83,7 @@ class MaskTracker:
         self._state[slot] = MaskState.READY.value
         self._sent_length[slot] = self._slots.length[slot]
         self._slots.mask_row[slot] = masks.row
-        self._is_quick[slot], self._may_retract[slot] = masks.is_quick, masks.may_retract
+        self._is_quick[slot] = masks.is_quick
 
     def mark_ready(self, slots: Ints) -> None:
         self._state[slots] = MaskState.READY.value

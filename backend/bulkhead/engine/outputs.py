@@ -8,6 +8,7 @@ import numpy as np
 from bulkhead.engine.generation import Generation
 from bulkhead.engine.masks import MaskTracker
 from bulkhead.engine.slots import Slots
+from bulkhead.guides.helper.messages import ACCEPTED, Advanced
 from bulkhead.model.batch import Ints, Sampled
 from bulkhead.protocol.request import Output, Request, Update
 from bulkhead.protocol.tokens import TokenTable
@@ -46,6 +47,8 @@ class Outputs:
         """Those whose answers may have new output, in order."""
         self._is_plain = np.zeros(slots.size, np.bool_)
         """By slot: `Answer.is_plain`, as of its last output."""
+        self._is_waiting = np.zeros(slots.size, np.bool_)
+        """By slot: whether its last token has passed `Answer` by, and waits for its guide's verdict."""
         self._addresses: dict[int, tuple[Request, int]] = {}
         """By slot: the request, and its cached tokens."""
 
@@ -65,7 +68,9 @@ class Outputs:
         # time at 256 streams, which goes to cache misses more than to instructions.
         tokens = np.array(sampled.tokens, np.int32)[first_rows]
         direct = self._is_plain[slots] & self._is_text[tokens] & (counts == 1) & (self._slots.room(slots) > 1)
-        self._emit(self._direct_updates(slots[direct].tolist(), tokens[direct].tolist()))
+        is_guided = self._masks.is_guided[slots]
+        self._is_waiting[slots[direct & is_guided]] = True
+        self._emit(self._direct_updates(slots[direct & ~is_guided].tolist(), tokens[direct & ~is_guided].tolist()))
 
         taken, interrupted = counts.copy(), []
         for index in np.flatnonzero(~direct).tolist():
@@ -74,6 +79,26 @@ class Outputs:
                 taken[index] = count
                 interrupted.append(slot)
         return taken, interrupted
+
+    def confirm_unchanged(self, slots: Ints) -> None:
+        """Their guides have found all their tokens final."""
+        waiting = slots[is_waiting := self._is_waiting[slots]]
+        self._is_waiting[waiting] = False
+        tokens = self._slots.tokens[waiting, self._slots.length[waiting] - 1]
+        self._emit(self._direct_updates(waiting.tolist(), tokens.tolist()))
+        for slot in slots[~is_waiting].tolist():
+            self.confirm(slot, ACCEPTED)
+
+    def confirm(self, slot: int, advanced: Advanced) -> None:
+        """Before `advanced` has changed the context."""
+        generation, length = self._generations[slot], int(self._slots.generated(slot))
+        if self._is_waiting[slot]:
+            self._is_waiting[slot] = False
+            generation.answer.append(self._slots.tokens_of(slot)[-1], length, None, may_end=False)
+        if edit := advanced.edit:
+            length += len(edit.inserted) - edit.retracted
+        generation.answer.confirm(advanced, length)
+        self.mark_changed(generation)
 
     def _direct_updates(self, slots: list[int], tokens: list[int]) -> Iterator[tuple[Request, Update]]:
         addresses, texts = self._addresses, self._texts
@@ -85,7 +110,10 @@ class Outputs:
         """If the answer does not go on as usual, returns how many of the rows it took."""
         generation, before = self._generations[slot], int(self._slots.generated(slot))
         answer = generation.answer
-        self.mark_changed(generation)
+        if generation.matcher:  # it has no output until its guide has judged these
+            self._is_plain[slot] = False
+        else:
+            self.mark_changed(generation)
         if not before:
             generation.sequence.timeline.end("prefill")
         for depth, row in enumerate(rows):
@@ -102,6 +130,7 @@ class Outputs:
         """It has finished, or its request has been aborted."""
         self.mark_changed(generation)
         self._addresses.pop(generation.sequence.slot, None)
+        self._is_waiting[generation.sequence.slot] = False
         self._open[generation.request].unfinished -= 1
         self.generated_tokens += int(self._slots.generated(generation.sequence.slot))
 

@@ -97,6 +97,7 @@ class RequestTracker:
             else:
                 self.fail(self.generations[slot].request, reply)
         slots = np.array([slot_of[matcher] for matcher in replies.unchanged if matcher in slot_of], np.int32)
+        self._outputs.confirm_unchanged(slots)
         self._drafter.adopt_none(slots)
         self._masks.mark_ready(slots)
         for slot in slots[self._slots.room(slots) == 0].tolist():
@@ -105,12 +106,11 @@ class RequestTracker:
     def _take_change(self, slot: int, masks: Masks) -> None:
         generation, advanced = self.generations[slot], masks.advanced
         generation.sequence.timeline.end("guide")
-        if advanced.retracted:
-            self._scheduler.truncate(generation.sequence, self._slots.length.item(slot) - advanced.retracted)
+        self._outputs.confirm(slot, advanced)
+        if (edit := advanced.edit) and (edit.retracted or edit.inserted):
+            length = self._slots.length.item(slot) - edit.retracted
+            self._scheduler.truncate(generation.sequence, length, edit.inserted)
             self._rows.note_redraw(slot)
-        if generation.answer.may_retract:
-            generation.answer.confirm(advanced, int(self._slots.generated(slot)), masks.may_retract)
-            self._outputs.mark_changed(generation)
         if advanced.complete:
             self._finish(generation, "length" if generation.answer.was_closed else "stop")
         elif not self._slots.room(slot):

@@ -1,7 +1,7 @@
 """Plans each step: which sequences run, with their places and blocks, and who is preempted for whom."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -72,13 +72,13 @@ class Scheduler:
         self._enqueue(sequence)
         self.preemptions += 1
 
-    def truncate(self, sequence: Sequence, length: int) -> None:
-        """Take back its tokens after the first `length`. That costs at most a block of recomputation.
+    def truncate(self, sequence: Sequence, length: int, replacement: Iterable[int] = ()) -> None:
+        """Replace its tokens after the first `length`. That costs at most a block of recomputation.
 
         Only a sliding window or a recurrent state may have moved too far, and then it goes back through the queue.
         """
-        self._slots.truncate(sequence.slot, length)
-        if not self.cache.truncate(sequence):
+        self._slots.truncate(sequence.slot, length, list(replacement))
+        if not self.cache.truncate(sequence, length):
             self.preempt(sequence)
 
     def schedule(self, max_tokens: int) -> StepPlan:

@@ -130,8 +130,9 @@ class Slots:
         self.tokens[owners, positions] = tokens
         self.length[slots] += counts
 
-    def truncate(self, slot: int, length: int) -> None:
-        self.length[slot] = length
+    def truncate(self, slot: int, length: int, replacement: Sequence[int]) -> None:
+        self.tokens[slot, length : length + len(replacement)] = replacement
+        self.length[slot] = length + len(replacement)
         self.drop_drafts(slot)
 
     def launch(self, step: int, slots: Ints, lengths: Ints, samples: Ints) -> None:

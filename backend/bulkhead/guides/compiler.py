@@ -17,16 +17,20 @@ from bulkhead.guides.ir.lengths import Lengths
 from bulkhead.guides.ir.lookahead import Lookahead
 from bulkhead.guides.ir.memo import forget_all
 from bulkhead.guides.ir.parser import Parser
+from bulkhead.guides.ir.predicates import quotes_input
 from bulkhead.guides.ir.pruning import without_lexemes
 from bulkhead.guides.ir.regex import translate
 from bulkhead.guides.ir.shortest import Search, shortest
 from bulkhead.guides.ir.widening import widened
 from bulkhead.guides.matcher import CompiledGuide, Matcher
 from bulkhead.guides.parsed_matcher import ExactMatcher
+from bulkhead.guides.places.cursor import Cursor
+from bulkhead.guides.places.outline import Outline
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.planning import plan_guide, read_guide
 from bulkhead.guides.reasoning import ReasoningBlock, ReasoningMatcher
 from bulkhead.guides.tokens import TokenMasks
+from bulkhead.guides.values.conversion import load_languages
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.errors import GuideError
 from bulkhead_render.guide import Guide
@@ -53,6 +57,7 @@ class Compiler:
         self._read = lru_cache(1)(partial(read_guide, tokens=self.tokens))
         self._scope = b""
         self._warm_up()
+        load_languages()
 
     def prepare(self, guide: Guide) -> GuidePlan:
         """Check the guide and choose its grammar engine. Raises GuideError."""
@@ -100,10 +105,15 @@ class _Compiled:
     ) -> None:
         self._plan, self._native, self._exact, self._compiler = plan, native, exact, compiler
         self._tokens = compiler.tokens
+        self.is_one_value = plan.guide.is_json or plan.guide.kind == "choice"
         self._loose = _loose_lexemes(exact, plan) if exact else set()
         self._lengths = Lengths(exact.rules) if exact and plan.guide.closes else None
         reasoning = plan.guide.reasoning
         self._block = ReasoningBlock(plan.guide, reasoning, self._tokens, native.matcher) if reasoning else None
+
+    @cached_property
+    def cursor(self) -> Cursor:
+        return Cursor(Outline(self._plan.guide))
 
     def matcher(self, sources: Sequence[str] | None = None) -> Matcher:
         new_inner = partial(self._inner_matcher, sources)
@@ -128,7 +138,7 @@ class _Compiled:
         if not self._exact:
             return self._native.matcher()
         parser, lengths = Parser(self._exact, sources), self._lengths
-        quotations = (part for part in self._loose if isinstance(part, Quoted) and part.from_input)
+        quotations = filter(quotes_input, self._loose)
         if unfit := {part for part in quotations if shortest(parser.language(part)) is Search.EMPTY}:
             # Or the model could write a key for which there is no value.
             if (possible := without_lexemes(self._exact, unfit)).root is NOTHING:

@@ -1,10 +1,13 @@
 """The small interface that every grammar engine stands behind."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from bulkhead.guides.places.cursor import Cursor
 
 Mask = NDArray[np.int32]
 """One row of ceil(vocabulary size / 32) words. Token t is allowed if bit t % 32 of word t // 32 is set."""
@@ -46,9 +49,6 @@ class ParsedMatcher(Matcher, Protocol):
     def repeated(self) -> bool:
         """Whether the answer has repeated a part that ends it."""
 
-    def in_quotation(self) -> bool:
-        """Whether a string with `x-quote` is open."""
-
     def distance(self) -> float:
         """About how many characters a shortest ending has. Only a guide that `closes` knows."""
 
@@ -57,6 +57,12 @@ class ParsedMatcher(Matcher, Protocol):
 
 
 class CompiledGuide(Protocol):
+    is_one_value: bool
+    """Whether the answer is one JSON value or one choice."""
+
+    @property
+    def cursor(self) -> "Cursor": ...
+
     def matcher(self, sources: Sequence[str] | None = None) -> Matcher:
         """A matcher at the start of the answer. `sources` are as in `Guide`."""
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bulkhead.guides.ir.automata import first_classes, partition
-from bulkhead.guides.ir.expressions import Quoted
 from bulkhead.guides.ir.lookahead import Lookahead
 from bulkhead.guides.ir.parser import Parser, State
 from bulkhead.guides.matcher import Mask, Matcher
@@ -51,11 +50,6 @@ class ExactMatcher:
 
     def repeated(self) -> bool:
         return self._places[-1].state.repeated
-
-    def in_quotation(self) -> bool:
-        threads = self._places[-1].state.threads
-        quoting = (each for each in threads if isinstance(each.lexeme, Quoted) and each.lexeme.from_input)
-        return any(each.rest is not self._parser.language(each.lexeme) for each in quoting)
 
     def distance(self) -> float:
         return self._lookahead.distance(self._places[-1].state) + len(self._places[-1].next_character)

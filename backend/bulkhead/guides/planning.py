@@ -68,7 +68,7 @@ def plan_guide(guide: Guide, source: Source) -> GuidePlan:
 
 
 def _schema(guide: Guide) -> tuple[Grammar, list[str]]:
-    layout = Layout(guide.disable_additional_properties, any_order=guide.any_order)
+    layout = Layout(guide.disable_additional_properties)
     grammar, skipped = schema_grammar(read_schema_source(guide), layout)
     return replace(grammar, root=seq(LEADING_GAP, grammar.root)), skipped
 

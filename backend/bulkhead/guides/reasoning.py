@@ -137,9 +137,6 @@ class ReasoningMatcher:
     def repeated(self) -> bool:
         return self._to_answer()[1].repeated()
 
-    def in_quotation(self) -> bool:
-        return self._to_answer()[1].in_quotation()
-
     def distance(self) -> float:
         before, inner = self._to_answer()
         return len(before) + inner.distance()

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -69,13 +69,14 @@ class TokenMasks(TokenTable):
         in_order = sorted(np.flatnonzero(self.ordinary).tolist(), key=self.pieces.__getitem__)
         self._sorted_pieces, self._sorted_ids = [self.pieces[id] for id in in_order], np.array(in_order)
         self._after_all = b"\xff" * int(self.lengths.max())
+        self.usable = lru_cache(64)(self._usable)
         self.encode = lru_cache(4096)(self._encode)
 
     def text_of(self, token: int) -> bytes:
         """The bytes that a grammar matches: a special token is spelt by its mark."""
         return marked(token).encode() if token in self.specials else self.pieces[token]
 
-    def usable(self, special_ids: Collection[int]) -> Mask:
+    def _usable(self, special_ids: tuple[int, ...]) -> Mask:
         """The tokens that a grammar which spells these special ones may allow."""
         if not special_ids:
             return self.ordinary_mask
@@ -108,6 +109,13 @@ class TokenMasks(TokenTable):
     def encode_marked(self, text: str) -> list[int]:
         parts = enumerate(_MARKED.split(text))
         return [token for index, part in parts for token in ([int(part)] if index % 2 else self.encode(part))]
+
+    def encode_bytes(self, text: bytes) -> Sequence[int]:
+        """It may begin or end inside a character."""
+        try:
+            return self.encode(text.decode()) if text else ()
+        except UnicodeDecodeError:
+            return self.split(text)
 
     def _encode(self, text: str) -> tuple[int, ...]:
         """Tokenise it as in mid-text. A NUL in front takes the space that some tokenizers put before a text."""

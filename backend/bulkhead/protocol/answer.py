@@ -1,13 +1,16 @@
 """A chat answer as typed events, in the order in which the model wrote them. Each API writes its reply from these."""
 
 import json
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Literal, Protocol, get_args
 
-from bulkhead.protocol.confidence import ConfidenceMeter
+from bulkhead.protocol.adjustments import CHANGES_OF_MEANING, Adjustment
+from bulkhead.protocol.confidence import ConfidenceMeter, PointerRoom
+from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.request import FinishReason, Logprobs, Output
 from bulkhead.protocol.thinking import Thinking, ThinkingCounter
 from bulkhead.protocol.tokens import TokenTable
@@ -34,6 +37,13 @@ class Finished:
     stop_reason: str | int | None
     called_tools: bool
     confidence: dict[str, float] | None = None
+    adjusted: dict[str, dict[str, str]] | None = None
+
+    @property
+    def reports(self) -> dict[str, object]:
+        """The fields of ours that an API adds to its reply."""
+        fields = {"confidence": self.confidence, "adjusted": self.adjusted}
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,14 @@ class Reporting:
     logprobs: int | None = None
     confidence: Literal["values", "text"] | None = None
     """Of each value of the JSON content, or of the content as a whole. Tool calls have values either way."""
+    adjusted: bool = False
+    """Whether the output of that name is wanted. A chat's response has the adjustments anyway."""
     samples: int = 1
     skips_special_tokens: bool = True
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in ("confidence", "adjusted") if getattr(self, name)]
 
     def trimmed(self, output: Output) -> Output:
         if self.logprobs is None:
@@ -70,19 +86,23 @@ class Reporting:
 class AnswerReader:
     """From one sample's output to its events."""
 
-    def __init__(self, prompt: Prompt, token_table: TokenTable, reporting: Reporting) -> None:
+    def __init__(self, prompt: Prompt, token_table: TokenTable, reporting: Reporting, grounds: Grounds) -> None:
+        self._grounds = grounds
         self._parser = prompt.parser()
         self._markers = prompt.markers
         self._prefill = prompt.guide.prefill if prompt.guide else ""
         self._token_table = token_table
         self._reporting = reporting
         self._first: list[AnswerEvent] = [Started(len(prompt.token_ids))]
-        self._called_tools = False
+        self._calls = 0
         self._counter = ThinkingCounter(prompt.reasoning, token_table) if prompt.reasoning else None
         self._thinking = self._counter.initial if self._counter else Thinking("after")
         self._whole = Output(0)
         self._content: list[str] = []
         self._arguments: dict[int, list[str]] = defaultdict(list)
+        self._adjustments: list[Adjustment] = []
+        self._pointer_room = PointerRoom(reporting.samples)
+        self._characters = 0
 
     @property
     def reasoning_tokens(self) -> int:
@@ -95,7 +115,11 @@ class AnswerReader:
         events += self._parser.feed(output.text, output.token_ids)
         if output.finish_reason:
             events += self._parser.finish()
-        self._called_tools |= any(isinstance(event, CallStart) for event in events)
+        for each in output.adjustments:
+            self._pointer_room.spend(each.pointer)
+            self._adjustments.append(each._replace(position=self._characters + each.position))
+        self._characters += len(output.text)
+        self._calls += sum(isinstance(event, CallStart) for event in events)
         if self._reporting.confidence:
             self._keep(output, events)
         if logprobs := self._reporting.trimmed(output).logprobs:
@@ -103,8 +127,25 @@ class AnswerReader:
             end = -1 if ends_with_eos else None
             events.append(TokenLogprobs(output.token_ids[:end], logprobs[:end]))
         if output.finish_reason:
-            events.append(Finished(output.finish_reason, output.stop_reason, self._called_tools, self._confidence()))
+            events.append(self._finished(output.finish_reason, output.stop_reason))
         return events
+
+    def _finished(self, reason: FinishReason, stop_reason: str | int | None) -> Finished:
+        adjustments = self._adjustments_by_pointer()
+        adjusted = {pointer: {"written": each.written, "action": each.action} for pointer, each in adjustments.items()}
+        confidence = self._confidence(adjustments) if self._reporting.confidence else None
+        for pointer, each in adjustments.items():
+            if confidence and each.action in CHANGES_OF_MEANING:
+                confidence |= dict.fromkeys(confidence.keys() & {pointer, ""}, 0.0)
+        return Finished(reason, stop_reason, self._calls > 0, confidence, adjusted or None)
+
+    def _adjustments_by_pointer(self) -> dict[str, Adjustment]:
+        call_starts, adjustments = [opening.start for opening in self._parser.openings], {}
+        for each in self._adjustments:
+            calls = bisect_left(call_starts, each.position)
+            if calls <= self._calls:  # or it is in a repeated call, which the client has not got
+                adjustments[f"/{calls - 1}{each.pointer}" if calls else each.pointer] = each
+        return adjustments
 
     def _keep(self, output: Output, events: Sequence[AnswerEvent]) -> None:
         self._whole.token_ids += output.token_ids
@@ -115,19 +156,23 @@ class AnswerReader:
             elif isinstance(event, CallArguments):
                 self._arguments[event.index].append(event.text)
 
-    def _confidence(self) -> dict[str, float] | None:
-        if not self._reporting.confidence:
-            return None
+    def _confidence(self, adjustments: dict[str, Adjustment]) -> dict[str, float]:
+        def is_grounded(pointer: str, text: str) -> bool:
+            if pointer in adjustments:
+                return self._grounds.has(adjustments[pointer].written)
+            return self._grounds.has(json.loads(text) if text.startswith('"') and "\\" in text else text)
+
         table, parser, reporting = self._token_table, self._parser, self._reporting
         hidden = table.specials_except(self._markers) if reporting.skips_special_tokens else ()
         meter = ConfidenceMeter(table.pieces, self._whole.token_ids, self._whole.logprobs, hidden, reporting.samples)
-        if self._called_tools:
+        if self._calls:
             confidence: dict[str, float] = {}
             for call, parts in self._arguments.items():
-                confidence |= meter.of_values("".join(parts), parser.arguments[call].positions, root=f"/{call}")
+                values = meter.of_values("".join(parts), parser.arguments[call].positions, is_grounded, f"/{call}")
+                confidence |= values | {f"/{call}": meter.of_range(parser.openings[call])}
             return confidence
         if reporting.confidence == "values":
-            return meter.of_values("".join(self._content), parser.content.positions, prefill=self._prefill)
+            return meter.of_values("".join(self._content), parser.content.positions, is_grounded, prefill=self._prefill)
         return meter.of_text("".join(self._content), parser.content.positions)
 
 

@@ -62,8 +62,7 @@ class ChatCompletionWriter:
         choice |= {"finish_reason": None, "stop_reason": None}
         if events and isinstance(end := events[-1], Finished):
             reason = "tool_calls" if end.reason == "stop" and end.called_tools else end.reason
-            choice |= {"finish_reason": reason, "stop_reason": end.stop_reason}
-            choice |= {} if end.confidence is None else {"confidence": end.confidence}
+            choice |= {"finish_reason": reason, "stop_reason": end.stop_reason} | end.reports
         return with_field(choice, "logprobs", with_field({}, "content", logprobs.pieces()) if logprobs else [b"null"])
 
     def _entries(self, event: TokenLogprobs) -> list[bytes]:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from bulkhead.errors import Failure
 from bulkhead.fairness.tenant import Tenant
+from bulkhead.protocol.adjustments import Adjustment
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.timing import Timeline
@@ -15,7 +16,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Logprobs(NamedTuple):
-    """Under the mask, but before penalties, biases and temperature."""
+    """Under the mask, which is open at a scalar, and before penalties, biases and temperature."""
 
     logprob: float
     rank: int
@@ -35,6 +36,13 @@ class Output:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or stop token that ended it."""
+    adjustments: tuple[Adjustment, ...] = ()
+    surplus: int = 0
+    """How many more tokens the model wrote than there are in `token_ids`, where the guide has converted a value."""
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) + self.surplus
 
 
 @dataclass(slots=True)
@@ -54,17 +62,24 @@ def merge_outputs(updates: Sequence[Update]) -> list[Output]:
     for update in updates:
         for output in update.outputs:
             parts.setdefault(output.index, []).append(output)
-    return [
-        Output(
-            index,
-            "".join(part.text for part in parts[index]),
-            [token for part in parts[index] for token in part.token_ids],
-            [logprobs for part in parts[index] for logprobs in part.logprobs],
-            parts[index][-1].finish_reason,
-            parts[index][-1].stop_reason,
-        )
-        for index in sorted(parts)
-    ]
+    return [_joined(parts[index]) for index in sorted(parts)]
+
+
+def _joined(parts: Sequence[Output]) -> Output:
+    adjustments, start = [], 0
+    for part in parts:
+        adjustments += [each._replace(position=start + each.position) for each in part.adjustments]
+        start += len(part.text)
+    return Output(
+        parts[0].index,
+        "".join(part.text for part in parts),
+        [token for part in parts for token in part.token_ids],
+        [logprobs for part in parts for logprobs in part.logprobs],
+        parts[-1].finish_reason,
+        parts[-1].stop_reason,
+        tuple(adjustments),
+        sum(part.surplus for part in parts),
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)

@@ -30,7 +30,9 @@ _OTHER_SAMPLERS = {
         ("mirostat", "dry_multiplier", "xtc_probability", "top_a", "dynatemp_range", "no_repeat_ngram_size"),
         Unsupported(harmless=(0,)),
     ),
-    **dict.fromkeys(("lora", "lora_path", "stop_regex", "vllm_xargs"), Unsupported(harmless=_EMPTY)),
+    **dict.fromkeys(
+        ("lora", "lora_path", "stop_regex", "vllm_xargs", "repetition_detection"), Unsupported(harmless=_EMPTY)
+    ),
 }
 _THINKING = 'use reasoning_effort, or chat_template_kwargs: {"enable_thinking": ...}'
 
@@ -48,6 +50,7 @@ CHAT_FIELDS = {
     "stop_sequences": Unsupported("use stop", _EMPTY),
     "system": Unsupported("put it in a message with the role system", _EMPTY),
     "echo": Unsupported(harmless=(False,)),
+    "images": Unsupported("put each in a message, as a part of type image_url", _EMPTY),
     "mm_processor_kwargs": Unsupported("it is a setting of the server", _EMPTY),
     **dict.fromkeys(("reasoning", "thinking"), Unsupported(_THINKING, _EMPTY)),
 }

@@ -1,5 +1,6 @@
 """One prompt of a request, in whichever dialect it came."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from bulkhead.config.settings import Settings
@@ -28,15 +29,21 @@ class Job:
     reporting: Reporting = field(default_factory=Reporting)
 
 
-def with_server_defaults(job: Job, settings: Settings, can_report_confidence: bool) -> Job:
-    """It also decides what is reported, and so which logprobs the engine must compute."""
+def with_server_defaults(job: Job, settings: Settings, outputs: Collection[str]) -> Job:
+    """It also decides what is reported, and so which logprobs the engine must compute.
+
+    `outputs` are those that the request wants.
+    """
+    can_report_confidence = "confidence" in outputs or ("chat_response" in outputs and job.chat is not None)
     guide, params, defaults = job.prompt.guide, job.params, settings.structured_outputs
     if guide and job.options.on_max_tokens is None and defaults.on_max_tokens == "close":
         guide = replace(guide, closes=True)
+    if guide and not guide.locale:
+        guide = replace(guide, locale=defaults.locale)
     if params.thinking_token_budget is None:
         params = replace(params, thinking_token_budget=settings.thinking_token_budget)
 
-    reporting = Reporting(params.logprobs)
+    reporting = Reporting(params.logprobs, adjusted=bool(guide) and "adjusted" in outputs, samples=params.n)
     logprobs = 0 if params.logprobs is None and job.sums_logprobs else params.logprobs
     if job.options.confidence and not guide:
         raise RequestError("confidence needs a guide or tools")
@@ -48,7 +55,6 @@ def with_server_defaults(job: Job, settings: Settings, can_report_confidence: bo
         reporting = replace(
             reporting,
             confidence="values" if content and content.is_json else "text",
-            samples=params.n,
             skips_special_tokens=params.skip_special_tokens,
         )
         logprobs = max(logprobs or 0, ALTERNATIVES)

@@ -109,12 +109,11 @@ class TritonPythonModel:
         responder: Responder
         if inputs.dialect == "tensorrt_llm":
             rows = tensorrt.decode(inputs, self._renderer, token_table, self._defaults)
-            jobs = [with_server_defaults(job, self._settings, "confidence" in wanted) for job in rows]
+            jobs = [with_server_defaults(job, self._settings, wanted) for job in rows]
             responder = tensorrt.TensorRTResponder(jobs, inputs, token_table)
         else:
             job = vllm.decode(inputs, chat, self._renderer, self._defaults)
-            in_response = "chat_response" in wanted and chat is not None
-            jobs = [with_server_defaults(job, self._settings, in_response or "confidence" in wanted)]
+            jobs = [with_server_defaults(job, self._settings, wanted)]
             responder = VllmResponder(
                 jobs[0], inputs, self._model_name, token_table, request.timeline, self._system_fingerprint
             )

@@ -6,15 +6,16 @@ Each update is a blocking round trip to the server, so a thread of its own sends
 import ctypes
 import logging
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.engine.engine import Engine
 from bulkhead.errors import TIERS
+from bulkhead.protocol.adjustments import ACTIONS
 from bulkhead.protocol.request import Update
 from bulkhead.server.outbox import Outbox
 
@@ -60,9 +61,13 @@ class Record:
     generated_tokens: int = 0
     first_seconds: float = 0.0
     last_seconds: float = 0.0
+    actions: Counter[str] = field(default_factory=Counter)
 
     def note(self, update: Update, seconds: float) -> None:
-        self.generated_tokens += sum(len(output.token_ids) for output in update.outputs)
+        for output in update.outputs:
+            self.generated_tokens += output.generated
+            if output.adjustments:
+                self.actions.update(each.action for each in output.adjustments)
         self.first_seconds = self.first_seconds or seconds
         self.last_seconds = seconds
 
@@ -111,6 +116,9 @@ class EngineMetrics:
             self._create(key, name, description, kinds.HISTOGRAM, buckets=[round(bound, 4) for bound in buckets])
         for key, tier in TIERS.items():
             self._create(key, "bulkhead:failed_requests_total", "Requests that failed.", kinds.COUNTER, tier=tier.label)
+        for action in ACTIONS:
+            description = "Values that a guide converted or replaced, in the requests that have ended."
+            self._create(action, "bulkhead:adjusted_values_total", description, kinds.COUNTER, action=action)
         self._create("cancelled", "bulkhead:cancelled_requests_total", "Requests cancelled or stopped.", kinds.COUNTER)
 
     def _create(
@@ -142,8 +150,11 @@ class EngineMetrics:
                 self._series[key].increment(change)
                 self._published[key] = value
         for _ in range(len(self.finished)):
-            for key, observed in self.finished.popleft().observations():
+            record = self.finished.popleft()
+            for key, observed in record.observations():
                 self._series[key].observe(observed)
+            for action, count in record.actions.items():
+                self._series[action].increment(count)
         compile_seconds = self._engine.guides.compile_cache.compile_seconds
         for _ in range(len(compile_seconds)):
             self._series["compile"].observe(compile_seconds.popleft())

@@ -25,7 +25,7 @@ class RequestLog:
 
     def note(self, update: Update) -> None:
         self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
-        self._output_tokens += sum(len(output.token_ids) for output in update.outputs)
+        self._output_tokens += sum(output.generated for output in update.outputs)
         if update.final and not self._written:
             self._written = True
             outcome = "cancelled" if update.cancelled else "ok"

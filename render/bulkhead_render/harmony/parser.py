@@ -33,6 +33,7 @@ class HarmonyParser:
         self._read = 0
         self._text = ""
         self._header = ""
+        self._header_start = 0
         self._body: Callable[[str], Delta] | None = Content if in_final else None
         """What the open message's text becomes. None in a header."""
         self._used: set[Callable[[str], Delta]] = set()
@@ -81,7 +82,7 @@ class HarmonyParser:
 
     def _on_marker(self, marker: str, parsed: list[Parsed]) -> None:
         if marker == "<|end|>":
-            self._header, self._body = "", None
+            self._header, self._header_start, self._body = "", self._read, None
         elif self._body is None and marker == "<|message|>":
             self._open_message(parsed)
         elif self._body is None:
@@ -91,7 +92,9 @@ class HarmonyParser:
         recipient = _RECIPIENT.search(self._header)
         # A call or a final answer is the last message that the guide covers.
         if recipient and recipient[1] in self._tool_names and self._may_call:
-            parsed.append(Parsed(CallStart(0, new_call_id(), recipient[1])))
+            parsed.append(
+                Parsed(CallStart(0, new_call_id(), recipient[1]), self._read - self._header_start, len(self._text))
+            )
             self._body, self._may_call = partial(CallArguments, 0), False
             return
         self._may_call &= "<|channel|>final" not in self._header

@@ -171,7 +171,6 @@ FORMATS = {
         "}<|end_message|>",
         None,
         "<|message_model|>",
-        arguments=notations.SORTED_JSON,
     ),
     "generic": GENERIC,
 }

@@ -88,7 +88,9 @@ class CallParser:
         stream, (spelling, tool) = self._stream, self._syntax.first[opening]
         self._in_markup, self._prose = True, Trimmer(keep_leading=False)
         while True:
-            self._parsed.append(Parsed(CallStart(self._calls, spelling.new_id(), tool.name)))
+            self._parsed.append(
+                Parsed(CallStart(self._calls, spelling.new_id(), tool.name), len(opening), stream.unread_length)
+            )
             self._calls, self._translated_until = self._calls + 1, stream.position
             add = partial(self._add_arguments, is_copy=spelling.arguments.syntax == "json")
             yield from read_arguments(stream, spelling.arguments, tool.schema, add)
@@ -97,10 +99,10 @@ class CallParser:
                 yield from stream.take(len(tail))
             if self._free_text and not spelling.open:
                 break
-            if not (found := (yield from stream.take_one_of(self._syntax.later_calls))):
+            if not (opening := (yield from stream.take_one_of(self._syntax.later_calls))):
                 yield from stream.take(len(spelling.close))
                 break
-            tool = self._syntax.later[found]
+            tool = self._syntax.later[opening]
         self._in_markup = not self._free_text
 
     def _say(self, text: str) -> None:

@@ -38,8 +38,6 @@ class Notation:
     """Python's arguments run from after the opening parenthesis to the closing one."""
     after_index: str = ""
     """If set, the number of the call and this text come first."""
-    sorted_keys: bool = False
-    """The model learnt its keys in alphabetical order, not in the schema's."""
 
     @property
     def punctuation(self) -> tuple[str, ...]:
@@ -90,10 +88,9 @@ def _dsml(prefix: str) -> Tags:
 
 
 JSON = Notation("json", "json")
-SORTED_JSON = Notation("sorted_json", "json", sorted_keys=True)
 KIMI = Notation("kimi", "json", after_index="<|tool_call_argument_begin|>")
 PYTHON = Notation("python", "python")
-GEMMA = Notation("gemma", "gemma", sorted_keys=True)
+GEMMA = Notation("gemma", "gemma")
 QWEN = Notation(
     "qwen", Tags("\n<parameter=", ">", "\n", "</parameter>", ("\n</function>",), padding="\n", python_literals=True)
 )
@@ -126,4 +123,4 @@ STYLES = {
 }
 """By xgrammar's names for them."""
 _WITH_TAGS = (QWEN, MIMO, GLM_4_5, GLM_4_7, MINIMAX, MUSE, DSML, SPACED_DSML)
-NOTATIONS = {notation.name: notation for notation in (JSON, SORTED_JSON, KIMI, PYTHON, GEMMA, *_WITH_TAGS)}
+NOTATIONS = {notation.name: notation for notation in (JSON, KIMI, PYTHON, GEMMA, *_WITH_TAGS)}

@@ -21,6 +21,8 @@ class AnswerParser:
         self.content = content
         self.arguments: list[Translator] = []
         """For each call."""
+        self.openings: list[range] = []
+        """For each call: the part of the model's text that names it."""
         self._parser = parser
         self._new_arguments = new_arguments
         self._repeats = RepeatDropper() if drops_repeats else None
@@ -48,6 +50,7 @@ class AnswerParser:
             return CallArguments(delta.index, self.arguments[delta.index].feed(delta.text, source))
         if isinstance(delta, CallStart):
             self.arguments.append(self._new_arguments())
+            self.openings.append(source)
         return delta
 
 

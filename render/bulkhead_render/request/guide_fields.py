@@ -10,6 +10,7 @@ from typing import Any
 from bulkhead_render.errors import GuideError, RequestError
 from bulkhead_render.guide import Guide
 from bulkhead_render.inputs import as_bool, as_object, load_json, load_object, nests_deeper, shown
+from bulkhead_render.request.locales import locale_tag
 from bulkhead_render.translation.places import mark_unlabelled
 
 MAX_GUIDE_LENGTH = 1 << 20
@@ -28,8 +29,13 @@ _TOP_LEVEL_KINDS = {
     "structural_tag": "structural_tag",
 }
 _FIELDS = ("response_format", "structured_outputs", "guided_decoding", "format", *_TOP_LEVEL_KINDS)
-_MISPLACED = ("guided_decoding_guide_type", "on_max_tokens", "show_schema")
-GUIDE_FIELDS = (*_FIELDS, *_MISPLACED, "confidence")
+_FORMAT_HOLDERS = ("text", "output_config")
+"""The Responses API's and Anthropic's objects that have a `format`."""
+_OTHER_APIS = ("nvext", "output_format", *_FORMAT_HOLDERS)
+_GEMINI_SCHEMAS = ("response_schema", "responseSchema", "response_json_schema", "responseJsonSchema")
+_WRAPPER_KEYS = {"name", "strict", "schema", "description"}
+_MISPLACED = ("guided_decoding_guide_type", "guided_decoding_guide", "on_max_tokens", "show_schema", *_GEMINI_SCHEMAS)
+GUIDE_FIELDS = (*_FIELDS, *_OTHER_APIS, *_MISPLACED, "confidence", "locale")
 """Those of a chat body that are read as a guide or its option, or refused as a misplaced one."""
 
 
@@ -42,6 +48,7 @@ class GuideOptions:
     on_max_tokens: str | None = None
     show_schema: str | None = None
     confidence: bool | None = None
+    locale: str | None = None
 
     def applied_to(self, guide: Guide) -> Guide:
         closes = self.on_max_tokens == "close"
@@ -51,6 +58,7 @@ class GuideOptions:
             disable_additional_properties=self.disable_additional_properties,
             closes=closes,
             must_close=closes,
+            locale=self.locale,
         )
 
     def as_fields(self) -> dict[str, Any]:
@@ -79,8 +87,12 @@ def request_guide(body: Mapping[str, Any]) -> tuple[Guide | None, GuideOptions]:
             guides[name] = _guide(kind, body[name], name)
     if body.get("format") and body["format"] != "text":  # Ollama's
         guides["format"] = _guide("json_object" if body["format"] == "json" else "json", body["format"], "format")
-    if body.get("response_format") is not None and (guide := _response_format(body["response_format"])):
-        guides["response_format"] = guide
+    for name, value in _formats(body).items():
+        guides |= _response_format(value, name)
+    nvext = as_object(body.get("nvext") or {}, "nvext", GuideError)  # NVIDIA NIM's
+    for name, kind in _TOP_LEVEL_KINDS.items():
+        if name.startswith("guided_") and nvext.get(name) is not None:
+            guides[f"nvext.{name}"] = _guide(kind, nvext[name], f"nvext.{name}")
     guide_options = _guide_options(given)
     return _only_guide(guides, guide_options), guide_options
 
@@ -95,12 +107,15 @@ def guide_source(value: Any, name: str) -> str:
 
 def _refuse_misplaced_guides(body: Mapping[str, Any]) -> None:
     """Unknown fields are ignored, as OpenAI's clients expect; but one that was meant as a guide must not be."""
-    for holder in ("extra_body", "sampling_params"):
-        if isinstance(extra := body.get(holder), dict) and (found := [key for key in _FIELDS if extra.get(key)]):
-            raise GuideError(f"{holder}.{found[0]} belongs at the top of the body")
+    for holder in ("extra_body", "sampling_params", "parameters", "generation_config", "generationConfig"):
+        extra, names = body.get(holder), (*_FIELDS, "nvext", *_GEMINI_SCHEMAS)
+        if isinstance(extra, dict) and (found := [key for key in names if extra.get(key)]):
+            raise GuideError(
+                f"{holder}.{found[0]} is not read: a guide belongs at the top of the body, as response_format"
+            )
     for key in itertools.islice((key for key in body if key not in _FIELDS and body[key]), 256):
         misspelt = key[:3] in ("res", "str", "gui") and difflib.get_close_matches(key[:64], _FIELDS, cutoff=0.85)
-        if misspelt or key in _MISPLACED or (key == "confidence" and body[key] is True):
+        if misspelt or key in (*_MISPLACED, "locale") or (key == "confidence" and body[key] is True):
             where = "a guide goes in response_format or structured_outputs, and its options in structured_outputs"
             raise GuideError(f"{shown(key)} is not a field here: {where}")
 
@@ -137,37 +152,58 @@ def _structured_outputs(fields: dict[str, Any], name: str) -> tuple[dict[str, Gu
             options[key] = str(value).strip().lower()
             if options[key] not in _WORDS[key]:
                 raise GuideError(f"{path} must be one of {', '.join(_WORDS[key])}, not {shown(value)}")
+        elif key == "locale":
+            options[key] = _locale(value, path)
         elif key == "whitespace_pattern":
             raise GuideError(f"{path} is not supported; for the model's own, set disable_any_whitespace to false")
         elif key not in _KINDS:
-            known = ", ".join((*_KINDS, *_FLAGS, *_WORDS))
+            known = ", ".join((*_KINDS, *_FLAGS, *_WORDS, "locale"))
             raise GuideError(f"{name} has an unknown key {shown(key)}; it takes {known}")
         elif key != "json_object" or as_bool(value, path):
             guides[path] = _guide(key, value, path)
     return guides, options
 
 
-def _response_format(value: Any) -> Guide | None:
-    fields = {"type": value} if value in ("text", "json_object") else as_object(value, "response_format")
-    kind = fields.get("type")
-    if kind == "text":
-        return None
+def _locale(value: Any, path: str) -> str:
+    try:
+        return locale_tag(str(value))
+    except ValueError as error:
+        raise GuideError(f"{path} is {shown(value)}, but {error}") from None
+
+
+def _formats(body: Mapping[str, Any]) -> dict[str, Any]:
+    """`response_format`, and what other APIs have in its place."""
+    formats = {name: body.get(name) for name in ("response_format", "output_format")}
+    formats |= {
+        f"{name}.format": body[name].get("format") for name in _FORMAT_HOLDERS if isinstance(body.get(name), dict)
+    }
+    return {name: value for name, value in formats.items() if value is not None}
+
+
+def _response_format(value: Any, name: str) -> dict[str, Guide]:
+    """Each that it has, by its path."""
+    fields = {"type": value} if value in ("text", "json_object") else as_object(value, name)
+    kind, guides = fields.get("type"), {}
     if kind == "structural_tag":
-        return _guide(kind, fields, "response_format")
-    if kind not in ("json_object", "json_schema"):
-        raise RequestError(
-            f"response_format.type must be text, json_object, json_schema or structural_tag, not {shown(kind)}"
-        )
+        return {name: _guide(kind, fields, name)}
+    if kind not in ("text", "json_object", "json_schema"):
+        raise RequestError(f"{name}.type must be text, json_object, json_schema or structural_tag, not {shown(kind)}")
     if fields.get("schema") is not None:  # where llama.cpp and the Responses API put it
-        return _guide("json", fields["schema"], "response_format.schema")
-    if kind == "json_object":
-        return Guide("json_object")
-    named = as_object(fields.get("json_schema"), "response_format.json_schema", GuideError)
+        guides[f"{name}.schema"] = _named_schema(fields, name)
+    if fields.get("json_schema") or (kind == "json_schema" and not guides):
+        path = f"{name}.json_schema"
+        guides[f"{path}.schema"] = _named_schema(as_object(fields.get("json_schema"), path, GuideError), path)
+    if kind == "text" and guides:
+        raise GuideError(f"{name}.type is text, but {next(iter(guides))} has a schema")
+    return guides or ({name: Guide("json_object")} if kind == "json_object" else {})
+
+
+def _named_schema(named: dict[str, Any], name: str) -> Guide:
     if (schema := named.get("schema")) is None:
-        raise GuideError("response_format.json_schema.schema is missing")
+        raise GuideError(f"{name}.schema is missing")
     if isinstance(schema, dict) and isinstance(named.get("description"), str):  # it is meant for the model
         schema = {"description": named["description"]} | schema
-    return _guide("json", schema, "response_format.json_schema.schema")
+    return _guide("json", schema, f"{name}.schema")
 
 
 def _guide(kind: str, value: Any, name: str) -> Guide:
@@ -190,6 +226,8 @@ def _guide(kind: str, value: Any, name: str) -> Guide:
         return Guide("structural_tag", guide_source(tag, name))
     if not isinstance(value, dict | bool):
         raise GuideError(f"{name} must be a JSON schema, not {shown(value)}")
+    if isinstance(value, dict) and isinstance(value.get("schema"), dict) and value.keys() <= _WRAPPER_KEYS:
+        return _named_schema(value, name)  # as a schema, OpenAI's wrapper would allow anything
     return Guide("json_schema", guide_source(value, name))
 
 

@@ -13,6 +13,8 @@ MAX_PARTS = 1_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_OTHER_MEDIA = ("images", "image", "image_url", "attachments", "experimental_attachments")
+"""Where Ollama and others have them."""
 _THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 
 
@@ -60,6 +62,11 @@ def _message(fields: Any, path: str) -> Message:
         raise RequestError(f"{path}.role must be one of {', '.join(ROLES)}, not {shown(role)}")
     if fields.get("function_call") is not None:
         raise RequestError(f"{path}.function_call is not supported; use tool_calls")
+    for name in _OTHER_MEDIA:
+        if fields.get(name):
+            raise RequestError(
+                f"{path}.{name} is not supported; put each image in content, as a part of type image_url"
+            )
     content, media, images = _content(fields.get("content"), f"{path}.content", role)
     reasoning = _label(fields, "reasoning", path) or _label(fields, "reasoning_content", path)
     if role == "assistant" and not reasoning and isinstance(fields.get("content"), list):

@@ -9,6 +9,7 @@ from bulkhead_render.inputs import as_bool, as_list, as_object, as_text, shown
 
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 256
+_PLAIN = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         """What the arguments must satisfy. They are always an object, and an empty one if there are no parameters."""
         parameters = self.function.get("parameters") or {"properties": {}, "additionalProperties": False}
+        if parameters.get("properties") == {} and not parameters.get("required") and parameters.keys() <= _PLAIN:
+            parameters = {**parameters, "additionalProperties": False}  # this is how clients say that there are none
         kind = parameters.get("type", "object")
         if "object" not in (kind if isinstance(kind, list) else [kind]):
             return {"type": kind, "allOf": [{"type": "object"}]}  # it is refused, but only if it is needed

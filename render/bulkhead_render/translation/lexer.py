@@ -32,6 +32,8 @@ class JsonValue(NamedTuple):
     """Where the whitespace before it begins."""
     start: int
     end: int
+    comma: int | None
+    """Where the last comma since the value before it is."""
 
 
 @dataclass
@@ -111,14 +113,18 @@ def compact(text: str, lexer: JsonLexer | None = None) -> str:
 
 def json_values(text: str) -> Iterator[JsonValue]:
     """The finished values of the JSON with which `text` begins."""
-    lexer, previous, gap_before_previous = JsonLexer(), Piece("mark", "", 0), 0
+    lexer, previous, gap_before_previous, comma = JsonLexer(), Piece("mark", "", 0), 0, None
     for piece in lexer.pieces(text):
         if piece.kind == "space":
             continue
         if piece.kind == "value" and not lexer.in_string:
-            yield JsonValue(lexer.pointer, previous.end, piece.start, piece.end)
+            yield JsonValue(lexer.pointer, previous.end, piece.start, piece.end, comma)
+            comma = None
         elif previous.text in OPENING_MARKS and piece.text in CLOSING_MARKS:
-            yield JsonValue(lexer.pointer, gap_before_previous, previous.start, piece.end)
+            yield JsonValue(lexer.pointer, gap_before_previous, previous.start, piece.end, comma)
+            comma = None
+        elif piece.text == ",":
+            comma = piece.start
         if not lexer.containers:
             return
         previous, gap_before_previous = piece, previous.end

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from bulkhead_render.guide import ONE_LINE, Guide
+from bulkhead_render.guide import ONE_LINE, OTHER_BEGINS, Guide
 from bulkhead_render.translation.translator import START, Translator
 
 Format = dict[str, Any]
@@ -19,7 +19,7 @@ def translator_factory(guide: Guide | None) -> Callable[[], Translator]:
         return partial(Translator, leading_space=guide.leading_space)
     labels = [START] if guide.is_json else []
     if guide.kind == "structural_tag":
-        labels = [label for _, before in _schemas(json.loads(guide.source).get("format"), [START]) for label in before]
+        labels = [label for _, before in _in_json(json.loads(guide.source).get("format")) for label in before]
     if guide.reasoning and START in labels:
         labels.append(guide.reasoning.close)
     return partial(Translator, labels, only_json=guide.is_json and not guide.reasoning, prefill=guide.prefill)
@@ -27,20 +27,31 @@ def translator_factory(guide: Guide | None) -> Callable[[], Translator]:
 
 def mark_unlabelled(tag_format: Format) -> None:
     """JSON that no literal text announces could not be found in the answer, so its mask must keep it on one line."""
-    for schema, labels in _schemas(tag_format, [START]):
+    for schema, labels in _in_json(tag_format):
         if not labels:
             schema[ONE_LINE] = True
 
 
-def _schemas(given: Any, labels: list[str]) -> Iterator[tuple[Format, list[str]]]:
+def labelled_schemas(tag_format: Any) -> Iterator[tuple[Format, list[str]]]:
     """Each schema in a format, with the texts of which one comes right before it; none, where that is not known."""
+    return _schemas(tag_format, [START])
+
+
+def _in_json(tag_format: Any) -> Iterator[tuple[Format, list[str]]]:
+    for schema, labels in labelled_schemas(tag_format):
+        if schema["type"] == "json_schema" and schema.get("style", "json") == "json":
+            yield schema, labels
+
+
+def _schemas(given: Any, labels: list[str]) -> Iterator[tuple[Format, list[str]]]:
     if not isinstance(given, dict):
         return
     kind = given.get("type")
-    if kind == "json_schema" and given.get("style", "json") == "json":
+    if kind in ("json_schema", "qwen_xml_parameter"):
         yield given, labels
     elif "begin" in given:
-        yield from _schemas(given.get("content"), labels if given["begin"] == "" else _label(given["begin"]))
+        begins = [label for begin in (given["begin"], *_items(given.get(OTHER_BEGINS))) for label in _label(begin)]
+        yield from _schemas(given.get("content"), labels if given["begin"] == "" else begins)
     elif kind == "optional":
         yield from _schemas(given.get("content"), labels)
     else:

@@ -62,7 +62,7 @@ class MessageWriter:
                     yield self._delta("input_json_delta", text)
                 case Finished() if usage:
                     yield from self._close()
-                    ending = _ending(event) | ({} if event.confidence is None else {"confidence": event.confidence})
+                    ending = _ending(event) | event.reports
                     yield {"type": "message_delta", "delta": ending, "usage": self._usage(usage)}
                     yield {"type": "message_stop"}
 

@@ -64,7 +64,7 @@ def _refuse_context_edits(fields: Json) -> None:
 def _output(fields: Json, effort: object) -> Json:
     config = as_object(fields.get("output_config") or {}, "output_config")
     refuse_unsupported(config, {"task_budget": Unsupported("use max_tokens")}, "output_config.")
-    body = {"reasoning_effort": effort or config.get("effort")}
+    body = {"reasoning_effort": effort or config.get("effort"), "output_config": None, "output_format": None}
     path = "output_config.format" if config.get("format") else "output_format"  # its name in the beta
     if given := config.get("format") or fields.get("output_format"):
         wanted = as_object(given, path)

@@ -11,6 +11,7 @@ from bulkhead.protocol.answer import Usage
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded, with_field
 from bulkhead.protocol.openai import usage_json
 
+_REPORTS = ("confidence", "adjusted")
 COUNTS = ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
 
 
@@ -35,7 +36,7 @@ class ChoiceWriter:
             self._counts[name] += response.count(name)
         texts, reasons = response.strings("text_output"), response.strings("finish_reason")
         logprobs = response.strings("logprobs") if "logprobs" in response else None
-        confidence = response.strings("confidence") if "confidence" in response else None
+        reports = {name: response.strings(name) for name in _REPORTS if name in response}
         choices = []
         for sample, (text, reason) in enumerate(zip(texts, reasons, strict=True)):
             choice = self._choices[index := position * self._samples + sample]
@@ -48,7 +49,7 @@ class ChoiceWriter:
                     "text": choice.echo + text,
                     "logprobs": logprobs and self._logprobs(choice, json.loads(logprobs[sample]), reason),
                     "finish_reason": reason if choice.finished else None,
-                    **({"confidence": json.loads(confidence[sample])} if confidence and choice.finished else {}),
+                    **{name: json.loads(each[sample]) for name, each in reports.items() if each[sample] != "null"},
                 }
             )
             choice.echo = ""
@@ -84,7 +85,7 @@ class WholeAnswer:
     def add(self, choices: Sequence[Json]) -> None:
         for choice in choices:
             self._texts[choice["index"]].append(choice["text"])
-            ending: Json = {key: choice[key] for key in ("finish_reason", "confidence") if key in choice}
+            ending: Json = {key: choice[key] for key in ("finish_reason", *_REPORTS) if key in choice}
             self._endings[choice["index"]] = ending
             for name, values in (choice["logprobs"] or {}).items():
                 items = [encoded(values)[1:-1]] if values else []

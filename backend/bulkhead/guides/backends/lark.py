@@ -84,11 +84,9 @@ def write_lark(grammar: Grammar) -> str:
         """A pair of rules whose parameter has a bit set for each item so far."""
         name, needed = f"s{next(numbers)}", len(items.required)
         members = [*items.required, *items.optional]
-        options = []
-        for bit, member in enumerate(members):
-            follows = items.ordered and 0 < bit < needed
-            turn = f"and(bit_clear({bit}), bit_set({bit - 1}))" if follows else f"bit_clear({bit})"
-            options.append(f"{write(member)} {name}_rest::set_bit({bit}) %if {turn}")
+        options = [
+            f"{write(member)} {name}_rest::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(members)
+        ]
         complete = f" %if is_ones([0:{needed}])" if needed else ""
         more = f"{write(items.separator)} {name}::_"
         if items.other is NOTHING:

@@ -59,7 +59,7 @@ def _has_others(given: dict[str, Any]) -> bool:
     return "begin" in given and given.get("type", "tag") == "tag" and isinstance(given.get(OTHER_BEGINS), list)
 
 
-def _notation(given: Any) -> Notation | None:
+def notation_of(given: Any) -> Notation | None:
     """None for all but a schema in a style that is served."""
     if not isinstance(given, dict) or given.get("type") not in ("json_schema", "qwen_xml_parameter"):
         return None
@@ -69,7 +69,7 @@ def _notation(given: Any) -> Notation | None:
 
 def _with_spaced_ends(tag: dict[str, Any]) -> dict[str, Any]:
     """A line break may follow the last of such arguments. As a part of the tag's end, it hides no other lexeme."""
-    notation, ends = _notation(tag.get("content")), _each(tag.get("end"))
+    notation, ends = notation_of(tag.get("content")), _each(tag.get("end"))
     if not (notation and isinstance(notation.syntax, Tags) and notation.syntax.spaced):
         return tag
     spaced = ["\n" + end for end in ends if isinstance(end, str) and not end.startswith("\n")]
@@ -142,7 +142,7 @@ class _Rewriter:
         return rewritten
 
     def _schema(self, given: dict[str, Any], place: str) -> Embedded:
-        if (notation := _notation(given)) is None:
+        if (notation := notation_of(given)) is None:
             raise GuideError(f"the style {shown(given['style'])} is not served; the styles are {', '.join(STYLES)}")
         excludes = tuple(_each(given.get("excludes") or []))
         if not all(text and isinstance(text, str) for text in excludes):
@@ -151,8 +151,7 @@ class _Rewriter:
         schema = load_json(schema, "the schema", GuideError) if isinstance(schema, str) else schema
         guide, index, fault = self._guide, len(self.parts), None
         one_line = bool(given.get(ONE_LINE)) and not guide.any_whitespace
-        any_order = guide.any_order or notation.sorted_keys or bool(given.get("any_order"))
-        layout = Layout(guide.disable_additional_properties, one_line, any_order, excludes)
+        layout = Layout(guide.disable_additional_properties, one_line, excludes)
         build = partial(schema_grammar, layout=layout, prefix=f"p{index}r", notation=notation, marking=self._literal)
         try:
             grammar, skipped = build(schema)

@@ -1,7 +1,6 @@
 """One answer in a helper: its matcher takes the chosen tokens, and gives the next draft and masks."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import cast
 
 import numpy as np
@@ -9,11 +8,13 @@ import numpy as np
 from bulkhead.errors import GuideError
 from bulkhead.guides.helper.closing import Closer
 from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_ending, expected_text
-from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Retraction, Start
+from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Edit, Progress, Retraction, Start
 from bulkhead.guides.helper.narrowing import Narrowing
-from bulkhead.guides.helper.respelling import respelt
+from bulkhead.guides.helper.scalars import Scalars
+from bulkhead.guides.helper.trail import Trail
 from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_only, has
 from bulkhead.guides.tokens import TokenMasks
+from bulkhead.guides.values.evidence import Evidence
 from bulkhead.speculation.chain import Draft, DraftBudget, Lookups, propose
 from bulkhead_render.inputs import shown
 from bulkhead_render.translation.lexer import compact
@@ -35,27 +36,28 @@ class GuidedAnswer:
         self._matcher = guide.matcher(start.sources)
         self._parsed = cast(ParsedMatcher, self._matcher) if start.plan.needs_parser else None
         """The same matcher, if it can refuse a token that its mask allowed."""
+        self._trail = Trail(table, self._matcher, guide.cursor, start.plan.special_ids)
         self._lookups = Lookups(table, start.prompt)
+        self._unseen = list(start.progress.tokens)
+        """The tokens that the lookups have not been given."""
         has_json = start.plan.guide.is_json or start.plan.parts
         self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
         self._narrowing = Narrowing(table, self._matcher)
         self._steered: list[int] = []
         """The tokens that must come next."""
-        self._held = 0
-        """How many of the last tokens belong to an open quotation, which may yet be spelt anew."""
-        self._respelt: set[tuple[int, bytes]] = set()
         self._depth = 0
+        self._room = start.max_tokens - len(start.progress.tokens) - start.progress.surplus
 
-        self._tokens = self._take_prefill(start.prefill)
-        self._followed = len(self._tokens)
-        """How many of `_tokens` the lookups and the layout have seen."""
-        self._closer: Closer | None = None
-        for token in start.tokens:
-            self._insist(token)
-        self._tokens += start.tokens
-        if start.plan.guide.closes and self._parsed:
-            self._closer = Closer(self._parsed, start.max_tokens - len(start.tokens))
-        if not start.tokens and not (self._closer and self._closer.can_close()):
+        self._take_prefill(start.prefill)
+        self._laid_out = len(self._trail.tokens)
+        """How many of the trail's tokens the layout has seen."""
+        evidence = Evidence(
+            start.locale, lambda: table.join(start.prompt).decode(errors="replace"), start.sources or ()
+        )
+        self._scalars = Scalars(table, self._trail, start.plan, evidence)
+        self._replay(start.progress)
+        self._closer = Closer(self._parsed, self._room) if start.plan.guide.closes and self._parsed else None
+        if not start.progress.tokens and not (self._closer and self._closer.can_close()):
             if start.must_close:
                 raise GuideError(
                     "on_max_tokens cannot be close: no ending is known for this guide. That takes a schema, a regex, "
@@ -65,48 +67,91 @@ class GuidedAnswer:
 
     def advance(self, tokens: Sequence[int], budget: DraftBudget, hint: Sequence[int] = ()) -> Advanced:
         """Take the chosen tokens. Then fill the masks and give the draft, or validate an answer that is complete."""
+        self._room -= len(tokens)
+        self._unseen += tokens
         kept, retraction = self._take_all(tokens)
-        if kept < len(tokens) and not retraction:  # the next is EOS
-            return self._complete()
-        retracted = len(tokens) - kept
+        rest, edit, refused = tokens[kept:], None, None
         if self._parsed and self._parsed.repeated():
-            return self._complete(retracted, whole=False)
-        if retraction is Retraction.INVALID and (taken_back := self._respell(tokens[kept])) is not None:
-            retraction, retracted = Retraction.RESPELT, retracted + taken_back
+            return self._complete(Edit.retracting(len(rest), Retraction.INVALID), whole=False)
+        if rest and retraction is None:  # the next is EOS
+            return self._complete(None)
+        if retraction is Retraction.INVALID and self._scalars.wants(rest[0]):
+            edit = self._spell(rest)
+        elif retraction:
+            if not self._parsed:
+                raise self._broken_mask(rest[0])
+            edit, refused = (
+                Edit.retracting(len(rest), retraction),
+                rest[0] if retraction is Retraction.INVALID else None,
+            )
+        if edit:
+            self._room += edit.retracted - len(edit.inserted)
+        if self._scalars.is_busy:
+            self._scalars.fill_mask(self._masks[0])
+            return Advanced(edit=edit, held=self._scalars.count_held())
+
+        if edit and edit.retraction is Retraction.RESPELT and self._closer and not self._closer.fits():
+            return self._close_at_once(edit, self._closer)
 
         mask, self._depth = self._masks[0], 0
         is_forced = self._fill_mask(mask)
-        if retraction is Retraction.INVALID:
-            self._narrowing.narrow(mask, tokens[kept], is_new_place=kept > 0)
-        elif self._parsed and (kept or retraction is Retraction.RESPELT):
+        if refused is not None:
+            self._narrowing.narrow(mask, refused, is_new_place=kept > 0)
+        elif self._parsed and tokens:
             self._narrowing.reset()
-        if (retraction or not is_forced) and self._nothing_but_eos(mask):
+        if (edit or not is_forced) and self._nothing_but_eos(mask):
             if not mask.any():
                 raise self._dead_end()
-            return self._complete(retracted)
+            return self._complete(edit)
+        if edit and edit.retraction is Retraction.RESPELT and self._has_ended():
+            return self._complete(edit)
 
-        if self._closer and (retraction is Retraction.NO_ROOM or not self._closer.room):
-            retraction = Retraction.NO_ROOM
+        if self._closer and (retraction is Retraction.NO_ROOM or not self._room):
+            edit = edit or Edit.retracting(0, Retraction.NO_ROOM)
             if self._steer_to_ending(self._closer):
-                return self._complete(retracted)._replace(retraction=retraction)
-        draft = self._draft(budget, hint) if budget.length else ACCEPTED.draft
-        if not (draft.tokens or retraction or self._held):
-            return ACCEPTED
-        return Advanced(draft, retracted=retracted, retraction=retraction, held=self._held)
+                return self._complete(edit)
+        held = self._scalars.count_held() if self._room else 0
+        draft = self._draft(budget, hint if not edit else ()) if budget.length else ACCEPTED.draft
+        return Advanced(draft, edit=edit, held=held) if draft.tokens or edit or held else ACCEPTED
 
     def _take_all(self, tokens: Sequence[int]) -> tuple[int, Retraction | None]:
-        """Up to an EOS, or to a token that the guide refuses. Returns how many it kept, and why it refused the next."""
-        kept, retraction = 0, None
-        for token in tokens:
-            if token in self._table.eos_ids or (retraction := self._take(token)):
-                break
-            kept += 1
-            self._held = self._held + 1 if self._in_quotation() else 0
-        self._tokens += tokens[:kept]
-        self._steered = [] if retraction else self._steered[kept:]
-        if retraction and not self._parsed:
-            raise self._broken_mask(tokens[kept])
-        return kept, retraction
+        """Up to the answer's EOS, or to a token that the trail does not take. Returns how many it kept, and why."""
+        scalars = self._scalars
+        for kept, token in enumerate(tokens):
+            if scalars.is_busy or scalars.misreads(token):
+                retraction: Retraction | None = Retraction.INVALID
+            elif token not in self._table.eos_ids:
+                retraction = self._take(token)
+            elif scalars.open_value() and not self._trail.can_end():
+                retraction = Retraction.INVALID
+            else:
+                return kept, None
+            if retraction:
+                self._steered = []
+                return kept, retraction
+        self._steered = self._steered[len(tokens) :]
+        return len(tokens), None
+
+    def _spell(self, tokens: Sequence[int]) -> Edit | None:
+        """Give `Scalars` the tokens that leave the guide."""
+        closer = self._closer
+        edit = self._scalars.take(tokens, self._room)
+        if closer:
+            closer.skip(len(tokens))
+        if closer and edit:
+            closer.rollback(edit.retracted)
+            closer.skip(len(edit.inserted))
+        return edit
+
+    def _has_ended(self) -> bool:
+        """After a repair of a scalar that is the whole answer, what the model goes on to say is no part of it."""
+        return not self._trail.place.frame and self._guide.is_one_value and self._trail.can_end()
+
+    def _close_at_once(self, edit: Edit, closer: Closer) -> Advanced:
+        """The model has spent the ending's room on its own spelling. So the ending is written without it."""
+        if (ending := closer.ending()) is None or self._trail.accept_all(ending) < len(ending):
+            raise self._dead_end()
+        return self._complete(edit._replace(retraction=Retraction.NO_ROOM, written=[*edit.written, *ending]))
 
     def _steer_to_ending(self, closer: Closer) -> bool:
         """Allow only the next token of a shortest ending. Returns whether the answer can end where it is."""
@@ -122,26 +167,30 @@ class GuidedAnswer:
         if steered := self._steered[self._depth :]:
             return steered
         if self._draft_layout:
-            text = expected_text(self._matcher, self._table, self._draft_layout.fork(), _FORCED_CHARACTERS)
+            text = expected_text(self._trail, self._table, self._draft_layout.fork(), _FORCED_CHARACTERS)
         else:
             text = self._matcher.forced_text()
         return self._table.encode(text[:_FORCED_CHARACTERS]) if text else ()
 
     def value_ending(self) -> int | None:
-        text = self._draft_layout and expected_ending(self._matcher, self._table, self._draft_layout.fork())
+        text = self._draft_layout and expected_ending(self._trail, self._table, self._draft_layout.fork())
         return self._table.encode(text)[0] if text else None
 
     def allows(self, token: int) -> bool:
         if token in self._table.eos_ids or not has(self._masks[self._depth], token):
             return False
-        if self._parsed:
-            if self._take(token):
-                return False
-            self._undo(1)
-        return True
+        if self._scalars.misreads(token):
+            return False
+        if self._closer:
+            is_taken = not self._take(token)
+            self._undo(1 if is_taken else 0)
+        elif is_taken := self._matcher.accept(token):
+            self._matcher.rollback(1)
+        return is_taken
 
     def step(self, token: int) -> None:
-        self._insist(token)
+        if self._take(token):
+            raise self._broken_mask(token)
         self._depth += 1
         self._fill_mask(self._masks[self._depth])
         if self._draft_layout:
@@ -149,9 +198,14 @@ class GuidedAnswer:
 
     def _fill_mask(self, mask: Mask) -> bool:
         """Returns whether it allows just one forced token."""
-        token = self._steered[self._depth] if self._depth < len(self._steered) else self._usual_token()
-        if token is None:
+        if self._depth < len(self._steered):
+            allow_only(mask, self._steered[self._depth])
+            return True
+        if self._scalars.fill_mask(mask):
+            return False
+        if (token := self._usual_token()) is None:
             self._matcher.fill_mask(mask)
+            self._scalars.add_other_cases(mask)
         else:
             allow_only(mask, token)
         return token is not None
@@ -168,79 +222,56 @@ class GuidedAnswer:
 
     def _draft(self, budget: DraftBudget, hint: Sequence[int]) -> Draft:
         self._catch_up()
-        self._depth, self._draft_layout = 0, self._layout and self._layout.fork()
-        draft = propose(budget, self._lookups, hint, self)
+        draft = propose(budget._replace(length=min(budget.length, self._room - 1)), self._lookups, hint, self)
         if not self._depth:
             return draft
         self._undo(self._depth)
         # Nothing is chosen after the last token, so it needs no row; the next order finds the end, or the dead end.
         return draft._replace(length=self._depth - 1) if self._nothing_but_eos(self._masks[self._depth]) else draft
 
-    def _in_quotation(self) -> bool:
-        return self._sources is not None and self._parsed is not None and self._parsed.in_quotation()
-
-    def _respell(self, refused: int) -> int | None:
-        """Steer a quotation to the span that the model meant, if there is one. Returns the tokens taken back."""
-        held, place = self._tokens[len(self._tokens) - self._held :], len(self._tokens) - self._held
-        if not held or not (found := respelt(self._table, held, refused, self._sources or ())):
-            return None
-        count, tokens = found
-        if (attempt := (place, self._table.join(held[: len(held) - count] + tokens))) in self._respelt:
-            return None
-        self._respelt.add(attempt)
-        self._undo(count)
-        accepted = len(list(takewhile(self._matcher.accept, tokens)))
-        if accepted:
-            self._matcher.rollback(accepted)
-        if accepted < len(tokens):  # another keyword forbids it
-            for token in held[len(held) - count :]:
-                self._insist(token)
-            return None
-        self._catch_up()
-        del self._tokens[len(self._tokens) - count :]
-        self._followed = len(self._tokens)
-        self._held, self._steered = self._held - count, tokens
-        self._layout = self._layout and self._layout.restarted(self._table.join(self._tokens))
-        return count
-
     def _take(self, token: int) -> Retraction | None:
-        if not self._matcher.accept(token):
+        if not self._trail.accept(token):
             return Retraction.INVALID
         if self._closer and not self._closer.accept(token):
-            self._matcher.rollback(1)
+            self._trail.rollback(1)
             return Retraction.NO_ROOM
         return None
 
-    def _insist(self, token: int) -> None:
-        if self._take(token):
-            raise self._broken_mask(token)
-
     def _undo(self, count: int) -> None:
-        if count:
-            self._matcher.rollback(count)
-        if count and self._closer:
+        self._trail.rollback(count)
+        if self._closer:
             self._closer.rollback(count)
 
     def _catch_up(self) -> None:
         """Only drafts need the lookups and the layout, so those follow the answer only when it is time to draft."""
-        tokens, self._followed = self._tokens[self._followed :], len(self._tokens)
-        self._lookups.extend(tokens)
+        self._lookups.extend(self._unseen)
+        self._unseen = []
         if self._layout:
-            self._layout.feed(self._table.join(tokens))
+            tokens, sent = self._trail.tokens, self._trail.sent
+            self._layout.feed(self._table.join(tokens[self._laid_out : sent]))
+            self._laid_out, self._draft_layout = sent, self._layout.fork()
+            self._draft_layout.feed(self._table.join(tokens[sent:]))
 
-    def _take_prefill(self, prefill: str) -> list[int]:
+    def _take_prefill(self, prefill: str) -> None:
         """Whatever its layout. Only a space at its end counts, since that ends a number."""
         text = compact(prefill)
         tokens = self._table.split((text + " " if prefill[-1:].isspace() and text[-1:].isalnum() else text).encode())
-        for index, token in enumerate(tokens):
-            if not self._matcher.accept(token):
-                read = self._table.join(tokens[: index + 1])[-60:].decode(errors="replace")
-                raise GuideError(f"no answer to the schema begins with the prefill, which breaks it at {shown(read)}")
-        return tokens
+        if (count := self._trail.accept_all(tokens)) < len(tokens):
+            read = self._table.join(tokens[: count + 1])[-60:].decode(errors="replace")
+            raise GuideError(f"no answer to the schema begins with the prefill, which breaks it at {shown(read)}")
 
-    def _complete(self, retracted: int = 0, whole: bool = True) -> Advanced:
-        self._guide.validate(self._tokens, self._sources, whole)
-        return Advanced(complete=True, retracted=retracted)
+    def _replay(self, progress: Progress) -> None:
+        """After a move to another helper. The tokens from one that the trail refuses were a repair under way."""
+        scalars, tokens, prefilled = self._scalars, progress.tokens, len(self._trail.tokens)
+        self._trail.sent, self._trail.edited = prefilled + len(tokens) - progress.held, prefilled + progress.edited
+        if rest := tokens[self._trail.accept_all(tokens) :]:
+            scalars.follow(rest)
+            if not scalars.is_busy:
+                raise self._broken_mask(rest[0])
+
+    def _complete(self, edit: Edit | None, whole: bool = True) -> Advanced:
+        self._guide.validate(self._trail.tokens, self._sources, whole)
+        return Advanced(complete=True, edit=edit)
 
     def _nothing_but_eos(self, mask: Mask) -> bool:
         eos_ids = self._table.eos_ids
@@ -256,4 +287,4 @@ class GuidedAnswer:
         return GuideError(f"no token can continue the answer after {self._tail()}: the guide has a dead end")
 
     def _tail(self) -> str:
-        return shown(self._table.join(self._tokens[-8:]).decode(errors="replace"))
+        return shown(self._table.join(self._trail.tokens[-8:]).decode(errors="replace"))

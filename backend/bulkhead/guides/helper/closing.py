@@ -12,7 +12,7 @@ _LONGEST_SEARCH = 100_000
 
 
 class Closer:
-    """It moves with its matcher. A token is refused if no ending would fit after it."""
+    """It moves with the tokens that the model writes. A token is refused if no ending would fit after it."""
 
     def __init__(self, matcher: ParsedMatcher, room: int) -> None:
         self.room = room
@@ -43,9 +43,22 @@ class Closer:
         self._endings.append(ending)
         return True
 
+    def skip(self, count: int) -> None:
+        """For tokens that the model wrote and the matcher has not taken."""
+        self.room -= count
+        self._endings += [None] * count
+
     def rollback(self, count: int) -> None:
         self.room += count
-        del self._endings[-count:]
+        del self._endings[max(0, len(self._endings) - count) :]
+        self._endings = self._endings or [None]  # it was rebuilt since
+
+    def fits(self) -> bool:
+        """Whether there is still room for an ending, after the matcher has moved in another way than the model."""
+        self._endings[-1] = None
+        if _TOKENS_PER_CHARACTER * self._matcher.distance() + _MARGIN <= self.room:
+            return True
+        return (ending := self.ending()) is None or len(ending) <= self.room
 
     def ending(self) -> list[int] | None:
         if self._endings[-1] is None:

@@ -4,6 +4,7 @@ import copy
 
 from cachetools import LRUCache
 
+from bulkhead.guides.helper.trail import Trail
 from bulkhead.guides.matcher import Matcher
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead_render.translation.lexer import JsonLexer
@@ -39,12 +40,6 @@ class LayoutGuess:
         fork = copy.copy(self)
         fork._lexer, fork._habits = self._lexer.copy(), None
         return fork
-
-    def restarted(self, data: bytes) -> "LayoutGuess":
-        """For an answer whose text is now `data`."""
-        self._lexer, self._last, self._gap = JsonLexer(), "", ""
-        self.feed(data)
-        return self
 
     def feed(self, data: bytes) -> None:
         containers = self._lexer.containers
@@ -109,32 +104,29 @@ class LayoutGuess:
                 self._habits.last = self._habits.by_guide[self._guide_key] = self._gap
 
 
-def expected_text(matcher: Matcher, tokens: TokenMasks, layout: LayoutGuess, limit: int) -> str:
-    """What the guide forces from here on, with the expected whitespace. The matcher is left where it was."""
-    text, taken, goes_on = "", 0, True
-    while goes_on and len(text) < limit:
-        if not (piece := matcher.forced_text()[:limit]):
-            piece, goes_on = _across_gap(matcher, tokens, layout)
-        text += piece
-        for token in tokens.split(piece.encode()) if goes_on else ():
-            if not (goes_on := matcher.accept(token)):
-                break
-            taken += 1
-        layout.feed(piece.encode())
-    if taken:
-        matcher.rollback(taken)
+def expected_text(trail: Trail, tokens: TokenMasks, layout: LayoutGuess, limit: int) -> str:
+    """What the guide forces from here on, with the expected whitespace and keys. The trail is left where it was."""
+    text, goes_on = "", True
+    with trail.trial():
+        while goes_on and len(text) < limit:
+            if not (piece := trail.matcher.forced_text()[:limit] or trail.likely_key()):
+                piece, goes_on = _across_gap(trail.matcher, tokens, layout)
+            text += piece
+            if goes_on:
+                parts = tokens.split(piece.encode())
+                goes_on = trail.accept_all(parts) == len(parts)
+            layout.feed(piece.encode())
     return text
 
 
-def expected_ending(matcher: Matcher, tokens: TokenMasks, layout: LayoutGuess) -> str:
-    """The text if the value ended here, as far as its first token could reach. The matcher is left where it was."""
+def expected_ending(trail: Trail, tokens: TokenMasks, layout: LayoutGuess) -> str:
+    """The text if the value ended here, as far as its first token could reach. The trail is left where it was."""
     for character in layout.endings():
-        if matcher.accept(tokens.by_piece.get(character.encode(), -1)):
-            text = character if character == '"' else layout.gap_before(character) + character
-            layout.feed(text.encode())
-            text += expected_text(matcher, tokens, layout, 4)
-            matcher.rollback(1)
-            return text
+        with trail.trial():
+            if trail.accept(tokens.by_piece.get(character.encode(), -1)):
+                text = character if character == '"' else layout.gap_before(character) + character
+                layout.feed(text.encode())
+                return text + expected_text(trail, tokens, layout, 4)
     return ""
 
 

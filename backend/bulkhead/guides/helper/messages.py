@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from bulkhead.fairness.queue import Flow
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.vocabulary import Vocabulary
+from bulkhead.protocol.adjustments import Adjustment
 from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead_render.guide import Guide
 
@@ -80,8 +81,8 @@ class Start(NamedTuple):
     must_close: bool
     prefill: str
     sources: Sequence[str] | None
-    tokens: Sequence[int]
-    """The answer so far, from which the matcher is rebuilt."""
+    locale: str | None
+    progress: "Progress"
 
 
 Advance = tuple[Sequence[int], DraftBudget, Sequence[int], Start | None]
@@ -99,11 +100,30 @@ class Retraction(Enum):
     """Why a guide took tokens back."""
 
     INVALID = auto()
-    """The first mask no longer allows the first of them."""
+    """The first mask no longer allows what they began."""
     NO_ROOM = auto()
     """The answer is being closed within `max_tokens`. It may also have been ended there, with nothing taken back."""
     RESPELT = auto()
-    """They were a quotation, which the masks now spell as the input does."""
+    """Other tokens say the same in their place."""
+
+
+class Edit(NamedTuple):
+    """A change to the end of the model's context, and one to the end of the client's answer."""
+
+    retraction: Retraction
+    retracted: int
+    """How many tokens leave the context."""
+    inserted: Sequence[int]
+    replaced: int
+    """How many tokens leave the answer."""
+    written: Sequence[int]
+    meant_bytes: int = 0
+    """How much of the replaced tokens is the value that `written` stands for."""
+    adjustment: Adjustment | None = None
+
+    @classmethod
+    def retracting(cls, count: int, retraction: Retraction) -> "Edit":
+        return cls(retraction, count, (), count, ())
 
 
 class Advanced(NamedTuple):
@@ -112,11 +132,31 @@ class Advanced(NamedTuple):
     draft: Draft = Draft()
     complete: bool = False
     """The answer is over, and it passed the final validation."""
-    retracted: int = 0
-    """How many of the answer's last tokens the guide took back."""
-    retraction: Retraction | None = None
+    edit: Edit | None = None
     held: int = 0
-    """How many of the rest it may still take back."""
+    """How many of the answer's last tokens may still change."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """An answer so far, from which its matcher can be rebuilt."""
+
+    tokens: list[int] = field(default_factory=list)
+    """As the client gets them."""
+    surplus: int = 0
+    """How many more the model's context has."""
+    edited: int = 0
+    """How many lie before the end of the last edit that left the two apart."""
+    held: int = 0
+
+    def follow(self, advanced: Advanced) -> None:
+        """`tokens` already has those that `advanced` is the reply to."""
+        self.held = advanced.held
+        if edit := advanced.edit:
+            self.tokens[len(self.tokens) - edit.replaced :] = edit.written
+            self.surplus += len(edit.inserted) - edit.retracted - len(edit.written) + edit.replaced
+            if edit.retraction is Retraction.RESPELT:
+                self.edited = len(self.tokens)
 
 
 class Refused(NamedTuple):

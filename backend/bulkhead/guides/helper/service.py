@@ -136,8 +136,8 @@ class HelperService:
     def _prepare(self, order: Prepare) -> Prepared:
         started = time.process_time()
         plan = self._compiler.prepare(order.guide)
-        # A guide that needs our parser is read again in each helper, which must fit the limit of one order there.
-        reading = (time.process_time() - started) / _READING_ALLOWANCE if plan.needs_parser else 0
+        # A guide is read again in each helper, which must fit the limit of one order there.
+        reading = (time.process_time() - started) / _READING_ALLOWANCE
         return Prepared(plan, max(reading, self._compile(order.key, plan)[1]))
 
     def _compile(self, key: bytes, plan: GuidePlan) -> tuple[CompiledGuide, float]:

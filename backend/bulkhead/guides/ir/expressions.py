@@ -142,7 +142,7 @@ class Capture(Wrapper):
 
 @dataclass(eq=False)
 class Shuffle(Expr):
-    """One or more separated items: each of `required`, and each of `optional` at most once, anywhere among them.
+    """One or more separated items: each of `required`, and each of `optional` at most once, in any order.
 
     Any number of `other` may come once nothing is required. Only llguidance can follow this, by a bit for each item.
     """
@@ -151,8 +151,6 @@ class Shuffle(Expr):
     optional: tuple[Expr, ...]
     other: Expr
     separator: Expr
-    ordered: bool
-    """Whether `required` keep their order."""
 
 
 MAX_SHUFFLED = 64
@@ -240,9 +238,9 @@ def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
     return item if low == high == 1 else Repeat(item, low, high)
 
 
-def shuffle(required: Iterable[Expr], optional: Iterable[Expr], other: Expr, separator: Expr, ordered: bool) -> Expr:
+def shuffle(required: Iterable[Expr], optional: Iterable[Expr], other: Expr, separator: Expr) -> Expr:
     possible_optional = tuple(item for item in optional if item is not NOTHING)
-    result = Shuffle(tuple(required), possible_optional, other, separator, ordered)
+    result = Shuffle(tuple(required), possible_optional, other, separator)
     possible = NOTHING not in result.required and (result.required or result.optional or other is not NOTHING)
     return result if possible else NOTHING
 
@@ -267,7 +265,7 @@ def every(*items: Expr) -> Expr:
 def negate(item: Expr) -> Expr:
     if isinstance(item, Not):
         return item.item
-    if item == ANY_TEXT:
+    if item == ANY_TEXT or (isinstance(item, Alt) and ANY_TEXT in item.items):
         return NOTHING
     return ANY_TEXT if item is NOTHING else Not(item)
 
@@ -287,8 +285,8 @@ def map_parts(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
             return repeat(change(item), low, high)
         case Wrapper(item):
             return NOTHING if (changed := change(item)) is NOTHING else replace(expr, item=changed)
-        case Shuffle(required, optional, other, separator, ordered):
-            return shuffle(map(change, required), map(change, optional), change(other), separator, ordered)
+        case Shuffle(required, optional, other, separator):
+            return shuffle(map(change, required), map(change, optional), change(other), separator)
     return expr
 
 

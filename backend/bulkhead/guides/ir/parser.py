@@ -28,9 +28,10 @@ from bulkhead.guides.ir.expressions import (
     Shuffle,
     Wrapper,
     every,
+    map_parts,
     seq,
 )
-from bulkhead.guides.ir.predicates import Span
+from bulkhead.guides.ir.predicates import FromInput, Span, quotes_input
 from bulkhead.guides.ir.quoting import QUOTE, Spelt, content, quoted
 
 
@@ -128,8 +129,13 @@ class Parser:
             elif isinstance(lexeme, Quoted):
                 spans = self._span if lexeme.from_input else ANY_TEXT
                 language = seq(QUOTE, Spelt(every(content(lexeme), spans)), QUOTE)
+            elif quotes_input(lexeme):
+                language = self._with_spans(language)
             self._languages[lexeme] = language
         return self._languages[lexeme]
+
+    def _with_spans(self, expr: Expr) -> Expr:
+        return self._span if isinstance(expr, FromInput) else map_parts(expr, self._with_spans)
 
     def _expand(self, work: list[_Work], threads: list[Thread], state: State) -> State:
         """Add the threads that `work` leads to without reading a character."""
@@ -222,8 +228,7 @@ def missing_members(shuffle: Shuffle, used: int) -> list[Expr]:
 def next_members(shuffle: Shuffle, used: int) -> Iterator[tuple[Expr, int]]:
     """Each that may come next, and the bits after it."""
     for bit, member in enumerate((*shuffle.required, *shuffle.optional)):
-        in_turn = not (shuffle.ordered and 0 < bit < len(shuffle.required)) or used >> (bit - 1) & 1
-        if in_turn and not used >> bit & 1:
+        if not used >> bit & 1:
             yield member, used | 1 << bit
     if shuffle.other is not NOTHING and not missing_members(shuffle, used):
         yield shuffle.other, used

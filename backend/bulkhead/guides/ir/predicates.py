@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from bulkhead.guides.ir.automata import Predicate, contains, derive, first_classes, nullable
-from bulkhead.guides.ir.expressions import NOTHING, Expr, Ranges, ranges_of
+from bulkhead.guides.ir.expressions import NOTHING, UNICODE, Expr, Lexeme, Quoted, Ranges, ranges_of, walk
 
 
 @dataclass(eq=False)
@@ -91,7 +91,32 @@ class Span(Predicate):
                     yield source, at + len(self.start)
 
 
+@dataclass(eq=False)
+class FromInput(Predicate):
+    """Marks the part of a lexeme that must be a `Span` of its request's input. Without one, it is any text."""
+
+    def nullable(self) -> bool:
+        return True
+
+    def derive(self, character: str) -> Expr:
+        return self
+
+    def first_classes(self) -> frozenset[Ranges]:
+        return frozenset([UNICODE])
+
+
+def quotes_input(lexeme: Expr) -> bool:
+    if isinstance(lexeme, Quoted):
+        return lexeme.from_input
+    return isinstance(lexeme, Lexeme) and FromInput() in walk(lexeme.item)
+
+
 def splits_word(text: str, at: int) -> bool:
-    """Only scripts with two cases count, since most others put no spaces between words. camelCase is two words."""
+    """Only scripts with two cases count, since most others put no spaces between words. camelCase is two words.
+
+    A run of digits is a word too.
+    """
     before, after = text[max(at - 1, 0) : at], text[at : at + 1]
+    if before.isdecimal() and after.isdecimal():
+        return True
     return (before.islower() and after.islower()) or (before.isupper() and (after.isupper() or after.islower()))

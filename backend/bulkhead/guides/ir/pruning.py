@@ -7,6 +7,7 @@ from bulkhead.guides.ir.expressions import (
     NOTHING,
     Expr,
     Grammar,
+    Lexeme,
     Quoted,
     Rule,
     map_parts,
@@ -24,7 +25,7 @@ def without_lexemes(grammar: Grammar, lexemes: Collection[Expr]) -> Grammar:
     """Its root is NOTHING if it cannot do without them."""
 
     def drop(expr: Expr) -> Expr:
-        return NOTHING if isinstance(expr, Quoted) and expr in lexemes else map_parts(expr, drop)
+        return NOTHING if isinstance(expr, Lexeme | Quoted) and expr in lexemes else map_parts(expr, drop)
 
     rules = {name: drop(body) for name, body in grammar.rules.items()}
     return pruned(Grammar(drop(grammar.root), rules, grammar.origins), unfinishable(rules))

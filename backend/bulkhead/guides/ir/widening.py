@@ -39,11 +39,10 @@ def widened(grammar: Grammar, keep_shuffles: bool) -> tuple[Grammar, list[Expr]]
         if isinstance(expr, Wrapper) and not isinstance(expr, Capture):
             return widen(expr.item)
         if isinstance(expr, Shuffle) and not keep_shuffles:
-            in_order = expr.required if expr.ordered else ()
-            if (movable := widen(alt(*expr.optional, *expr.required[len(in_order) :]))) is not NOTHING:
+            if (movable := widen(alt(*expr.optional, *expr.required))) is not NOTHING:
                 rules[name := f"members{len(rules)}"] = movable
                 movable = Rule(name)
-            return in_any_order(list(map(widen, in_order)), movable, widen(expr.other), expr.separator)
+            return in_any_order([], movable, widen(expr.other), expr.separator)
         return map_parts(expr, widen)
 
     for name, body in grammar.rules.items():

@@ -58,14 +58,12 @@ class Masks(NamedTuple):
     """The first of the masks in `GuidePool.masks`. They stay as they are until the matcher's next request."""
     is_quick: bool
     """Whether the next masks will come from a shared helper."""
-    may_retract: bool
-    """Whether the guide may refuse a token that these masks allow."""
     advanced: Advanced
     """What else the helper said."""
 
 
 class MaskReplies(NamedTuple):
     unchanged: list[MatcherHandle]
-    """Their tokens were accepted, and their next mask is filled. They have no draft, and nothing else has changed."""
+    """Their tokens are final, and their next mask is filled. They have no draft, and nothing else has changed."""
     changed: list[tuple[MatcherHandle, Masks | Failure]]
-    """The others: a first mask, a draft, tokens taken back, the end of the answer, or an error."""
+    """The others: a first mask, a draft, tokens held or changed, the end of the answer, or an error."""

@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from bulkhead.errors import BusyError, Failure, GuideError, InternalError
-from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Failed, HelperReply, Refused, Setup, Shared, Start
+from bulkhead.guides.helper.messages import (
+    ACCEPTED,
+    Advanced,
+    Failed,
+    HelperReply,
+    Progress,
+    Refused,
+    Setup,
+    Shared,
+    Start,
+)
 from bulkhead.guides.pool.compile_cache import DEADLINE_SECONDS, CachedGuide, CompileCache
 from bulkhead.guides.pool.handles import MaskReplies, MaskRequest, Masks, MatcherHandle
 from bulkhead.guides.pool.process import Callback, Helper, Lost, Zygote, flow_of
@@ -30,8 +40,7 @@ class _MatcherState:
     on_reply: Callback = field(init=False)
     request: MaskRequest | None = None
     """The one that is open."""
-    tokens: list[int] = field(default_factory=list)
-    """The answer so far, from which the matcher can be rebuilt."""
+    progress: Progress = field(default_factory=Progress)
     guide: CachedGuide | None = None
     helper: Helper | None = None
     isolated: bool = False
@@ -172,7 +181,8 @@ class GuidePool:
                 must_close=matcher.guide.must_close,
                 prefill=matcher.guide.prefill,
                 sources=matcher.guide.sources,
-                tokens=state.tokens,
+                locale=matcher.guide.locale,
+                progress=state.progress,
             )
             self._advance(helper, state, request, start)
 
@@ -190,8 +200,8 @@ class GuidePool:
         elif reply is None or isinstance(reply, Advanced):  # None: the tokens were accepted, and that is all
             if guide.debt or seconds > _MASK_ALLOWANCE_SECONDS:
                 self._charge(guide, seconds, masks=1 + (reply or ACCEPTED).draft.length)
-            state.tokens += request[1]
-            self._report_masks(state, guide, reply)
+            state.progress.tokens += request[1]
+            self._report_masks(state, reply)
         elif isinstance(reply, Refused):
             self._conclude(state, GuideError(reply.reason))
         elif isinstance(reply, Failed):
@@ -201,16 +211,16 @@ class GuidePool:
         else:
             self._dispatch(state, request)
 
-    def _report_masks(self, state: _MatcherState, guide: CachedGuide, advanced: Advanced | None) -> None:
+    def _report_masks(self, state: _MatcherState, advanced: Advanced | None) -> None:
         is_quick = not state.needs_isolation
-        if advanced is None and is_quick == state.reported_quick and not guide.plan.needs_parser:
-            state.request = None
+        if advanced is None and is_quick == state.reported_quick:
+            state.request, state.progress.held = None, 0
             self._outgoing().unchanged.append(state.matcher)
             return
         state.reported_quick, advanced = is_quick, advanced or ACCEPTED
-        del state.tokens[len(state.tokens) - advanced.retracted :]
+        state.progress.follow(advanced)
         row = state.slot * self._setup.masks_per_slot
-        self._conclude(state, Masks(row, is_quick, guide.plan.needs_parser, advanced))
+        self._conclude(state, Masks(row, is_quick, advanced))
 
     def _charge(self, guide: CachedGuide, seconds: float, masks: int) -> None:
         guide.debt = max(0.0, guide.debt + seconds - _MASK_ALLOWANCE_SECONDS * self._setup.time_scale * masks)
@@ -224,7 +234,7 @@ class GuidePool:
         if is_guilty:
             self.compile_cache.mark_slow(guide, f"its helper {how.value}")
         if is_guilty and state.isolated:
-            tokens = len(state.tokens) + len(request[1])
+            tokens = len(state.progress.tokens) + len(request[1])
             self._conclude(state, GuideError(f"following or validating the guide {how.value} after {tokens} tokens"))
         else:
             self._dispatch(state, request)

@@ -1,9 +1,10 @@
-"""One sample's output, as the text and the confidence that every dialect reports."""
+"""One sample's output, as the text and the reports that every dialect reports."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from bulkhead.protocol.answer import AnswerEvent, AnswerReader, Finished
+from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.request import Output
 from bulkhead.protocol.tokens import TokenTable
@@ -11,10 +12,13 @@ from bulkhead.server.job import Job
 from bulkhead_render.translation.places import translator_factory
 from bulkhead_render.translation.translator import Translator
 
+REPORTS = ("confidence", "adjusted")
+
 
 class SampleReader:
     def __init__(self, translator: Translator | None, answer: AnswerReader | None) -> None:
-        self.confidence = b"null"
+        self.reports = dict.fromkeys(REPORTS, b"null")
+        """As JSON, once the sample has finished."""
         self._translator = translator
         self._answer = answer
 
@@ -25,7 +29,7 @@ class SampleReader:
     def read(self, output: Output) -> tuple[Output, Sequence[AnswerEvent]]:
         events = self._answer.read(output) if self._answer else []
         if events and isinstance(events[-1], Finished):
-            self.confidence = encoded(events[-1].confidence)
+            self.reports |= {name: encoded(report) for name, report in events[-1].reports.items()}
         return replace(output, text=self._translator.feed(output.text)) if self._translator else output, events
 
 
@@ -33,11 +37,12 @@ def sample_readers(
     job: Job, token_table: TokenTable, wants_text: bool = True, wants_events: bool = False
 ) -> list[SampleReader]:
     new_translator = translator_factory(job.prompt.guide) if wants_text and job.prompt.guide else None
-    reads_answer = wants_events or job.reporting.confidence
+    reads_answer = wants_events or job.reporting.confidence or job.reporting.adjusted
+    grounds = Grounds(job.prompt)
     return [
         SampleReader(
             new_translator() if new_translator else None,
-            AnswerReader(job.prompt, token_table, job.reporting) if reads_answer else None,
+            AnswerReader(job.prompt, token_table, job.reporting, grounds) if reads_answer else None,
         )
         for _ in range(job.params.n)
     ]

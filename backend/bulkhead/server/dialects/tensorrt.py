@@ -128,7 +128,7 @@ class TensorRTResponder:
 
     def __init__(self, jobs: Sequence[Job], inputs: RequestInputs, token_table: TokenTable) -> None:
         self._readers = [reader for job in jobs for reader in sample_readers(job, token_table)]
-        self._has_confidence = any(job.reporting.confidence for job in jobs)
+        self._reports = {name for job in jobs for name in job.reporting.outputs}
         self._samples = [(row, index, job) for row, job in enumerate(jobs) for index in range(job.params.n)]
         self._cumulative = [0.0] * len(self._samples)
         self._decoupled = inputs.decoupled
@@ -150,14 +150,14 @@ class TensorRTResponder:
             "batch_index": rows,
             "sequence_index": indices,
             "num_input_tokens": [len(job.prompt.token_ids) for job in jobs],
-            "num_output_tokens": [len(output.token_ids) for output in outputs],
+            "num_output_tokens": [output.generated for output in outputs],
         }
         names = ("batch_index", "sequence_index", *self._counts)
         tensors = {name: np.array(columns[name], dtype=np.int32).reshape(-1, 1) for name in names}
         tensors["text_output"] = strings(*(job.echo + output.text for job, output in zip(jobs, outputs, strict=True)))
         tensors["finish_reason"] = strings(*(output.finish_reason or "None" for output in outputs))
-        if self._has_confidence:
-            tensors["confidence"] = strings(*(self._readers[output.index].confidence for output in outputs))
+        for name in self._reports:
+            tensors[name] = strings(*(self._readers[output.index].reports[name] for output in outputs))
         if self._has_logprobs:
             longest = max(len(output.logprobs) for output in outputs)
             logprobs = tensors["output_log_probs"] = np.zeros((len(outputs), 1, longest), dtype=np.float32)

@@ -42,7 +42,7 @@ class VllmResponder:
         self._job = job
         self._token_table = token_table
         self._names = inputs.wanted & {"text_output", *(name for name in _ON_REQUEST if inputs.flag(f"return_{name}"))}
-        self._names |= inputs.wanted & {"confidence"} if job.reporting.confidence else set()
+        self._names |= inputs.wanted & set(job.reporting.outputs)
         self._reports_logprobs = "logprobs" in self._names and job.reporting.logprobs is not None
         self._reasons = ["None"] * job.params.n
         self._cumulative = np.zeros(job.params.n, dtype=np.float32)
@@ -63,8 +63,8 @@ class VllmResponder:
         for raw in merge_outputs(updates):
             output, events = self._readers[index := raw.index].read(raw)
             self._texts[index].append(output.text)
-            self._counts[index] += len(output.token_ids)
-            self._generated += len(output.token_ids)
+            self._counts[index] += output.generated
+            self._generated += output.generated
             self._reasons[index] = output.finish_reason or self._reasons[index]
             if output.logprobs:
                 self._cumulative[index] += sum(each.logprob for each in output.logprobs)
@@ -80,7 +80,8 @@ class VllmResponder:
         prompt_tokens = len(self._job.prompt.token_ids)
         builders: dict[str, Callable[[], np.ndarray]] = {
             "text_output": lambda: strings(*(self._job.echo + "".join(parts) for parts in self._texts)),
-            "confidence": lambda: strings(*(reader.confidence for reader in self._readers)),
+            "confidence": lambda: strings(*(reader.reports["confidence"] for reader in self._readers)),
+            "adjusted": lambda: strings(*(reader.reports["adjusted"] for reader in self._readers)),
             "finish_reason": lambda: strings(*self._reasons),
             "cumulative_logprob": self._cumulative.copy,
             "logprobs": lambda: strings(

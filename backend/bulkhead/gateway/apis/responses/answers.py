@@ -93,7 +93,7 @@ class ResponseWriter:
         if not self._item:
             self._begin(Message())
         self._end(status)
-        state: Json = {"usage": _usage(usage)} | ({} if end.confidence is None else {"confidence": end.confidence})
+        state: Json = {"usage": _usage(usage)} | end.reports
         if status == "completed":
             state["completed_at"] = int(time.time())
         else:

@@ -55,6 +55,7 @@ def convert(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Conve
 
     body = {name: fields[name] for name in (*CHAT_EXTRAS, "stop", "stream") if fields.get(name) is not None}
     body |= {name: settings[name] for name in ("temperature", "top_p", "parallel_tool_calls")}
+    body.pop("text", None)  # its format becomes the response_format
     body |= {"messages": messages, "tools": tools.functions, "tool_choice": chat_choice(settings["tool_choice"])}
     body |= {"max_tokens": settings["max_output_tokens"], "reasoning_effort": settings["reasoning"]["effort"]}
     if (form := settings["text"]["format"])["type"] != "text":

@@ -39,8 +39,6 @@ class Layout:
     """Undeclared properties are left out, unless the schema asks for them."""
     one_line: bool = False
     """Only for JSON that could not be found again in the answer, to put it on one line afterwards."""
-    any_order: bool = False
-    """Required properties too may come in any order."""
     excludes: tuple[str, ...] = ()
     """Texts that no string may hold."""
 

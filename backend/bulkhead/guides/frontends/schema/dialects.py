@@ -11,6 +11,7 @@ import jsonschema
 import referencing.jsonschema
 from jsonschema import ValidationError
 
+from bulkhead.guides.frontends.schema.format_bounds import FORMAT_BOUNDS, bound_check
 from bulkhead.guides.frontends.string_grammar import string_language
 from bulkhead.guides.ir.automata import matches
 from bulkhead.guides.ir.expressions import Expr
@@ -58,6 +59,7 @@ def _dialect(name: str) -> Dialect:
     additions |= {"items": _items, "additionalItems": _additional_items}
     additions["prefixItems"] = _LATEST.VALIDATORS["prefixItems"]
     additions |= {"multipleOf": _multiple_of, QUOTE: quote_check(None), GRAMMAR: _grammar}
+    additions |= {keyword: bound_check(keyword) for keyword in FORMAT_BOUNDS}
     keywords = {keyword: _unless_nullable(check) for keyword, check in (draft.VALIDATORS | additions).items()}
     validator = jsonschema.validators.extend(draft, keywords)
     companions = [word for keyword, group in _COMPANIONS.items() if keyword in draft.VALIDATORS for word in group]

@@ -12,7 +12,15 @@ from jsonschema_specifications import REGISTRY as METASCHEMAS
 from referencing.exceptions import Unresolvable
 
 from bulkhead.guides.frontends.schema.dialects import GRAMMAR, QUOTE, dialect_of, grammar_language
-from bulkhead.guides.frontends.schema.pydantic_types import DECIMAL, decimal_branches, is_from_pydantic, is_http_url
+from bulkhead.guides.frontends.schema.format_bounds import FORMAT_BOUNDS, bound_of
+from bulkhead.guides.frontends.schema.misspellings import SCHEMA_LISTS, SCHEMA_MAPS, SCHEMAS, corrected
+from bulkhead.guides.frontends.schema.pydantic_types import (
+    DECIMAL,
+    FORMATTED_NUMBER,
+    decimal_branches,
+    is_from_pydantic,
+    is_http_url,
+)
 from bulkhead.guides.ir.regex import MAX_COUNT, python_pattern, translate
 from bulkhead_render.errors import GuideError
 
@@ -21,10 +29,6 @@ TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 _IN_PLACE = {*REFERENCES, "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"}
-_SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
-_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
-_SCHEMAS = {"not", "if", "then", "else", "items", "additionalItems", "unevaluatedItems", "contains"}
-_SCHEMAS |= {"additionalProperties", "unevaluatedProperties", "propertyNames"}
 
 
 @dataclass(eq=False)
@@ -79,8 +83,8 @@ _VALUES = _table(
     ({GRAMMAR}, 'an object with the "syntax" lark or regex, and a "definition"', _is_grammar),
     ({"required"}, "a list of property names", _is_names),
     ({"enum"}, "a list", lambda value: isinstance(value, list)),
-    (_SCHEMA_LISTS, "a list of schemas", lambda value: isinstance(value, list)),
-    (_SCHEMA_MAPS, "an object of schemas", lambda value: isinstance(value, dict)),
+    (SCHEMA_LISTS, "a list of schemas", lambda value: isinstance(value, list)),
+    (SCHEMA_MAPS, "an object of schemas", lambda value: isinstance(value, dict)),
     (
         {"dependentRequired"},
         "an object of lists of property names",
@@ -91,7 +95,7 @@ _VALUES = _table(
 
 def read_schema(schema: object) -> Subschema:
     """Raises GuideError for a malformed keyword, a reference that leads outside or nowhere, or a cycle of them."""
-    return _Reader(schema).root
+    return _Reader(corrected(schema)).root
 
 
 class _Reader:
@@ -148,18 +152,23 @@ class _Reader:
                 _check_pattern(value, keyword, path)
             for pattern in value if keyword == "patternProperties" else ():
                 _check_pattern(pattern, keyword, path)
+            if keyword in FORMAT_BOUNDS and not bound_of(value, schema.get("format")):
+                raise GuideError(
+                    f'invalid schema: "{keyword}" at {path} must be a value of the "format" beside it, '
+                    f"which must be date, time or date-time; it is {shown(value)}"
+                )
             if keyword == GRAMMAR:
                 _check_grammar(value, path)
             if keyword in REFERENCES:
                 value = self._target(keyword, value, path, resolver)
-            elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+            elif keyword in SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
                 value = [nested(item, keyword, index) for index, item in enumerate(value)]
-            elif keyword in _SCHEMA_MAPS:
+            elif keyword in SCHEMA_MAPS:
                 value = {
                     key: item if keyword == "dependencies" and _is_names(item) else nested(item, keyword, key)
                     for key, item in value.items()
                 }
-            elif keyword in _SCHEMAS:
+            elif keyword in SCHEMAS:
                 value = nested(value, keyword)
             elif keyword in _COUNTS:
                 value = int(value)
@@ -186,8 +195,11 @@ class _Reader:
 
 def _add_pydantic_types(subschema: Subschema, schema: dict[str, Any]) -> None:
     if "anyOf" in subschema.keywords and (found := decimal_branches(schema["anyOf"])):
-        for branch in subschema.keywords["anyOf"][found[0] : found[0] + 2]:
-            branch.keywords[DECIMAL] = found[1]
+        number, string = subschema.keywords["anyOf"][found[0] : found[0] + 2]
+        if found[1] == {"type": "number", "pattern": ""}:
+            string.keywords["not"] = Subschema(string.path, {"pattern": FORMATTED_NUMBER})
+        else:
+            number.keywords[DECIMAL] = string.keywords[DECIMAL] = found[1]
     if is_http_url(schema):
         subschema.keywords["format"] = "http-url"
 

@@ -7,6 +7,7 @@ from typing import Any
 from bulkhead.guides.frontends.schema.algebra import intersect
 from bulkhead.guides.frontends.schema.dialects import GRAMMAR, QUOTE, grammar_language
 from bulkhead.guides.frontends.schema.document import Subschema
+from bulkhead.guides.frontends.schema.format_bounds import FORMAT_BOUNDS, bounded_texts
 from bulkhead.guides.frontends.schema.formats import FORMATS, FORMATS_CHECKED_AT_END
 from bulkhead.guides.frontends.schema.numbers import number_texts
 from bulkhead.guides.frontends.schema.pydantic_types import DECIMAL
@@ -97,6 +98,8 @@ def _strings(keywords: dict[str, Any]) -> Shape:
     language: Any = ANY_TEXT
     if keywords.get("format") in FORMATS:
         language = translate(f"^(?:{FORMATS[keywords['format']]})$", in_schema=True).expr
+    for keyword in filter(keywords.__contains__, FORMAT_BOUNDS):
+        language = every(language, bounded_texts(keyword, keywords[keyword], keywords["format"]))
     if "pattern" in keywords:
         language = every(language, translate(python_pattern(keywords["pattern"]), in_schema=True).expr)
     if GRAMMAR in keywords:

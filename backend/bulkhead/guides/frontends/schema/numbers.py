@@ -9,14 +9,16 @@ from bulkhead.guides.ir.memo import memoised
 from bulkhead.guides.ir.predicates import Multiple
 from bulkhead.guides.ir.regex import translate
 
-MAX_DIGITS = 20
-"""Before and after the point, unless a bound has more: any 64-bit integer, and all that a double can tell apart."""
+MAX_DIGITS = 40
+"""Before and after the point, unless a bound has more: any 128-bit integer."""
+_EXPONENT = "(?:[12]?[0-9]?[0-9]|30[0-7])"
+"""As far as a double reaches."""
 
 _MINUS, _POINT = Text("-"), Text(".")
 _FRACTION = rf"(?:\.[0-9]{{1,{MAX_DIGITS}}})?"
-_ANY_NUMBER = translate(rf"-?(?:0|[1-9][0-9]{{0,{MAX_DIGITS - 1}}}){_FRACTION}(?:[eE][+-]?[0-9][0-9]?)?").expr
-_BELOW_ONE = translate(rf"[1-9]{_FRACTION}[eE]-(?:0?[1-9]|[1-9][0-9])").expr
-_FROM_ONE = translate(rf"[1-9]{_FRACTION}[eE]\+?[0-9][0-9]?").expr
+_ANY_NUMBER = translate(rf"-?(?:0|[1-9][0-9]{{0,{MAX_DIGITS - 1}}}){_FRACTION}(?:[eE][+-]?{_EXPONENT})?").expr
+_BELOW_ONE = translate(rf"[1-9]{_FRACTION}[eE]-(?:0?[1-9]|[1-9][0-9]|[12][0-9][0-9]|30[0-7])").expr
+_FROM_ONE = translate(rf"[1-9]{_FRACTION}[eE]\+?{_EXPONENT}").expr
 _NOT_WHOLE = translate(r"-?[0-9]{1,9}\.[0-9]{0,5}[1-9][0-9]*").expr
 
 

@@ -1,6 +1,7 @@
-"""The rules for an object: its required properties in their order, and its optional ones anywhere, each at most once.
+"""The rules for an object: its properties in the model's order, each at most once.
 
-Other keys may come wherever nothing more is required. Any earlier, a model could write them for ever.
+Where they are too many for a `Shuffle`, or their number is limited, the required ones keep the schema's order.
+Other keys may come wherever nothing more is required, and one may come earlier. With more, a model might never go on.
 """
 
 import math
@@ -45,7 +46,8 @@ class _Place(NamedTuple):
 class ObjectRules:
     def __init__(self, builder: Builder, shape: Objects, path: str, syntax: JsonSyntax) -> None:
         self._builder, self._shape, self._path, self._syntax = builder, shape, path, syntax
-        self._open = not builder.layout.closed or shape.invites_others or shape.declared is None
+        names_none = shape.declared is None or not (shape.declared or shape.patterns)
+        self._open = not builder.layout.closed or shape.invites_others or names_none
         self._names = self._allowed_names()
         wanted = [*(shape.declared or ()), *shape.listed]
         if self._open or shape.patterns:
@@ -67,26 +69,27 @@ class ObjectRules:
                 builder.leave_to_validator(keyword, path)
                 self._low, self._high = (0, self._high) if keyword == "minProperties" else (self._low, None)
 
-    def write(self, any_order: bool) -> Expr:
-        """`any_order` frees the required properties too, as far as a `Shuffle` can."""
+    def write(self) -> Expr:
         if len(self._required) < len(self._shape.present) or self._shape.low > self._most:
             return NOTHING
         opening, closing = self._syntax.marks.braces
         if self._low or self._high is not None or self._shape.witness:
             return Scope(seq(opening, self._at(_Place(0, 0, witnessed=not self._shape.witness))))
-        members = self._members(any_order)
+        members = self._members()
         whole = seq(opening, members if self._required else alt(members, EMPTY), closing)
         return Scope(whole) if whole is not NOTHING and (self._optional or self._other is not NOTHING) else whole
 
-    def _members(self, any_order: bool) -> Expr:
+    def _members(self) -> Expr:
         """One or more. It is one flat rule, since llguidance recurses along a chain of rules and would crash."""
         comma = self._syntax.marks.comma
         required = list(map(self._member, self._required))
         if self._most == 1 and self._optional:
             return self._member(self._optional[0])
-        order_varies = self._optional or (any_order and len(required) > 1)
+        order_varies = self._optional or len(required) > 1 or (required and self._other is not NOTHING)
         if order_varies and len(required) + len(self._optional) <= MAX_SHUFFLED:
-            return shuffle(required, map(self._member, self._optional), self._other, comma, ordered=not any_order)
+            has_room = required and len(required) + len(self._optional) < MAX_SHUFFLED
+            optional = [*map(self._member, self._optional), self._other if has_room else NOTHING]
+            return shuffle(required, optional, self._other, comma)
         return in_any_order(required, self._any_optional(), self._other, comma)
 
     def _member(self, key: str) -> Expr:

@@ -5,6 +5,11 @@ from typing import Any
 
 DECIMAL = "decimal"
 """A keyword of ours on both branches of a `Decimal`: the number's own keywords, and a `pattern` for its digits."""
+FORMATTED_NUMBER = (
+    r"^-?(?:[$€£¥₹] ?-?[0-9][0-9.,]*|[0-9][0-9.,]* ?[$€£¥₹]|[0-9]+(?:[.,][0-9]+)*,[0-9]+(?:\.[0-9]+)?"
+    r"|[A-Z]{2,3} ?[0-9][0-9.,]*[.,][0-9]{2}|[0-9][0-9.,]*[.,][0-9]{2} ?[A-Z]{3})$"
+)
+"""A `Decimal` without bounds has the schema of `float | str`. Any string will do, but these become numbers."""
 _NUMBER_KEYWORDS = {"type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
 """How some releases begin the pattern that holds `max_digits` and `decimal_places`. Its end is not always anchored."""

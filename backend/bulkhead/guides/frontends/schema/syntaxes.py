@@ -41,6 +41,7 @@ from bulkhead.guides.ir.expressions import (
     seq,
     words,
 )
+from bulkhead.guides.ir.predicates import FromInput
 from bulkhead.guides.ir.quoting import content, dumps, escaped, spelt
 from bulkhead.guides.ir.regex import translate
 from bulkhead.guides.ir.shortest import is_empty
@@ -55,14 +56,14 @@ _PYTHON_STRINGS = translate(r"""'(?:[^'\\\x1e]|\\[^\x1e]|'[A-Za-z])*'|"(?:[^"\\\
 
 
 def _is_free(shape: Strings) -> bool:
-    return shape.language == ANY_TEXT and not shape.low and shape.high is None
+    return shape.language == ANY_TEXT and not shape.low and shape.high is None and not shape.from_input
 
 
-def _bare(builder: Builder, shape: Strings, origin: str, closing: str) -> Expr:
+def _bare(shape: Strings, closing: str) -> Expr:
     """The strings of `shape` that `closing` does not cut short."""
-    if shape.from_input:
-        builder.evaluator.skipped[origin] = None
-    language = content(Quoted(shape.language, shape.low, shape.high))
+    language = every(
+        content(Quoted(shape.language, shape.low, shape.high)), FromInput() if shape.from_input else ANY_TEXT
+    )
     text = every(_UNMARKED, language, negate(seq(ANY_TEXT, Text(closing), ANY_TEXT)))
     return NOTHING if not _is_free(shape) and is_empty(text) else text
 
@@ -94,7 +95,7 @@ class PythonSyntax(JsonSyntax):
         return self.constant(key)
 
     def string(self, builder: Builder, shape: Strings, origin: str) -> Expr:
-        if _is_free(shape) and not shape.from_input:
+        if _is_free(shape):
             return Lexeme(_PYTHON_STRINGS)
         double = super().string(builder, shape, origin)
         language = content(Quoted(shape.language, shape.low, shape.high))
@@ -135,12 +136,12 @@ class GemmaSyntax(JsonSyntax):
         return [key + ":", *quoted] if automata.matches(_BARE_KEY, key) else quoted
 
     def other_key(self, builder: Builder, keys: Expr, origin: str) -> Expr:
-        quoted = seq(Text(self._quote), _bare(builder, Strings(keys), origin, GEMMA_QUOTE), Text(self._quote))
+        quoted = seq(Text(self._quote), _bare(Strings(keys), GEMMA_QUOTE), Text(self._quote))
         return _lexeme(builder, seq(alt(every(_BARE_KEY, keys), quoted), Text(":")), origin)
 
     def string(self, builder: Builder, shape: Strings, origin: str) -> Expr:
         quote = Text(self._quote)
-        return _lexeme(builder, seq(quote, _bare(builder, shape, origin, GEMMA_QUOTE), quote), origin)
+        return _lexeme(builder, seq(quote, _bare(shape, GEMMA_QUOTE), quote), origin)
 
 
 class Tagged(JsonSyntax):
@@ -164,7 +165,7 @@ class Tagged(JsonSyntax):
 
     def other_key(self, builder: Builder, keys: Expr, origin: str) -> Expr:
         opening, closing = (Text(self._marking(text)) for text in (self._tags.key_open, self._tags.key_close))
-        names = every(_bare(builder, Strings(keys), origin, self._tags.key_close), repeat(Chars(invert(((0, 31),)))))
+        names = every(_bare(Strings(keys), self._tags.key_close), repeat(Chars(invert(((0, 31),)))))
         return _lexeme(builder, self.around_key(seq(opening, names, closing)), origin)
 
     def after_key(self, builder: Builder, values: Values) -> Expr:
@@ -189,7 +190,7 @@ class Tagged(JsonSyntax):
     def _string(self, builder: Builder, shape: Shape, path: str) -> Expr:
         tags, origin = self._tags, f"pattern, format, length or x-quote at {path}"
         if isinstance(shape, Strings):
-            text = _bare(builder, shape, origin, tags.value_close)
+            text = _bare(shape, tags.value_close)
         else:
             assert isinstance(shape, Constants)
             text = words(member for member in shape.members if _is_spellable(member, tags.value_close))

@@ -12,6 +12,7 @@ from jsonschema.validators import extend
 from referencing import Registry
 
 from bulkhead.guides.frontends.schema.dialects import QUOTE, WrittenFloat, dialect_of, quote_check
+from bulkhead.guides.frontends.schema.misspellings import corrected
 from bulkhead_render.errors import GuideError
 
 MAX_REPEATS = 32
@@ -41,7 +42,7 @@ class Validator:
     def __init__(self, schema: Any, subject: str = "the answer") -> None:
         self._subject = subject
         self._class = dialect_of(schema).validator
-        self._schema = _without_drafts(schema)
+        self._schema = _without_drafts(corrected(schema))
 
     def check(self, text: str, sources: Sequence[str] | None = None) -> None:
         """`sources` are the texts that an `x-quote` string may come from."""

@@ -1,7 +1,6 @@
 """The rules for a value: one alternative for each of its shapes."""
 
 from functools import partial
-from itertools import islice
 
 from bulkhead.guides.frontends.schema.arrays import ArrayRules
 from bulkhead.guides.frontends.schema.builder import Builder, JsonSyntax, as_lexeme
@@ -26,23 +25,15 @@ def write_values(builder: Builder, values: Values) -> Expr:
 def write_arguments(builder: Builder, values: Values, syntax: JsonSyntax) -> Expr:
     """An object whose own properties are in another syntax than what they contain."""
     objects = (shape for shape in builder.evaluator.shapes(values) if isinstance(shape, Objects))
-    any_order = _any_order(builder, values)
-    return alt(*(ObjectRules(builder, shape, values.path, syntax).write(any_order) for shape in objects))
+    return alt(*(ObjectRules(builder, shape, values.path, syntax).write() for shape in objects))
 
 
 def container(builder: Builder, shape: Arrays | Objects, values: Values) -> Expr:
     """`shape` is one of those of `values`."""
-    any_order = _any_order(builder, values)
-    return builder.rule((shape, any_order), partial(_write_container, builder, shape, values.path, any_order))
+    return builder.rule(shape, partial(_write_container, builder, shape, values.path))
 
 
-def _any_order(builder: Builder, values: Values) -> bool:
-    """Among several objects, the first key would otherwise choose the branch, whatever the model meant to say next."""
-    objects = (shape for shape in builder.evaluator.shapes(values) if isinstance(shape, Objects))
-    return builder.layout.any_order or len(list(islice(objects, 2))) > 1
-
-
-def _write_container(builder: Builder, shape: Arrays | Objects, path: str, any_order: bool) -> Expr:
+def _write_container(builder: Builder, shape: Arrays | Objects, path: str) -> Expr:
     if isinstance(shape, Arrays):
         return ArrayRules(builder, shape, path).write()
-    return ObjectRules(builder, shape, path, builder.syntax).write(any_order)
+    return ObjectRules(builder, shape, path, builder.syntax).write()

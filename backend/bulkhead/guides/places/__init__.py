@@ -1,0 +1,1 @@
+"""Where in its structure an answer is, in every notation. The grammar engines cannot tell that."""
