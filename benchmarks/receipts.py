@@ -65,13 +65,21 @@ def main() -> None:
     parser.add_argument("--serve-flags", default="--quantization int8")
     parser.add_argument("--locale", default="en-MY")
     parser.add_argument("--peer", metavar="URL", help="an OpenAI-compatible server of the same model")
+    parser.add_argument("--adapter", metavar="FOLDER", help="score only guided answers, with this LoRA adapter")
+    parser.add_argument("--guided-only", action="store_true", help="score only guided answers")
     args = parser.parse_args()
     receipts = [json.loads(line) for line in args.data.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    with servers.bulkhead(args.model, shlex.split(args.serve_flags)) as server:
+    flags = shlex.split(args.serve_flags) + ([f"--lora-modules=adapter={args.adapter}"] if args.adapter else [])
+    with_locale = GUIDED | {"structured_outputs": {"locale": args.locale}}
+    with servers.bulkhead(args.model, flags) as server:
+        if args.adapter or args.guided_only:
+            guided = marks(server.url, receipts, with_locale | {"model": "adapter" if args.adapter else "llm"})
+            print(f"Bulkhead, {args.locale}: {sum(guided) / len(guided):.3f} right")
+            return
         free = marks(server.url, receipts, {})
         print(f"No guide: {sum(free) / len(free):.3f} right", flush=True)
         runs = {
-            f"Bulkhead, {args.locale}": (server.url, GUIDED | {"structured_outputs": {"locale": args.locale}}),
+            f"Bulkhead, {args.locale}": (server.url, with_locale),
             "Bulkhead": (server.url, GUIDED),
             **({"The peer": (args.peer, GUIDED)} if args.peer else {}),
         }

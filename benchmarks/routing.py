@@ -21,7 +21,8 @@ from typing import Any
 from servers import HOST, MODEL, free_ports
 
 from bulkhead.launch.endpoints import Endpoints
-from bulkhead.launch.triton import REPOSITORY, Triton
+from bulkhead.launch.repository import REPOSITORY
+from bulkhead.launch.triton import Triton
 
 Json = dict[str, Any]
 

@@ -11,6 +11,8 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError, GatedRepoError, 
 _ANSWER_SECONDS = 20
 """For the Hub's first answer. The library's own calls would wait for ever."""
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer.model.*"]
+_DENSE_MODULES = "*_Dense/*"
+"""Of an embedding model."""
 _OTHER_RUNTIMES = ["original/*", "onnx/*", "metal/*", "runs/*", "consolidated*"]
 _ALWAYS_READ = ("config.json", "tokenizer_config.json", "generation_config.json")
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
@@ -56,7 +58,7 @@ def model_files(folder: str) -> list[Path]:
 def _patterns(files: list[str], weights: bool) -> dict[str, Any]:
     has_safetensors = any(file.startswith("model") and file.endswith(".safetensors") for file in files)
     weight_files = "*.safetensors" if has_safetensors else "pytorch_model*.bin"
-    wanted = [*_SMALL_FILES, weight_files] if weights else _SMALL_FILES
+    wanted = [*_SMALL_FILES, weight_files, _DENSE_MODULES] if weights else _SMALL_FILES
     return {"allow_patterns": wanted, "ignore_patterns": _OTHER_RUNTIMES}
 
 

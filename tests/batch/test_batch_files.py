@@ -46,7 +46,7 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(source):
         (line(None), None, "custom_id must be"),
         (line("a"), None, "an earlier request has the custom_id 'a'"),
         (line("x", method="GET"), "x", "method must be POST"),
-        (line("x", url="/v1/embeddings"), "x", "url must be one of"),
+        (line("x", url="/v1/moderations"), "x", "url must be one of"),
         (line("x", url="http://example.com/v1/responses"), "x", "url must be one of"),
         (line("x", body=None), "x", "body must be"),
         (line("x", body={"stream": True}), "x", "stream must be false"),
@@ -105,9 +105,9 @@ def test_answers_of_two_fingerprints_never_share_a_file(source):
     with opened(source) as results:
         results.write(first, ANSWER, None, "fp_1")
     with opened(source) as results:
-        results.check_server({"llm"}, {"fp_1"})
+        results.check_server({"llm": ["fp_1"]})
         with pytest.raises(ConfigError, match="fp_1 and fp_2"):
-            results.check_server({"llm"}, {"fp_2"})
+            results.check_server({"llm": ["fp_2"]})
         with pytest.raises(ConfigError, match="fp_1 and fp_2"):
             results.write(second, ANSWER, None, "fp_2")
     assert written(source) == ["a"]
@@ -118,10 +118,10 @@ def test_an_output_of_format_1_resumes_with_the_model_that_it_names(source):
     row = {"id": next(read_requests(source)).row_id, "custom_id": "a", "response": answer, "error": None}
     source.with_name("out.jsonl").write_text(json.dumps(row, separators=(",", ":")) + "\n")
     with opened(source) as results:
-        results.check_server({"small", "llm"}, {"fp_1"})
+        results.check_server({"small": ["fp_1"], "llm": ["fp_1"]})
         assert results.missing == 2
         with pytest.raises(ConfigError, match="has answers of 'small'"):
-            results.check_server({"large", "llm"}, {"fp_1"})
+            results.check_server({"large": ["fp_1"], "llm": ["fp_1"]})
 
 
 def test_an_output_of_other_requests_is_left_alone(source):
@@ -133,3 +133,18 @@ def test_an_output_of_other_requests_is_left_alone(source):
     with pytest.raises(ConfigError, match="is not the output of a batch"):
         opened(source, name=source.name)
     assert written(source) == ["a"] and "another" in source.read_text()
+
+
+def test_a_batch_may_use_several_models_as_long_as_none_changes(source):
+    first, second, third = read_requests(source)
+    with opened(source) as results:
+        results.check_server({"llm": ["fp_a"], "alias": ["fp_a"], "mini": ["fp_b"]})
+        results.write(first, ANSWER, None, "fp_a")
+        results.write(second, ANSWER, None, "fp_b")
+        with pytest.raises(ConfigError, match="fp_c"):
+            results.write(third, ANSWER, None, "fp_c")
+    with opened(source) as results:
+        results.check_server({"mini": ["fp_b"], "llm": ["fp_a"], "new": ["fp_d"]})
+    for changed in ({"llm": ["fp_a"], "mini": ["fp_c"]}, {"llm": ["fp_a", "fp_b"]}):
+        with opened(source) as results, pytest.raises(ConfigError, match="two models"):
+            results.check_server(changed)

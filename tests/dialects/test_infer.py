@@ -9,7 +9,7 @@ import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
-from bulkhead.launch.triton import REPOSITORY
+from bulkhead.launch.repository import REPOSITORY
 from support import eventually
 from support.server import inputs_of
 

@@ -144,7 +144,7 @@ def test_the_documented_guides(server, kind, guide, pattern):
     ("fields", "message"),
     [
         ({"beam_width": 4}, "Invalid request: beam_width is 4, but beam search is not supported"),
-        ({"lora_task_id": 1}, "Invalid request: lora_task_id was given, but LoRA is not supported"),
+        ({"lora_task_id": 1}, "Invalid request: lora_task_id was given, but adapters other than by the parameter"),
         ({"image_url_input": "cat.png"}, "Invalid request: image_url_input was given, but images"),
         ({"return_generation_logits": True}, "Invalid request: return_generation_logits was given"),
         ({"runtime_top_k": 5}, "Invalid request: this model has no input named 'runtime_top_k'"),

@@ -110,7 +110,7 @@ def test_the_openai_frontends_nulls_and_private_keys_are_accepted(server):
     guide = {"json": None, "choice": ["yes"], "json_object": None, "_backend": None, "_backend_was_auto": False}
     sampling = {"n": 1, "best_of": 1, "stop": None, "lora_name": None, "structured_outputs": json.dumps(guide)}
     request = {"text_input": PROMPT, "exclude_input_in_output": True, "sampling_parameters": sampling}
-    assert server.infer(request) == [{"text_output": ["yes"]}]
+    assert server.infer(request) == [{"text_output": ["yes"], "adjusted": ["null"]}]
 
 
 @pytest.mark.parametrize("key", ["guided_decoding", "structured_outputs"])
@@ -127,11 +127,11 @@ def test_a_guide_comes_as_a_request_parameter(server):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"lora_name": "sheep"}, "lora_name is not supported"),
+        ({"lora_name": "sheep"}, "LoRA feature is not enabled."),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
         ({"best_of": 3}, "best_of is not supported"),
         ({"image": "aGk="}, "images are not supported"),
-        ({"embedding_request": "{}"}, "embeddings are not supported"),
+        ({"embedding_request": "{}"}, "this is a language model"),
         ({"temprature": 1}, "unknown sampling parameter 'temprature'"),
         ({"temperature": "warm"}, "temperature must be a finite number"),
         ({"stop": True}, "stop takes strings"),

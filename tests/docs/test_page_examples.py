@@ -16,6 +16,8 @@ PAGES = {
     "docs/how-to/build-an-ensemble.md": [],
     "docs/how-to/choose-a-model.md": [r"8 at once: \d+ tokens/s"],
     "docs/how-to/read-an-image.md": [],
+    "docs/how-to/train-an-adapter.md": ["Saved"],
+    "docs/tasks.md": [],
     "docs/how-to/several-teams.md": ['"finish_reason"'],
 }
 
@@ -31,12 +33,13 @@ def reader():
 
 
 def test_no_page_is_left_out():
-    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/how-to/[a-z]*.md")} == PAGES.keys() - {"README.md"}
+    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/how-to/[a-z]*.md")} <= PAGES.keys()
 
 
 @pytest.mark.parametrize(
     "page", [pytest.param(page, marks=pytest.mark.serial if page in SERIAL else ()) for page in PAGES]
 )
 def test_a_page_works_as_written(page, reader, tmp_path):
+    (tmp_path / "client_examples").symlink_to(ROOT / "client_examples")
     output = reader.follow(blocks_of(ROOT / page), tmp_path)
     assert [pattern for pattern in PAGES[page] if not re.search(pattern, output)] == [], output

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -36,7 +35,7 @@ def test_every_argument_has_help():
 
 
 def test_every_route_and_no_other():
-    app = create_app(["llm"], SimpleNamespace(fingerprint=""), SimpleNamespace(workers=[]), None, None)
+    app = create_app([], None, None)
     routes = [f"{method} {route.path}" for route in app.routes for method in route.methods - {"HEAD"}]
     served = {re.sub(r"\{.*\}", "X", route) for route in routes}
     rows = (row for row in row_names("gateway.md", "## Routes") if " /" in row)

@@ -10,7 +10,7 @@ from bulkhead.errors import BusyError
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead_render import Guide
 from support.engines import Call, assert_nothing_left
-from support.stand_ins import CRASH_TOKEN, NAN_TOKEN, CacheReadingRunner, reference, stand_in_engine
+from support.stand_ins import CRASH_TOKEN, NAN_TOKEN, CacheReadingRunner, reference, score_of, stand_in_engine
 
 GUIDES = [None] * 5 + ["quick", "late", "picky", "regretful", "respelling"] * 2 + ["fails", "never"]
 
@@ -19,13 +19,18 @@ def random_call(engine, rng):
     prompt = [1] * rng.randrange(40) + [rng.randrange(1, 5) for _ in range(rng.randrange(1, 20))]
     prompt += rng.choices([[], [NAN_TOKEN], [CRASH_TOKEN]], [18, 1, 1])[0]
     kind = rng.choice(GUIDES)
+    lengths = {"max_tokens": rng.choice([2, 4, 30, 30])}
+    if rng.random() < 0.25:
+        lengths |= {"prompt_logprobs": 0, "scored_from": rng.choice([1, 1, rng.randrange(len(prompt)) + 1])}
+        if not kind and prompt[-1] < NAN_TOKEN and rng.random() < 0.7:
+            lengths["max_tokens"] = 0
     return Call(
         engine,
         prompt,
         kind and Guide("regex", kind),
         tenant=(rng.choice("ab"), rng.choice(["", "x", "y"])),
         n=rng.choice([1, 1, 1, 2, 5]),
-        max_tokens=rng.choice([2, 4, 30, 30]),
+        **lengths,
         priority=rng.choice([0, 0, 0, -1, 1]),
     )
 
@@ -51,6 +56,9 @@ def outcome(call, cancelled):
         assert call.error == "Guided decoding error: injected"
         return "guide fault"
     assert last.error is None
+    if request.params.prompt_logprobs is not None:
+        assert call.scores == [score_of(prompt[:at], prompt[at]) for at in range(request.scored_from, len(prompt))]
+        return "scored"
     return "finished"
 
 
@@ -107,4 +115,4 @@ def short_waits(monkeypatch):
 @pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.slow), True], ids=["plain", "overlapped"])
 def test_random_traffic(overlap):
     seen = sum((run_history(seed, overlap) for seed in range(12)), Counter())
-    assert set(seen) >= {"finished", "cancelled", "evicted", "model fault", "guide fault", "all together"}
+    assert set(seen) >= {"finished", "scored", "cancelled", "evicted", "model fault", "guide fault", "all together"}

@@ -159,7 +159,7 @@ def test_completions_take_a_guide(openai_client, guide, pattern):
         ({"prompt": ["a"] * 129}, "limit is 128"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
-        ({"echo": True, "logprobs": 1}, "echo"),
+        ({"max_tokens": 0}, "max_tokens"),
     ],
 )
 def test_completions_refuse_by_name(gateway, fields, cause):

@@ -77,7 +77,7 @@ def test_the_pool_follows_a_name_whose_addresses_change(server, monkeypatch):
         return [(socket.AF_INET, type, 0, "", ("127.0.0.1", each)) for each in ports]
 
     async def scenario():
-        pool = WorkerPool([("workers.test", 1)], "llm")
+        pool = WorkerPool([("workers.test", 1)], ["llm"])
         await pool.open()
         assert (len(pool.workers), pool.healthy) == (1, [])
 

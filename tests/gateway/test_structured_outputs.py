@@ -1,6 +1,7 @@
 """The options of `structured_outputs` on every route and on Triton, with the real model."""
 
 import json
+import math
 
 import jsonschema
 import pytest
@@ -24,7 +25,7 @@ THINKING = (
 def assert_closed(text, confidence):
     jsonschema.validate(value := json.loads(text), STORY)
     assert text == json.dumps(value, ensure_ascii=False)
-    assert confidence.keys() == {"/story", "/true"} and confidence["/story"] == 0 < confidence["/true"] <= 1
+    assert confidence.keys() == {"/story", "/true"} and confidence["/story"] == 0 <= confidence["/true"] <= 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -120,10 +121,11 @@ def test_a_quotation_comes_from_the_input_however_hot_the_sampling(server):
 
 def test_a_choice_and_a_call_have_a_confidence(server):
     body = chat("Is water wet? Answer Yes or No.", structured_outputs={"choice": ["Yes", "No"], "confidence": True})
-    assert 0.5 <= server.chat(body)[1]["choices"][0]["confidence"][""] < 1
+    choice = server.chat(body | {"logprobs": True})[1]["choices"][0]
+    assert choice["confidence"][""] == pytest.approx(math.exp(choice["logprobs"]["content"][0]["logprob"]), abs=0.05)
     tools = [{"name": "tag", "parameters": {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}}]
     body = chat(tools=tools, tool_choice="required", parallel_tool_calls=False, structured_outputs={"confidence": True})
-    assert server.chat(body)[1]["choices"][0]["confidence"].keys() == {"/0/n"}
+    assert server.chat(body)[1]["choices"][0]["confidence"].keys() == {"/0", "/0/n"}
 
 
 @pytest.mark.parametrize("guide", [{}, {"guided_choice": ["north", "south"]}])

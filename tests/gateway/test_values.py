@@ -6,6 +6,7 @@ import pytest
 
 from support import eventually
 from support.chats import chat
+from support.engines import smol_renderer
 
 ASK = 'Repeat exactly: {"due": "03/04/2024", "total": "$4,317.25"}'
 PROPERTIES = {"due": {"type": "string", "format": "date"}, "total": {"type": "number"}}
@@ -22,7 +23,6 @@ PROMPT = f"<|im_start|>user\n{ASK}<|im_end|>\n<|im_start|>assistant\n"
 def test_chat_streamed_or_not(openai_client):
     request = {"model": "llm", **chat(ASK, max_tokens=50), "temperature": 0}
     extra = {"structured_outputs": OPTIONS | {"confidence": True}}
-    free = openai_client.chat.completions.create(**request)
     whole = openai_client.chat.completions.create(**request, extra_body=extra)
     chunks = [
         chunk.choices[0] for chunk in openai_client.chat.completions.create(**request, stream=True, extra_body=extra)
@@ -30,7 +30,7 @@ def test_chat_streamed_or_not(openai_client):
     assert whole.choices[0].message.content == "".join(chunk.delta.content or "" for chunk in chunks) == MEANT
     assert whole.choices[0].adjusted == chunks[-1].adjusted == ADJUSTED
     assert min(whole.choices[0].confidence.values()) > 0.2
-    assert 0 <= free.usage.completion_tokens - whole.usage.completion_tokens <= 1  # the EOS
+    assert whole.usage.completion_tokens == len(smol_renderer().encode(ASK[ASK.index("{") :]))  # as the model wrote it
 
 
 def test_without_a_locale_the_confidence_shows_the_doubt(openai_client):

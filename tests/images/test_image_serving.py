@@ -39,8 +39,8 @@ def worker(site):
 
 @pytest.fixture(scope="module")
 def gateway(worker):
-    flags = [f"--model={SMOL_VLM}", f"--worker={worker.grpc_address}"]
-    with started("gateway", *flags, f"--set=mm_processor_kwargs={json.dumps(ONE_TILE)}") as command:
+    flags = [f"--worker={worker.grpc_address}", f"--set=mm_processor_kwargs={json.dumps(ONE_TILE)}"]
+    with started("gateway", *flags, model=SMOL_VLM) as command:
         yield command.wait_until_ready()
 
 

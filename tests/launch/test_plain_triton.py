@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tritonclient.grpc as grpc
 
-from bulkhead.launch.triton import REPOSITORY
+from bulkhead.launch.repository import REPOSITORY
 from support import eventually
 from support.chats import chat
 from support.server import running, stub_of

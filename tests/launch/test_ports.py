@@ -15,8 +15,8 @@ import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
+from bulkhead.launch.repository import REPOSITORY
 from bulkhead.launch.run_folder import RunFolder, remove_leftovers
-from bulkhead.launch.triton import REPOSITORY
 from support import eventually
 from support.commands import alive, chat, started
 from support.pages import ROOT

@@ -12,7 +12,7 @@ from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.launch import preflight
 from bulkhead.launch.installation import Installation
-from bulkhead.launch.repository import find_engine
+from bulkhead.launch.repository import find_engines
 from support import SMOL
 from support.commands import BULKHEAD
 from support.server import free_ports
@@ -81,7 +81,7 @@ def test_bad_keys_are_refused_without_being_quoted(text, cause, monkeypatch):
     add_gateway_arguments(parser := ArgumentParser())
     flags = parser.parse_args([], Namespace(model=None))
     with pytest.raises(ConfigError, match=cause) as raised:
-        gateway_options(flags, Settings(model=SMOL), "llm")
+        gateway_options(flags)
     assert "s3cret" not in str(raised.value)
 
 
@@ -103,13 +103,18 @@ def test_a_cached_model_is_fetched_in_silence(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_an_adapter_for_an_embedding_model_is_refused_before_anything_loads():
+    with pytest.raises(ConfigError, match="takes no lora_modules"):
+        preflight.fetch_models(Settings(model=SMOL, task="embed", lora_modules={"a": "/a"}))
+
+
 def test_the_engine_is_found_under_any_name(tmp_path):
     with pytest.raises(ConfigError, match="has no MODEL/1/model"):
-        find_engine(tmp_path, None)
+        find_engines(tmp_path, None)
     add_model(tmp_path, "vllm_model", 9)
     newest = add_model(tmp_path, "vllm_model", 10)
-    assert find_engine(tmp_path, None) == ("vllm_model", newest)
+    assert find_engines(tmp_path, None) == {"vllm_model": newest}
     other = add_model(tmp_path, "other")
     with pytest.raises(ConfigError, match="--worker-model"):
-        find_engine(tmp_path, None)
-    assert find_engine(tmp_path, "other") == ("other", other)
+        find_engines(tmp_path, None)
+    assert find_engines(tmp_path, "other") == {"other": other}

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tritonclient.grpc as grpc
 
-from bulkhead.launch.triton import REPOSITORY
+from bulkhead.launch.repository import REPOSITORY
 from support import eventually
 from support.server import running
 

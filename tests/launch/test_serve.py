@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from bulkhead.launch.triton import REPOSITORY
+from bulkhead.launch.repository import REPOSITORY
 from support import eventually
 from support.commands import alive, chat, data_of, started
 from support.server import running

@@ -57,7 +57,7 @@ def test_harmless_keys_are_ignored_with_one_warning(load, caplog):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"enable_lora": True, "max_lora_rank": 16}, "enable_lora is True: LoRA"),
+        ({"enable_lora": True, "max_lora_rank": 16}, "enable_lora needs lora_modules, or a multi_lora.json"),
         ({"quantization": "bitsandbytes"}, "quantization is 'bitsandbytes'"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size is 0: "),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),

@@ -41,7 +41,7 @@ def test_each_kind_streamed_and_whole(server, guide, pattern):
         {"stop": ['"', "legs"], "stop_token_ids": list(range(4000))},
         {"min_tokens": 70},
         {"ignore_eos": True},
-        {"logit_bias": {EOS: 100, "1": 100, NEWLINE: 100}},
+        {"logit_bias": {EOS: 100, "1": 100, NEWLINE: 100}, "max_tokens": 300},
         {"logit_bias": {EOS: -100}},
         {"n": 3, "temperature": 1.5, "seed": 1, "logprobs": True, "top_logprobs": 5},
     ],
@@ -54,7 +54,7 @@ def test_the_guide_outranks_sampling_settings(server, fields):
 
 def test_max_tokens_cuts_an_answer_and_says_so(server):
     whole = server.chat(guided())[1]
-    for spare, reason in ((0, "stop"), (-1, "length")):
+    for spare, reason in ((1, "stop"), (-2, "length")):  # it takes a token to see that `4,` is not `4,000`
         cut = server.chat(guided(max_tokens=whole["usage"]["completion_tokens"] + spare))[1]
         assert cut["choices"][0]["finish_reason"] == reason and content(whole).startswith(content(cut))
 

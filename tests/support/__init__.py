@@ -3,6 +3,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 

@@ -36,8 +36,11 @@ class _Sabotaged:
         self._target, self._guide, self._calls = target, guide, 0
 
     def __getattr__(self, stage):
+        if not callable(attribute := getattr(self._target, stage)):
+            return attribute
+
         def call(*arguments):
-            result = getattr(self._target, stage)(*arguments)
+            result = attribute(*arguments)
             fault = self._guide.source.partition(f'"title": "{stage} ')[2].partition('"')[0]
             self._calls += bool(fault)
             # A matcher's faults come once the answer is under way.

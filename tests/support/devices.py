@@ -104,6 +104,6 @@ def check_outputs(runner, reference):
     assert forward.sample(sample_rows(3)).wait().tokens == logits.argmax(-1).tolist()
     logprobs = ours.logits[0].log_softmax(-1)[list(targets), list(targets.values())].tolist()
     logprobs.append(other.logits[0, 0].log_softmax(-1)[second[1]].item())
-    np.testing.assert_allclose(forward.logprobs(), logprobs, atol=1e-3)
+    np.testing.assert_allclose([each.logprob for each in forward.logprobs()], logprobs, atol=1e-3)
     hidden = torch.cat([ours.hidden_states[-1][0, -2:], other.hidden_states[-1][0]])
     np.testing.assert_allclose(forward.hidden_states(), hidden, atol=1e-3)

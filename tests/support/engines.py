@@ -1,6 +1,7 @@
 """Driving an engine in the test's own process."""
 
 import threading
+from dataclasses import replace
 from functools import cache
 
 from bulkhead.config.settings import Settings
@@ -43,11 +44,13 @@ def chat_ids(text):
 class Call:
     """A submitted request, greedy unless told otherwise. Reading its result waits for it."""
 
-    def __init__(self, engine, prompt, guide=None, tenant=(), **params):
+    def __init__(self, engine, prompt, guide=None, tenant=(), adapter=None, scored_from=1, **params):
         self.updates = []
         self._final = threading.Event()
         params = SamplingParams.parse({"temperature": 0, **params})
-        self.request = Request(token_prompt(prompt), params, self._emit, guide, tenant=Tenant(*tenant))
+        prompt = replace(token_prompt(prompt), salt=adapter.digest) if adapter else token_prompt(prompt)
+        options = {"tenant": Tenant(*tenant), "adapter": adapter, "scored_from": scored_from}
+        self.request = Request(prompt, params, self._emit, guide, **options)
         engine.submit(self.request)
 
     def _emit(self, update):
@@ -74,6 +77,11 @@ class Call:
     @property
     def text(self):
         return "".join(output.text for output in self.outputs())
+
+    @property
+    def scores(self):
+        assert self.wait().error is None, str(self.wait().error)
+        return self.updates[0].outputs[0].prompt_logprobs
 
     @property
     def reason(self):

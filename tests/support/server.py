@@ -14,7 +14,8 @@ from tritonclient.utils import np_to_triton_dtype
 
 from bulkhead.launch.endpoints import Endpoints
 from bulkhead.launch.preflight import free_ports
-from bulkhead.launch.triton import REPOSITORY, Triton
+from bulkhead.launch.repository import REPOSITORY
+from bulkhead.launch.triton import Triton
 from support import SMOL
 
 

@@ -17,6 +17,7 @@ from bulkhead.guides.pool.handles import MaskReplies, Masks
 from bulkhead.model.batch import NOT_FINITE, Sampled
 from bulkhead.model.runner import Capacity, already
 from bulkhead.protocol.prompt import BLOCK_SIZE
+from bulkhead.protocol.request import Logprobs
 from bulkhead.speculation.chain import Draft
 
 VOCABULARY = 32
@@ -31,6 +32,10 @@ def next_token(context, mask=ALL_TOKENS):
     """Depends on the whole context, and repeats often enough for drafts to be tried."""
     allowed = [token for token in range(VOCABULARY) if mask >> token & 1][:4]
     return allowed[zlib.crc32(bytes(context)) % len(allowed)]
+
+
+def score_of(context, target):
+    return Logprobs(-float(zlib.crc32(bytes([*context, target]))), 1, [])
 
 
 def guide_mask(position):
@@ -74,10 +79,12 @@ class CacheReadingRunner:
         self.fault(batch)
         if CRASH_TOKEN in batch.tokens:
             raise ValueError("injected")
-        contexts = [
-            self._cache[batch.block_tables[0, batch.sequences[row]]].ravel()[: batch.positions[row] + 1].tolist()
-            for row in batch.sampled
-        ]
+
+        def context_of(row):
+            return self._cache[batch.block_tables[0, batch.sequences[row]]].ravel()[: batch.positions[row] + 1].tolist()
+
+        contexts = list(map(context_of, batch.sampled))
+        scores = list(map(score_of, map(context_of, batch.scored), batch.targets))
 
         def sample(rows):
             masks = [ALL_TOKENS if row < 0 else int(rows.masks[row, 0]) for row in rows.mask_rows]
@@ -88,7 +95,7 @@ class CacheReadingRunner:
             self._last_tokens = np.maximum(tokens, 0)
             return already(Sampled(tokens, {}))
 
-        return SimpleNamespace(sample=sample)
+        return SimpleNamespace(sample=sample, logprobs=lambda: scores)
 
 
 def fed_with_drafts(batch):

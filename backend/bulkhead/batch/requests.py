@@ -12,7 +12,7 @@ from bulkhead.errors import ConfigError, RequestError
 from bulkhead.protocol.json_text import encoded
 from bulkhead_render.inputs import MAX_JSON_LENGTH, as_bool, as_object, shown
 
-ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/messages")
+ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/messages", "/v1/embeddings", "/v1/classify")
 ROW_PREFIX = "batch_req_"
 MAX_ID_LENGTH = 1024
 

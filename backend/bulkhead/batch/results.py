@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -32,7 +32,9 @@ class Results:
         """How many rows are "answered", "cut" at a limit of tokens, or "failed"."""
         self.first_error = ""
         self._path = path
-        self._fingerprint: str | None = None
+        self._fingerprints: set[str] = set()
+        """Of the answers so far, and then of the server's models."""
+        self._model_count = 1
         self._unmarked_models: set[str] = set()
         """Those that the answers without a fingerprint name."""
         if path.exists() and not path.is_file():
@@ -52,12 +54,18 @@ class Results:
     def missing(self) -> int:
         return self.total - len(self.done)
 
-    def check_server(self, names: Set[str], fingerprints: Set[str]) -> None:
-        """Raises ConfigError unless a server with these model names and workers would answer as the file's did."""
-        if others := sorted(self._unmarked_models - names):
+    def check_server(self, fingerprints: Mapping[str, Sequence[str]]) -> None:
+        """Raises ConfigError unless it would answer as the file's did. It has its workers' for each model's name."""
+        if others := sorted(self._unmarked_models - fingerprints.keys()):
             raise ConfigError(f"{self._path} has answers of {shown(others[0])}, which is not this model; {_ADVICE}")
-        for fingerprint in fingerprints:
-            self._check_fingerprint(fingerprint)
+        for of_workers in fingerprints.values():
+            self._check_fingerprints(set(of_workers), most=1)
+        served = {fingerprint for of_workers in fingerprints.values() for fingerprint in of_workers}
+        self._fingerprints |= served
+        self._model_count = max(1, len(served))
+        if served and not all(fingerprints.values()):  # a model that is down just now
+            self._model_count += 1
+        self._check_fingerprints(self._fingerprints, self._model_count)
 
     def write(
         self, request: BatchRequest, response: Json | None, error: Json | None, fingerprint: str | None = None
@@ -65,7 +73,8 @@ class Results:
         """`fingerprint` is that of the engine that answered."""
         row = {"id": request.row_id, "custom_id": request.custom_id, "response": response, "error": error}
         if fingerprint and not error:
-            self._check_fingerprint(fingerprint)
+            self._fingerprints.add(fingerprint)
+            self._check_fingerprints(self._fingerprints, self._model_count)
             row["system_fingerprint"] = fingerprint
         self._file.write(encoded(row) + b"\n")
         self._file.flush()
@@ -74,12 +83,11 @@ class Results:
     def close(self) -> None:
         self._file.close()
 
-    def _check_fingerprint(self, fingerprint: str) -> None:
-        self._fingerprint = self._fingerprint or fingerprint
-        if fingerprint != self._fingerprint:
+    def _check_fingerprints(self, fingerprints: Set[str], most: int) -> None:
+        if len(fingerprints) > most:
             raise ConfigError(
                 f"the answers in {self._path} would come from two models, or two settings of one (the system "
-                f"fingerprints {self._fingerprint} and {fingerprint}); {_ADVICE}"
+                f"fingerprints {' and '.join(sorted(fingerprints))}); {_ADVICE}"
             )
 
     def _kept_rows(self, retry_errors: bool) -> Iterator[range]:
@@ -97,7 +105,7 @@ class Results:
             if row["id"] in self.wanted and row["id"] not in self.done and not (row.get("error") and retry_errors):
                 self._count(row)
                 if fingerprint := row.get("system_fingerprint"):
-                    self._check_fingerprint(fingerprint)
+                    self._fingerprints.add(fingerprint)
                 elif not row.get("error") and (model := row["response"]["body"].get("model")):
                     self._unmarked_models.add(model)
                 yield range(start, start + len(line.removesuffix(b"\n")))

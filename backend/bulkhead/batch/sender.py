@@ -78,8 +78,7 @@ class _Sender:
             raise ConfigError(f"{self._url} is not a gateway: /v1/models has the status {status}")
         if status == 200:
             models = (listing or {}).get("data", ())
-            fingerprints = {each for model in models for each in model.get("system_fingerprints", ())}
-            self._results.check_server({model["id"] for model in models}, fingerprints)
+            self._results.check_server({model["id"]: model.get("system_fingerprints", ()) for model in models})
 
     async def send_all(self, requests: Iterable[BatchRequest], concurrency: int) -> None:
         async with asyncio.TaskGroup() as group:

@@ -54,8 +54,9 @@ def run(args: argparse.Namespace) -> int:
     from bulkhead.batch.requests import row_ids
     from bulkhead.batch.results import Results
 
-    is_local = bool(args.model or args.model_repository)
-    if (is_local and args.url) or (not is_local and (options.overrides(args) or args.worker_model)):
+    overrides = options.overrides(args)[0]
+    is_local = bool(overrides.get("model") or args.model_repository)
+    if (is_local and args.url) or (not is_local and (overrides or args.worker_model)):
         raise ConfigError("give either --url, for a running gateway, or --model and its flags, to start a server")
     if not 1 <= args.concurrency <= _MAX_CONCURRENCY:
         raise ConfigError(f"--concurrency must be between 1 and {_MAX_CONCURRENCY}, not {args.concurrency}")
@@ -101,12 +102,15 @@ def _check_finished(args: argparse.Namespace, results: "Results") -> None:
     """Or another model's answers would be reported as this one's."""
     from bulkhead.cli.local import LocalServer
     from bulkhead.launch import preflight
-    from bulkhead.protocol.identity import system_fingerprint
+    from bulkhead.protocol.identity import adapter_fingerprint, system_fingerprint
 
-    server = LocalServer.of(args.model_repository, args.worker_model, options.overrides(args))
-    preflight.fetch_models(settings := server.settings)
-    names = options.model_names(args, settings, server.engine)
-    results.check_server(set(names), {system_fingerprint(settings, settings.renderer())})
+    fingerprints: dict[str, list[str]] = {}
+    for engine in LocalServer(args.model_repository, args.worker_model, options.overrides(args)).engines:
+        preflight.fetch_models(engine.settings)
+        base = system_fingerprint(engine.settings, engine.renderer())
+        fingerprints |= {name: [base] for name in engine.aliases}
+        fingerprints |= {name: [adapter_fingerprint(base, path)] for name, path in engine.settings.lora_modules.items()}
+    results.check_server(fingerprints)
 
 
 def _with_own_server(args: argparse.Namespace, results: "Results") -> None:
@@ -118,11 +122,10 @@ def _with_own_server(args: argparse.Namespace, results: "Results") -> None:
     from bulkhead.launch import preflight, process
     from bulkhead_render.inputs import MAX_JSON_LENGTH
 
-    server = LocalServer.of(args.model_repository, args.worker_model, options.overrides(args))
+    server = LocalServer(args.model_repository, args.worker_model, options.overrides(args))
     server.prepare()
     host, key, (port,) = "127.0.0.1", secrets.token_hex(16), preflight.free_ports(1)
-    names = options.model_names(args, server.settings, server.engine)
-    gateway = Options(host, port, names, ApiKeys({"batch": key}), [], MAX_JSON_LENGTH, response_store_bytes=0)
+    gateway = Options(host, port, ApiKeys({"batch": key}), [], MAX_JSON_LENGTH, response_store_bytes=0)
 
     async def main() -> None:
         async with server.running(None, gateway) as keep_alive:

@@ -3,9 +3,13 @@
 import argparse
 import asyncio
 import logging
+from typing import TYPE_CHECKING
 
 from bulkhead.cli import options
 from bulkhead.errors import ConfigError
+
+if TYPE_CHECKING:
+    from bulkhead.gateway.routing.models import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -27,43 +31,52 @@ def run(args: argparse.Namespace) -> int:
 
     process.prepare(args.log_level)
 
-    from bulkhead.config.settings import load_settings, with_environment
+    from bulkhead.config.settings import with_environment
+    from bulkhead.gateway.routing.models import ServedModel
     from bulkhead.gateway.routing.pool import WorkerPool
     from bulkhead.gateway.service import serving
     from bulkhead.launch import preflight
-    from bulkhead.launch.repository import find_engine
-    from bulkhead.launch.triton import REPOSITORY
+    from bulkhead.launch.engines import engine_specs
+    from bulkhead.launch.repository import triton_name
     from bulkhead.protocol.identity import ModelIdentity
 
     overrides = options.overrides(args)
-    if args.model_repository:
-        engine, model_json = find_engine(args.model_repository, args.worker_model)
-    elif with_environment(overrides).get("model"):
-        engine, model_json = args.worker_model or "llm", find_engine(REPOSITORY, None)[1]
-    else:
+    if not args.model_repository and not with_environment(overrides[0]).get("model"):
         raise ConfigError("name the workers' model with --model, or give their --model-repository")
-    settings = load_settings(model_json, overrides, warn=True)
-    gateway = options.gateway_options(args, settings, engine)
+    engines = engine_specs(args.model_repository, args.worker_model, overrides, warn=True)
+    gateway = options.gateway_options(args)
     preflight.check_ports({"--port": (args.host, args.port)})
 
     async def main() -> None:
-        renderer = await process.load_renderer(settings)
-        pool = WorkerPool(args.worker, engine, ModelIdentity.of(settings, renderer))
+        models = []
+        for engine, renderer in zip(engines, await process.load_renderers(engines), strict=True):
+            # A worker has the model as `llm` if it serves it first or alone, and otherwise under its own name.
+            names = [engine.name] if args.worker_model else [engine.name, "llm", triton_name(engine.settings.model)]
+            pool = WorkerPool(args.worker, list(dict.fromkeys(names)), ModelIdentity.of(engine.settings, renderer))
+            models.append(ServedModel(engine.aliases, renderer, pool))
         try:
-            await pool.open()
-            for worker in pool.workers:
-                if worker.trouble:
-                    log.warning("Worker %s is not in the pool yet: %s", worker.address, worker.trouble)
-                elif worker.status.get("fingerprint") != renderer.fingerprint:
-                    log.warning("Worker %s has another tokenizer, template or render options", worker.address)
-            async with serving(gateway, renderer, pool):
-                options.announce(gateway, f"{len(pool.healthy)} of {len(pool.workers)} workers healthy")
+            await asyncio.gather(*(model.pool.open() for model in models))
+            _warn_of_workers(models)
+            healthy = {worker.address for model in models for worker in model.pool.healthy}
+            async with serving(gateway, models):
+                options.announce(gateway, engines, f"{len(healthy)} of {len(models[0].pool.workers)} workers healthy")
                 await asyncio.Event().wait()
         finally:
-            await pool.close()
+            await asyncio.gather(*(model.pool.close() for model in models))
 
     process.run(main)
     return 0
+
+
+def _warn_of_workers(models: "list[ServedModel]") -> None:
+    """A worker need not have every model."""
+    healthy = {worker.address for model in models for worker in model.pool.healthy}
+    for model in models:
+        for worker in model.pool.workers:
+            if worker.trouble and not (model.pool.healthy and worker.address in healthy):
+                log.warning("Worker %s is not in the pool yet: %s", worker.address, worker.trouble)
+            elif not worker.trouble and worker.status.get("fingerprint", "") != model.fingerprint:
+                log.warning("Worker %s has another tokenizer, template or render options", worker.address)
 
 
 def _target(text: str) -> tuple[str, int]:

@@ -6,15 +6,22 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bulkhead.errors import ConfigError
-from bulkhead.launch.repository import copy_folder, use_one_instance
+from bulkhead.launch.repository import (
+    REPOSITORY,
+    add_engines,
+    copy_folder,
+    engine_names,
+    set_decoupled,
+    triton_name,
+    use_one_instance,
+)
 
 if TYPE_CHECKING:
     from bulkhead.config.settings import Settings
 
-_BUILT_IN = Path(__file__).parents[1] / "model_repository"
 _MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 
@@ -22,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", type=Path, metavar="DIR", help="the repository to write; no model in it is overwritten"
     )
-    parser.add_argument("--model", help="a Hugging Face name or a folder")
+    parser.add_argument("--model", action="append", help="a Hugging Face name or a folder; give it once for each model")
     parser.add_argument(
         "--model-json", type=Path, metavar="FILE", help="settings to start from, also the vLLM backend's"
     )
@@ -56,59 +63,80 @@ def run(args: argparse.Namespace) -> int:
 
     if not args.model and not args.model_json:
         raise ConfigError("give --model, --model-json or both")
-    source = args.model_json or _BUILT_IN / "llm" / "1" / "model.json"
-    settings = load_settings(source, {"model": args.model} if args.model else {}, warn=True, environment=False)
+    names = args.model or []
+    engines: dict[str, Settings] = {}
+    for name, model in zip(engine_names(names), names or [None], strict=True):
+        source = args.model_json if args.model_json and not engines else REPOSITORY / "llm" / "1" / "model.json"
+        engines[name] = load_settings(source, {"model": model} if model else {}, warn=True, environment=False)
     models = _models(args.vllm_name or ["vllm_model"], args.tensorrt_name or ["tensorrt_llm_bls"])
-    if taken := [name for name in models if (args.folder / name).exists()]:
+    written = [*models, *map(triton_name, names if len(names) > 1 else ())]
+    if taken := [name for name in written if (args.folder / name).exists()]:
         raise ConfigError(f"{args.folder / taken[0]} exists already; move it away, or choose another folder")
-    copied = _copy_weights(settings, args.folder / "llm" / "1") if args.weights else {}
+    if len(set(written)) < len(written):
+        raise ConfigError(f"two of the models would have one name: {', '.join(written)}")
+    copied = {name: _copy_weights(engines[name], args.folder / name / "1") for name in engines if args.weights}
     try:
         for name, original in models.items():
-            copy_folder(_BUILT_IN / original, args.folder / name)
+            copy_folder(REPOSITORY / original, args.folder / name)
             if original == "ensemble":
-                _set_decoupled(args.folder / name, args.tensorrt_decoupled)
+                set_decoupled(args.folder / name, args.tensorrt_decoupled)
             elif name != original:
-                _set_decoupled(args.folder / name, True)
-        if settings.tensor_parallel_size > 1:
-            use_one_instance(args.folder)
+                set_decoupled(args.folder / name, True)
+        if len(names) > 1:
+            add_engines(args.folder, names)
         # Clients of Triton's OpenAI frontend name the Triton model, so the gateway answers to those names too.
         fronts = [name for name, original in models.items() if name != original]
-        aliases = list(dict.fromkeys([*(settings.served_model_name or [settings.model]), *fronts]))
-        if copied and settings.model not in aliases:
-            aliases.append(settings.model)
-        values = settings.model_dump(exclude_unset=True) | copied | {"served_model_name": aliases}
-        text = json.dumps(values, indent=2, ensure_ascii=False)
-        (args.folder / "llm" / "1" / "model.json").write_text(text + "\n", encoding="utf-8")
+        for name, settings in engines.items():
+            _write_settings(args.folder / name, settings, copied.get(name, {}), fronts if name == "llm" else [])
     except OSError as error:
         raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None
-    print(f"Wrote {', '.join(models)} to {args.folder}. The settings are in llm/1/model.json.")
+    files = " and ".join(f"{name}/1/model.json" for name in engines)
+    print(f"Wrote {', '.join(written)} to {args.folder}. The settings are in {files}.")
     print(f"Next, give it to your Triton, or run: bulkhead serve --model-repository {shlex.quote(str(args.folder))}")
     return 0
 
 
-def _copy_weights(settings: "Settings", version: Path) -> dict[str, str]:
+def _write_settings(engine: Path, settings: "Settings", copied: dict[str, Any], fronts: list[str]) -> None:
+    if settings.tensor_parallel_size > 1:
+        use_one_instance(engine)
+    aliases = list(dict.fromkeys([*(settings.served_model_name or [settings.model]), *fronts]))
+    if copied and settings.model not in aliases:
+        aliases.append(settings.model)
+    values = settings.model_dump(exclude_unset=True) | copied | {"served_model_name": aliases}
+    (engine / "1" / "model.json").write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _copy_weights(settings: "Settings", version: Path) -> dict[str, Any]:
     """Returns the settings that name the copies."""
     from bulkhead.launch.preflight import fetch_models
     from bulkhead_render.hub import model_files, model_folder
 
     fetch_models(settings)
-    copies = {}
+    copies: dict[str, Any] = {}
     for key, revision, copy in (("model", settings.revision, "weights"), ("draft_model", None, "draft_weights")):
         if name := getattr(settings, key):
             original = model_folder(name, revision, weights=True)
-            try:
-                for file in model_files(original):
-                    (version / copy / file).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(original / file, version / copy / file)
-            except OSError as error:
-                raise ConfigError(f"cannot copy the files of {name!r}: {error.strerror}") from None
+            _copy_files(name, Path(original), model_files(original), version / copy)
             copies[key] = copy
+    for number, (name, folder) in enumerate(settings.lora_modules.items()):
+        files = [Path("adapter_config.json"), Path("adapter_model.safetensors")]
+        _copy_files(name, Path(folder), files, version / (copy := f"adapters/{number}"))
+        copies.setdefault("lora_modules", {})[name] = copy
     return copies
+
+
+def _copy_files(name: str, original: Path, files: list[Path], copy: Path) -> None:
+    try:
+        for file in files:
+            (copy / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original / file, copy / file)
+    except OSError as error:
+        raise ConfigError(f"cannot copy the files of {name!r}: {error.strerror}") from None
 
 
 def _models(vllm_names: list[str], tensorrt_names: list[str]) -> dict[str, str]:
     """For each model to write, the built-in one that it copies."""
-    models = {config.parent.name: config.parent.name for config in sorted(_BUILT_IN.glob("*/config.pbtxt"))}
+    models = {config.parent.name: config.parent.name for config in sorted(REPOSITORY.glob("*/config.pbtxt"))}
     for names, original, has_dialect in ((vllm_names, "llm_infer", "llm"), (tensorrt_names, "ensemble", "ensemble")):
         for name in dict.fromkeys(names):
             if not _MODEL_NAME.fullmatch(name):
@@ -117,8 +145,3 @@ def _models(vllm_names: list[str], tensorrt_names: list[str]) -> dict[str, str]:
                 raise ConfigError(f"{name!r} is the name of another model in the repository")
             models.setdefault(name, original)
     return models
-
-
-def _set_decoupled(folder: Path, decoupled: bool) -> None:
-    config = folder / "config.pbtxt"
-    config.write_text(re.sub(r"decoupled: \w+", f"decoupled: {json.dumps(decoupled)}", config.read_text()))

@@ -1,41 +1,40 @@
 """A local Triton server with the gateway in front of it, for `serve` and `batch`."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from bulkhead.config.settings import Settings, load_settings
 from bulkhead.errors import ConfigError
+from bulkhead.gateway.routing.models import ServedModel
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead.gateway.service import Options, serving
 from bulkhead.launch import preflight, process
 from bulkhead.launch.endpoints import Endpoints, PrivateSockets
+from bulkhead.launch.engines import engine_specs
 from bulkhead.launch.installation import Installation
 from bulkhead.launch.ports.service import restricted_calls, triton_ports
-from bulkhead.launch.repository import find_engine
+from bulkhead.launch.repository import REPOSITORY, add_engines, copy_folder, use_one_instance
 from bulkhead.launch.run_folder import RunFolder
 from bulkhead.launch.supervisor import Supervisor
-from bulkhead.launch.triton import REPOSITORY, Triton
+from bulkhead.launch.triton import Triton
 
 
-@dataclass(frozen=True)
 class LocalServer:
-    repository: Path
-    engine: str
-    overrides: dict[str, Any]
-    settings: Settings
-
-    @classmethod
-    def of(cls, repository: Path | None, worker_model: str | None, overrides: dict[str, Any]) -> "LocalServer":
-        engine, model_json = find_engine(repository or REPOSITORY, worker_model)
-        return cls(repository or REPOSITORY, engine, overrides, load_settings(model_json, overrides))
+    def __init__(
+        self, repository: Path | None, worker_model: str | None, overrides: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """`overrides` are as for `engine_specs`."""
+        self._repository = repository if repository or len(overrides) > 1 else REPOSITORY
+        self.engines = engine_specs(self._repository, worker_model, overrides)
 
     def prepare(self) -> None:
         """All that can fail, or must be downloaded, before Triton starts."""
         Installation()
-        preflight.fetch_models(self.settings)
+        for engine in self.engines:
+            preflight.fetch_models(engine.settings)
 
     @contextlib.asynccontextmanager
     async def running(
@@ -45,28 +44,50 @@ class LocalServer:
 
         `on_stopping` is called if there may be requests to wait for.
         """
-        print(f"Loading {self.settings.model}. This takes from seconds to minutes, by its size.", flush=True)
+        names = " and ".join(engine.settings.model for engine in self.engines)
+        print(f"Loading {names}. This takes from seconds to minutes, by its size.", flush=True)
         async with contextlib.AsyncExitStack() as outlasting_triton:
             folder = outlasting_triton.enter_context(contextlib.closing(RunFolder()))
-            sockets = PrivateSockets(folder.path, restricted_calls(gateway))
-            supervisor = Supervisor(lambda: Triton(self.repository, sockets, self.overrides))
-            pool = WorkerPool([sockets.grpc_target], self.engine)
+            sockets = PrivateSockets(folder.path, restricted_calls(gateway, loads_models=len(self.engines) > 1))
+            supervisor = Supervisor(self._launcher(folder.path, sockets))
+            pools = {engine.name: WorkerPool([sockets.grpc_target], [engine.name]) for engine in self.engines}
             try:
-                renderer = await process.load_renderer(self.settings)
+                renderers = await process.load_renderers(self.engines)
                 await supervisor.wait_until_ready()
-                await pool.open()
-                if trouble := pool.workers[0].trouble:
-                    raise ConfigError(
-                        f"the model {self.engine!r} of {self.repository} does not answer as Bulkhead's does: {trouble}"
-                    )
+                for name, pool in pools.items():
+                    await pool.open()
+                    if trouble := pool.workers[0].trouble:
+                        raise ConfigError(
+                            f"the model {name!r} of {self._repository} does not answer as Bulkhead's does: {trouble}"
+                        )
                 if ports:
-                    await outlasting_triton.enter_async_context(triton_ports(ports, sockets, self.engine, gateway))
-                async with serving(gateway, renderer, pool):
-                    yield lambda: supervisor.watch(pool.workers[0])
+                    first = self.engines[0].name
+                    await outlasting_triton.enter_async_context(triton_ports(ports, sockets, first, gateway))
+                aliases = (engine.aliases for engine in self.engines)
+                async with serving(gateway, list(map(ServedModel, aliases, renderers, pools.values()))):
+                    yield lambda: supervisor.watch({name: pool.workers[0] for name, pool in pools.items()})
             finally:
-                if pool.healthy:
+                if any(pool.healthy for pool in pools.values()):
                     on_stopping()
                 try:
-                    await pool.close()
+                    await asyncio.gather(*(pool.close() for pool in pools.values()))
                 finally:
                     await supervisor.stop(drain=not process.in_a_hurry())
+
+    def _launcher(self, folder: Path, sockets: PrivateSockets) -> Callable[[], Triton]:
+        repository = self._repository or self._write_repository(folder / "models")
+        if len(self.engines) == 1:
+            return partial(Triton, repository, sockets, self.engines[0].overrides)
+        shares, by_engine = preflight.memory_shares([engine.settings for engine in self.engines]), {}
+        for engine, share in zip(self.engines, shares, strict=True):
+            is_given = "memory_share" in engine.settings.model_fields_set
+            by_engine[engine.name] = {**engine.overrides, **({} if is_given else {"memory_share": share})}
+        return partial(Triton, repository, sockets, {}, by_engine=by_engine)
+
+    def _write_repository(self, repository: Path) -> Path:
+        copy_folder(REPOSITORY, repository)
+        add_engines(repository, [engine.overrides["model"] for engine in self.engines])
+        for engine in self.engines:
+            if engine.settings.tensor_parallel_size > 1:
+                use_one_instance(repository / engine.name)
+        return repository

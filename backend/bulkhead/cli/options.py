@@ -5,14 +5,15 @@ import importlib
 import json
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bulkhead.errors import ConfigError
 
 if TYPE_CHECKING:
-    from bulkhead.config.settings import Settings
     from bulkhead.gateway.service import Options
+    from bulkhead.launch.engines import EngineSpec
 
 KEY_VARIABLE = "BULKHEAD_API_KEY"
 KEYS_VARIABLE = "BULKHEAD_API_KEYS"
@@ -24,15 +25,25 @@ _SWITCHES = {
 }
 
 
+class _Setting(argparse.Action):
+    """Notes a flag's values in their order, since those that describe one model belong to the `--model` before them."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, values)
+        namespace.in_order = [*getattr(namespace, "in_order", ()), (self.dest, values)]
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
     """Returns their group. A flag that is named after a key of model.json overrides that key."""
     group = parser.add_argument_group("model", "These override model.json.")
-    group.add_argument("--model", metavar="NAME", help="a Hugging Face name or a folder")
-    group.add_argument("--revision", help="a branch, tag or commit of the model")
+    group.add_argument(
+        "--model", action=_Setting, metavar="NAME", help="a Hugging Face name or a folder; give it once for each model"
+    )
+    group.add_argument("--revision", action=_Setting, help="a branch, tag or commit of the model")
     group.add_argument(
         "--served-model-name",
         nargs="+",
-        action="extend",
+        action=_Setting,
         metavar="ALIAS",
         help="other names that requests may give as `model`",
     )
@@ -43,8 +54,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--worker-model", metavar="NAME", help="the engine's name in Triton (default: llm)")
     group.add_argument(
         "--set",
-        action="append",
-        default=[],
+        action=_Setting,
         metavar="KEY=VALUE",
         help="set any key of model.json; docs/configuration.md lists them",
     )
@@ -52,12 +62,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
     render = parser.add_argument_group("rendering")
     render.add_argument(
         "--chat-template",
+        action=_Setting,
         metavar="FILE",
         help="a Jinja template to use in place of the tokenizer's, as a file or as text",
     )
-    render.add_argument("--family", help="the model family, such as qwen3 (default: by the model's type)")
+    render.add_argument(
+        "--family", action=_Setting, help="the model family, such as qwen3 (default: by the model's type)"
+    )
     render.add_argument(
         "--tool-call-format",
+        action=_Setting,
         metavar="FORMAT",
         help="how the model writes tool calls, such as hermes (default: by its template)",
     )
@@ -76,7 +90,17 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
     model.add_argument("--tensor-parallel-size", metavar="N", help="share the model among N GPUs (default: 1)")
     model.add_argument(
-        "--draft-model", metavar="NAME", help="a small model with the same vocabulary, for speculative decoding"
+        "--draft-model",
+        action=_Setting,
+        metavar="NAME",
+        help="a small model with the same vocabulary, for speculative decoding",
+    )
+    model.add_argument(
+        "--lora-modules",
+        nargs="+",
+        action=_Setting,
+        metavar="NAME=PATH",
+        help="LoRA adapters, each a folder that peft saved",
     )
 
 
@@ -129,14 +153,39 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
-def overrides(args: argparse.Namespace) -> dict[str, Any]:
+def overrides(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """For each `--model`, and once if there is none."""
     from bulkhead.config.settings import Settings
+    from bulkhead.launch.engines import OWN_SETTINGS
 
-    values = dict(map(_assignment, args.set))
-    return values | {key: value for key in Settings.model_fields if (value := getattr(args, key, None)) is not None}
+    shared: dict[str, Any] = {}
+    models: list[dict[str, Any]] = [{}]
+    for flag, given in getattr(args, "in_order", ()):
+        key, value = _assignment(given) if flag == "set" else (flag, given)
+        if flag == "model" and "model" in models[-1]:
+            models.append({})
+        if flag == "served_model_name":
+            value = [*models[-1].get(key, ()), *value]
+        elif flag == "lora_modules":
+            value = _adapters(value, models[-1].get(key, {}))
+        (models[-1] if key in OWN_SETTINGS else shared)[key] = value
+    flags = [key for key in Settings.model_fields if key not in OWN_SETTINGS]
+    shared |= {key: value for key in flags if (value := getattr(args, key, None)) is not None}
+    return [shared | own for own in models]
 
 
-def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model: str) -> "Options":
+def _adapters(texts: list[str], earlier: dict[str, str]) -> dict[str, str]:
+    adapters = dict(earlier)
+    for text in texts:
+        name, _, path = text.partition("=")
+        if not name or not path:
+            raise ConfigError(f"--lora-modules takes NAME=PATH, not {text!r}")
+        if adapters.setdefault(name, path) != path:
+            raise ConfigError(f"--lora-modules gives two adapters the name {name!r}")
+    return adapters
+
+
+def gateway_options(args: argparse.Namespace) -> "Options":
     from bulkhead.gateway.http.keys import ApiKeys
     from bulkhead.gateway.http.origins import normal_origin
     from bulkhead.gateway.service import Options
@@ -156,7 +205,6 @@ def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model
     return Options(
         host=args.host,
         port=args.port,
-        names=model_names(args, settings, worker_model),
         api_keys=keys,
         origins=origins,
         max_body_bytes=args.max_body_mb << 20,
@@ -164,11 +212,6 @@ def gateway_options(args: argparse.Namespace, settings: "Settings", worker_model
         response_store_bytes=args.response_store_mb << 20,
         trace=args.trace,
     )
-
-
-def model_names(args: argparse.Namespace, settings: "Settings", worker_model: str) -> list[str]:
-    names = [*settings.served_model_name, settings.model, args.model or settings.model, worker_model, "llm"]
-    return list(dict.fromkeys(names))
 
 
 def _named_keys(args: argparse.Namespace) -> dict[str, Any]:
@@ -200,19 +243,20 @@ def _key_table(text: str, source: str) -> dict[str, Any]:
     return dict(pairs)
 
 
-def announce(options: "Options", details: str) -> None:
+def announce(options: "Options", engines: "Sequence[EngineSpec]", details: str) -> None:
     from bulkhead.launch.endpoints import Endpoints
 
     url = f"http://{with_port(Endpoints(options.host).local_host, options.port)}/v1"
-    body = {"model": "llm", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}
+    route, body = "chat/completions", {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 32}
+    if engines[0].settings.embeds():
+        route, body = "embeddings", {"input": "Name a colour."}
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if options.api_keys else ""
     with_key = f", with a key in ${KEY_VARIABLE}" if key else ""
-    print(f"Ready: {options.names[0]} on {url} ({details})")
-    print(f"Give that URL and the model name llm to an OpenAI client. Ctrl-C stops the server. Try it{with_key}:")
-    print(
-        f"  curl {url}/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
-        flush=True,
-    )
+    data = shlex.quote(json.dumps({"model": "llm"} | body))
+    name = "the model name llm" if len(engines) == 1 else "a model's name (llm is the first)"
+    print(f"Ready: {' and '.join(engine.aliases[0] for engine in engines)} on {url} ({details})")
+    print(f"Give that URL and {name} to an OpenAI client. Ctrl-C stops the server. Try it{with_key}:")
+    print(f"  curl {url}/{route}{key} -H 'Content-Type: application/json' -d {data}", flush=True)
 
 
 def with_port(host: str, port: int) -> str:

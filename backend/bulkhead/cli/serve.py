@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
     from bulkhead.launch import preflight
     from bulkhead.launch.endpoints import Endpoints
 
-    server = LocalServer.of(args.model_repository, args.worker_model, options.overrides(args))
-    gateway = replace(options.gateway_options(args, server.settings, server.engine), private_metrics=True)
+    server = LocalServer(args.model_repository, args.worker_model, options.overrides(args))
+    gateway = replace(options.gateway_options(args), private_metrics=True)
     triton_host = args.triton_host or ("127.0.0.1" if gateway.api_keys else args.host)
     endpoints = Endpoints(triton_host, args.http_port, args.grpc_port, args.metrics_port)
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": args.metrics_port}
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     async def main() -> None:
         async with server.running(endpoints, gateway, on_stopping) as keep_alive:
             http, grpc = (options.with_port(endpoints.local_host, port) for port in (args.http_port, args.grpc_port))
-            options.announce(gateway, f"Triton: HTTP {http}, gRPC {grpc}")
+            options.announce(gateway, server.engines, f"Triton: HTTP {http}, gRPC {grpc}")
             await keep_alive()
 
     process.run(main)

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from bulkhead.config.vllm import from_vllm
 from bulkhead.errors import ConfigError, RenderError, first_line
 from bulkhead_render import Renderer
+from bulkhead_render.hub import model_folder
 from bulkhead_render.inputs import load_json, shown
 from bulkhead_render.options import PromptOptions, ShowSchema
 from bulkhead_render.request.locales import locale_tag
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 OVERRIDES_VARIABLE = "BULKHEAD_SETTINGS"
 """The environment variable whose JSON object overrides `model.json`. Flags reach Triton's stub through it."""
+MODEL_OVERRIDES_VARIABLE = "BULKHEAD_MODEL_SETTINGS"
+"""The same for a Triton with several engines: an object for each, under its name there."""
 STOP_FILE_VARIABLE = "BULKHEAD_STOP_FILE"
 """Names a file that the launcher creates when a drain's time is up. Triton does not tell a model that it is exiting."""
 
@@ -49,6 +52,9 @@ class Settings(PromptOptions):
     model: str = Field(min_length=1)
     revision: str | None = None
     served_model_name: tuple[str, ...] = ()
+    task: Literal["auto", "generate", "embed"] = "auto"
+    lora_modules: dict[str, str] = Field(default_factory=dict)
+    max_cpu_loras: int = Field(16, ge=1)
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -64,6 +70,7 @@ class Settings(PromptOptions):
     max_queued_seqs: int = Field(1024, ge=0, le=2**16)
     kv_cache_tokens: int | None = Field(None, ge=16)
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    memory_share: float = Field(1, gt=0, le=1)
     enable_prefix_caching: bool = True
     step_timeout_seconds: float | None = Field(None, ge=1, le=86400)
     log_requests: bool = False
@@ -99,6 +106,31 @@ class Settings(PromptOptions):
         spellings = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
         return spellings.get(str(value), value)
 
+    @model_validator(mode="after")
+    def _check_adapters(self) -> "Settings":
+        if self.lora_modules and self.tensor_parallel_size > 1:
+            raise ValueError("lora_modules cannot be combined with tensor_parallel_size")
+        if taken := [name for name in self.lora_modules if name in ("", "llm", self.model, *self.served_model_name)]:
+            raise ValueError(f"{taken[0]!r} cannot name an adapter, since it names the model")
+        return self
+
+    def embeds(self) -> bool:
+        """Whether it is an embedding model, and not a language model. This may download the model's small files."""
+        try:
+            embeds = self.task == "embed" or (
+                self.task == "auto" and Path(model_folder(self.model, self.revision), "modules.json").exists()
+            )
+        except OSError as error:
+            raise ConfigError(str(error)) from None
+        if embeds and (
+            given := [key for key in ("lora_modules", "draft_model", "chat_template") if getattr(self, key)]
+        ):
+            raise ConfigError(
+                f"{self.model!r} is an embedding model, so it takes no {given[0]}; "
+                "such a flag belongs to the --model before it"
+            )
+        return embeds
+
     def on_instance(self, kind: str) -> "Settings":
         """`auto` follows the kind of the Triton instance, so that one for a GPU never quietly runs on the CPU."""
         device = {"CPU": "cpu", "GPU": "cuda"}.get(kind, "auto")
@@ -124,15 +156,18 @@ def load_settings(
     path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
 ) -> Settings:
     """Read a `model.json`. The environment overrides it, and `overrides` both. `warn` logs the ignored keys."""
-    values = _with_paths_resolved(_our_keys(_json_object(read_text(path), str(path)), str(path), warn), path.parent)
+    values = _our_keys(_json_object(read_text(path), str(path)), str(path), warn)
     given = with_environment(overrides or {}) if environment else dict(overrides or {})
     outside = _our_keys(given, "settings", warn)
     values = {key: value for key, value in values.items() if given.get(key, value) is not None}  # null is the default
+    enabled = outside.pop("enable_lora", values.pop("enable_lora", None))
+    if "lora_modules" not in values and "lora_modules" not in given:
+        values |= _listed_adapters(path.with_name("multi_lora.json"), enabled)
     try:
-        return Settings(**values | _with_paths_resolved(outside, Path.cwd()))
+        return Settings(**_with_paths_resolved(values, path.parent) | _with_paths_resolved(outside, Path.cwd()))
     except ValidationError as error:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = str(problem["loc"][0])
+        key = str(next(iter(problem["loc"]), "lora_modules"))
         raise ConfigError(f"{'settings' if key in outside else path}: {_explain(problem)}") from None
 
 
@@ -144,6 +179,11 @@ def versions_of(model: Path) -> list[Path]:
 
 def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return _json_object(os.environ.get(OVERRIDES_VARIABLE, "").strip() or "{}", OVERRIDES_VARIABLE) | dict(overrides)
+
+
+def model_overrides(name: str) -> dict[str, Any]:
+    """The launcher's for the engine of that name, where it runs several."""
+    return dict(json.loads(os.environ.get(MODEL_OVERRIDES_VARIABLE, "{}")).get(name, {}))
 
 
 def read_text(path: Path) -> str:
@@ -175,8 +215,17 @@ def _our_keys(given: Mapping[str, Any], name: str, warn: bool) -> dict[str, Any]
     return values
 
 
+def _listed_adapters(file: Path, enabled: object) -> dict[str, Any]:
+    """Triton's vLLM backend has them in this file. `enabled` is its `enable_lora`, which we do not insist on."""
+    if str(enabled).lower() in ("false", "0", "") or (enabled is None and not file.exists()):
+        return {}
+    if not file.exists():
+        raise ConfigError(f"{file.with_name('model.json')}: enable_lora needs lora_modules, or a {file.name} beside it")
+    return {"lora_modules": _json_object(read_text(file), str(file))}
+
+
 def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make model folders absolute, and replace the name of a template file by its text."""
+    """Make the folders of models and adapters absolute, and replace the name of a template file by its text."""
     values = dict(values)
     for key in ("model", "draft_model"):
         if (
@@ -185,6 +234,13 @@ def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]
             and os.path.isdir(found := folder / os.path.expanduser(name))
         ):
             values[key] = os.path.abspath(found)
+    if isinstance(adapters := values.get("lora_modules"), str):
+        adapters = _json_object(adapters, "lora_modules")
+    if isinstance(adapters, dict):
+        values["lora_modules"] = {
+            name: os.path.abspath(folder / os.path.expanduser(path)) if isinstance(path, str) else path
+            for name, path in adapters.items()
+        }
     if isinstance(template := values.get("chat_template"), str) and "{" not in template:
         values["chat_template"] = read_text(file := folder / os.path.expanduser(template))
         if not values["chat_template"].strip():
@@ -194,6 +250,8 @@ def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]
 
 def _explain(problem: Mapping[str, Any]) -> str:
     key = ".".join(step for step in problem["loc"] if isinstance(step, str))
+    if not key:
+        return str(problem["msg"]).removeprefix("Value error, ")
     if problem["type"] == "missing":
         return f"{key!r} is missing"
     if problem["type"] == "extra_forbidden":

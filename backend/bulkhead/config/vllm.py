@@ -5,14 +5,14 @@ from typing import Any
 
 from bulkhead_render.inputs import shown
 
-# They tune vLLM's own machinery, or choose what we take from the model. The LoRA sizes count only with `enable_lora`.
+# They tune vLLM's own machinery, or choose what we take from the model.
 _HARMLESS = frozenset(
     """
     async_scheduling block_size compilation_config cuda_graph_sizes disable_async_output_proc disable_cascade_attn
     disable_custom_all_reduce disable_log_requests disable_log_stats distributed_executor_backend download_dir
     enable_chunked_prefill enable_log_requests engine_use_ray fully_sharded_loras gpu_device_ids guided_decoding_backend
     guided_decoding_disable_fallback ignore_patterns limit_mm_per_prompt long_prefill_token_threshold lora_dtype
-    lora_extra_vocab_size max_context_len_to_capture max_cpu_loras max_log_len max_logprobs max_long_partial_prefills
+    lora_extra_vocab_size max_context_len_to_capture max_log_len max_logprobs max_long_partial_prefills
     max_lora_rank max_loras max_num_partial_prefills max_paddings max_parallel_loading_workers max_seq_len_to_capture
     mm_processor_cache_gb ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots num_scheduler_steps
     preemption_mode prefix_caching_hash_algo reasoning_parser scheduler_delay_factor seed
@@ -22,7 +22,6 @@ _HARMLESS = frozenset(
 )
 _OFF: tuple[object, ...] = (False, 0, "", "false", "0", {})
 _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
-    "enable_lora": (_OFF, "LoRA adapters are not supported; merge the adapter into the weights"),
     "enable_prompt_adapter": (_OFF, "prompt adapters are not supported"),
     "enable_prompt_embeds": (_OFF, "prompts as embeddings are not supported"),
     "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
@@ -35,9 +34,8 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "tokenizer_mode": (("auto", "hf"), "only Hugging Face's fast tokenizers are used"),
     "skip_tokenizer_init": (_OFF, "the tokenizer is always loaded"),
     "model_impl": (("auto", "vllm", "transformers"), "model code comes from transformers"),
-    "task": (("auto", "generate"), "only text generation is served"),
-    "runner": (("auto", "generate"), "only text generation is served"),
-    "convert": (("auto", "none"), "only text generation is served"),
+    "convert": (("auto", "none"), "an embedding model must be in the format of sentence-transformers"),
+    "pooler_config": (_OFF, "a model's own pooling is used"),
     "scheduling_policy": (("fcfs", "priority"), "a tenant's requests are served by priority, and then by arrival"),
     "logits_processors": ((*_OFF, []), "logits processors are not supported"),
     "disable_sliding_window": (_OFF, "change the model's config.json instead"),
@@ -74,6 +72,8 @@ def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         raise ValueError(
             f"quantization is {shown(method)}: use int8 or int4, or leave it out for a quantised checkpoint"
         )
+    if (runner := values.pop("runner", "auto")) != "auto":
+        values.setdefault("task", "embed" if runner == "pooling" else runner)
     if values.get("generation_config") == "vllm":
         values["generation_config"] = "none"
     if values.get("override_generation_config", {}) in _OFF:

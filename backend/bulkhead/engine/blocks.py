@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class BlockContent(NamedTuple):
-    """What a full block stands for."""
+    """What a block stands for. One with fewer tokens than it has room for is found only by `find_similar`."""
 
     group: int
     """Of layers."""

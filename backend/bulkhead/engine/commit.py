@@ -1,5 +1,7 @@
 """Takes a step's result: verifies the drafts, and appends the accepted tokens to their answers."""
 
+import math
+
 import numpy as np
 
 from bulkhead.engine.drafts import Drafter
@@ -9,6 +11,7 @@ from bulkhead.engine.plan import StepPlan
 from bulkhead.engine.requests import RequestTracker
 from bulkhead.errors import Failure, GuideError, InternalError, RequestError
 from bulkhead.model.batch import NOT_FINITE, Batch, Ints, Sampled, ranges
+from bulkhead.protocol.request import Logprobs
 
 Failures = dict[int, Failure]
 """By the index of the span in its plan."""
@@ -22,12 +25,13 @@ class Committer:
         self._outputs = outputs
         self._requests = requests
 
-    def commit(self, plan: StepPlan, batch: Batch, sampled: Sampled) -> Failures:
+    def commit(self, plan: StepPlan, batch: Batch, sampled: Sampled, scores: list[Logprobs]) -> Failures:
         """Returns the spans that got no token, whose sequences are left as they were before the step."""
         state, tokens = self._slots, np.array(sampled.tokens, np.int32)
+        failures = self._take_scores(plan, batch, scores) if scores else {}
         succeeded = plan.live_spans(state)
         spans = np.flatnonzero(succeeded & (plan.samples > 0))
-        first_tokens, failures = tokens[plan.first_rows[spans]], {}
+        first_tokens = tokens[plan.first_rows[spans]]
         for span in spans[first_tokens < 0].tolist():
             failures[span] = self._no_token(plan.slots.item(span), tokens.item(plan.first_rows[span]))
             succeeded[span] = False
@@ -49,6 +53,21 @@ class Committer:
 
         self._drafter.score(slots, samples, counts)
         self._requests.go_on(slots, interrupted, self._drafter.hints(ran, plan.starts[succeeded]))
+        if scores:
+            self._requests.finish_scored(ran[state.max_length[ran] == state.prompt_length[ran]])
+        return failures
+
+    def _take_scores(self, plan: StepPlan, batch: Batch, scores: list[Logprobs]) -> Failures:
+        """A span whose scores are not finite is rolled back."""
+        failures: Failures = {}
+        owners, is_live = batch.sequences[batch.scored], plan.live_spans(self._slots)
+        for span in np.unique(owners[is_live[owners]]).tolist():
+            own = scores[owners.searchsorted(span) : owners.searchsorted(span, "right")]
+            if any(math.isnan(each.logprob) for each in own):
+                failures[span] = InternalError("the model's logits are NaN or infinite in the prompt")
+                self._slots.roll_back(plan.slots.item(span))
+            else:
+                self._cache.add_scores(plan.sequences[span], own)
         return failures
 
     def _verify(self, plan: StepPlan, batch: Batch, tokens: Ints, first_rows: Ints) -> Ints:

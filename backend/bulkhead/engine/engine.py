@@ -7,13 +7,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from bulkhead.config.settings import Settings
+from bulkhead.engine.adapters import AdapterStore
 from bulkhead.engine.admission import Admission
 from bulkhead.engine.generation import new_generations
 from bulkhead.engine.images import ImageEncoder
@@ -26,31 +26,13 @@ from bulkhead.guides.pool.pool import GuidePool
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.model.runner import Runner
 from bulkhead.protocol.request import Request
+from bulkhead.protocol.stats import Stats
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import PromptImage
 
 log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Stats:
-    waiting: int
-    running: int
-    blocks_used: int
-    blocks: int
-    matchers: int
-    image_cache_bytes: int
-    # Totals since the start:
-    preemptions: int
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    drafted_tokens: int
-    accepted_tokens: int
-    slow_guides: int
-    encoded_images: int
 
 
 def start_guides(
@@ -85,6 +67,7 @@ class Engine:
         self.token_table = TokenTable(tokenizer, capacity.vocabulary, eos_ids)
         self.max_sequences = capacity.sequences + settings.max_queued_seqs
         self.guides = guides or start_guides(settings, tokenizer, capacity.vocabulary, eos_ids)
+        self.adapters: AdapterStore | None = None
         self.on_stop: Callable[[], None] = lambda: None
         """Called, perhaps more than once, after every open request has been told."""
         self._admission = Admission(self.max_sequences)
@@ -146,6 +129,7 @@ class Engine:
             blocks=scheduler.cache.pool.size,
             matchers=self.guides.matchers,
             image_cache_bytes=self._images.cached_bytes if self._images else 0,
+            adapters=self.adapters.loaded if self.adapters else 0,
             preemptions=scheduler.preemptions,
             prompt_tokens=outputs.prompt_tokens,
             cached_tokens=outputs.cached_tokens,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from bulkhead.engine.answer import Answer
 from bulkhead.engine.rules import AnswerRules
+from bulkhead.engine.scores import PromptScores
 from bulkhead.engine.sequence import Sequence
 from bulkhead.errors import RequestError
 from bulkhead.guides.pool.handles import MatcherHandle, guide_key
@@ -34,9 +35,12 @@ def new_generations(rules: AnswerRules, tower: Tower | None) -> list[Generation]
     prompt, guide = request.prompt, request.guide
     prompt.precompute()
     positions = _image_positions(prompt, tower) if prompt.images else None
-    lookups = None if guide else Lookups(rules.token_table, prompt.token_ids)
+    lookups = None if guide or not rules.max_tokens else Lookups(rules.token_table, prompt.token_ids)
     key = guide_key(guide) if guide else b""
     turn = id(request) if params.n > 1 else 0
+    scores = None
+    if params.prompt_logprobs is not None:
+        scores = PromptScores(request.scored_from, len(prompt.token_ids), params.prompt_logprobs)
     generations: list[Generation] = []
     for index in range(params.n):
         sequence = Sequence(
@@ -49,6 +53,8 @@ def new_generations(rules: AnswerRules, tower: Tower | None) -> list[Generation]
             prompt_positions=positions,
             parent=generations[0].sequence if generations else None,
             timeline=request.timeline,
+            adapter=request.adapter,
+            scores=None if generations else scores,
         )
         matcher = None
         if guide:

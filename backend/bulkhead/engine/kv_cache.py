@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bulkhead.engine.blocks import BlockContent, BlockPool, common_length
+from bulkhead.engine.scores import ScoreCache
 from bulkhead.engine.sequence import Sequence
 from bulkhead.engine.slots import Slots
 from bulkhead.model.batch import Ints, RecurrentState
 from bulkhead.model.runner import Capacity, blocks_needed
 from bulkhead.protocol.prompt import BLOCK_SIZE
+from bulkhead.protocol.request import Logprobs
 
 
 @dataclass(slots=True)
@@ -84,6 +86,7 @@ class KVCacheManager:
         self._entries: dict[Sequence, _Entry] = {}
         self._by_slot: dict[int, Sequence] = {}
         self._snapshots: OrderedDict[bytes, RecurrentState] = OrderedDict()
+        self._scores = ScoreCache()
 
     def add(self, sequence: Sequence) -> None:
         self._entries[sequence] = _Entry(sequence.prompt.block_hashes.copy(), sequence.prompt.salt)
@@ -125,7 +128,9 @@ class KVCacheManager:
         """The longest that all layers still have."""
         self.update_rope(sequence)
         reusable = self._hashes(sequence)[: self._reusable_blocks(sequence)] if self._prefix_caching else []
-        hashes, found = reusable.copy(), {}
+        if sequence.scores and self._prefix_caching:
+            self._scores.fill(sequence.scores, self._hashes(sequence))
+        hashes, found = reusable[: self._reusable_tokens(sequence) // BLOCK_SIZE], {}
         for group, window in sorted(enumerate(self._windows), key=lambda each: each[1] is not None):
             blocks = (self.pool.find(group, digest) for digest in hashes)
             found[group] = list(blocks if window else takewhile(lambda block: block is not None, blocks))
@@ -208,6 +213,14 @@ class KVCacheManager:
             self._publish(self._by_slot[slots.item(index)], range(before.item(index), after.item(index)))
         self.slots.computed[slots] = computed
 
+    def add_scores(self, sequence: Sequence, logprobs: list[Logprobs]) -> None:
+        """Of its prompt's next tokens, from a step that has succeeded."""
+        assert sequence.scores
+        since = sequence.scores.position
+        sequence.scores.extend(logprobs)
+        if self._prefix_caching:
+            self._scores.keep(sequence.scores, self._hashes(sequence), since)
+
     def truncate(self, sequence: Sequence, kept: int) -> bool:
         """After all but its first `kept` tokens were replaced. False if what it holds does not reach back that far."""
         entry, slot = self._entries[sequence], sequence.slot
@@ -246,6 +259,8 @@ class KVCacheManager:
     def release(self, sequence: Sequence) -> None:
         """The blocks of its last positions are the first to be evicted, in every group."""
         entry = self._entries[sequence]
+        if sequence.scores and self._prefix_caching and not self.capacity.recurrent:
+            self._publish_partial_block(sequence, sequence.scores.first - 1)
         by_position = sorted(place for table in entry.tables for place in enumerate(table.held, table.first))
         self.pool.release([block for _, block in by_position])
         entry.tables, entry.states = [], {}
@@ -255,6 +270,11 @@ class KVCacheManager:
     def _reusable_blocks(self, sequence: Sequence) -> int:
         """Its last token is always computed, since its logits are needed."""
         return int(self.slots.length.item(sequence.slot) - 1) // BLOCK_SIZE
+
+    def _reusable_tokens(self, sequence: Sequence) -> int:
+        """It also needs the logits before each token that it has yet to score."""
+        scored = sequence.next_scored
+        return self.slots.length.item(sequence.slot) - 1 if scored is None else scored
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
         entry = self._entries[sequence]
@@ -278,15 +298,26 @@ class KVCacheManager:
                 if len(self._snapshots) > self.capacity.snapshots:
                     self._snapshots.popitem(last=False)
 
+    def _publish_partial_block(self, sequence: Sequence, length: int) -> None:
+        """The continuations of a prompt are short beside the part of a block that each would compute again."""
+        index, count = divmod(length, BLOCK_SIZE)
+        if not count or self.slots.computed.item(sequence.slot) < length:
+            return
+        previous, tokens = self._block_at(sequence, index)
+        digest = previous + repr(tokens := tokens[:count]).encode()
+        for group, table in enumerate(self._entries[sequence].tables):
+            if table.first <= index and not self.pool.is_shared(block := table.row.item(index)):
+                self.pool.publish(block, BlockContent(group, digest, previous, tokens))
+
     def _find_partial_block(self, sequence: Sequence, index: int) -> tuple[list[int], int]:
         """A shared prefix seldom ends with a block. Find one for each group that starts alike, and for how many tokens.
 
-        It is a full block of the prefix cache, or the one that the sequence's parent is filling.
+        It is a block of the prefix cache, or the one that the sequence's parent is filling.
         """
         if self.capacity.recurrent or not self._prefix_caching:
             return [], 0
         previous, tokens = self._block_at(sequence, index)
-        tokens = tokens[: self.slots.length.item(sequence.slot) - 1 - index * BLOCK_SIZE]
+        tokens = tokens[: self._reusable_tokens(sequence) - index * BLOCK_SIZE]
         similar = [self.pool.find_similar(group, previous, tokens) for group in range(len(self._windows))]
         blocks, count = [block for block, _ in similar], min(count for _, count in similar)
         if (parent := sequence.parent) and self.holds(parent):

@@ -21,6 +21,7 @@ class _Progress:
     generations: list[Generation]
     unfinished: int
     cached_tokens: int | None = None
+    has_output: bool = False
 
     def count_cached_tokens(self) -> int | None:
         """Those of the first sample that ran, from which the others took the prompt."""
@@ -144,11 +145,18 @@ class Outputs:
         changed, self._changed, updates = self._changed, {}, []
         for request in changed:
             record = self._open[request]
+            first = record.generations[0]
+            if first.sequence.next_scored is not None:  # the prompt's logprobs come first
+                continue
             outputs = [output for generation in record.generations if (output := generation.answer.take_output())]
             if not outputs:
                 continue
-            first, cached_tokens = record.generations[0], record.count_cached_tokens() or 0
-            updates.append((request, Update(outputs, cached_tokens, final=not record.unfinished)))
+            cached_tokens = record.count_cached_tokens() or 0
+            update = Update(outputs, cached_tokens, final=not record.unfinished)
+            if first.sequence.scores and not record.has_output:
+                outputs[0].prompt_logprobs = first.sequence.scores.logprobs
+            record.has_output = True
+            updates.append((request, update))
             if not record.unfinished:
                 self._close(request)
             elif first.answer.is_plain:

@@ -47,8 +47,18 @@ class RequestTracker:
             self._drafter.add(generation)
             if generation.matcher:
                 self._masks.add(generation.sequence.slot, generation.matcher)
-        interrupted = [each.sequence.slot for each in generations if each.answer.has_thought_enough]
-        self.go_on(slots_of(each.sequence for each in generations), interrupted, {})
+        slots = slots_of(each.sequence for each in generations)
+        if request.params.max_tokens == 0:
+            self.finish_scored(slots)
+        else:
+            self.go_on(slots, [each.sequence.slot for each in generations if each.answer.has_thought_enough], {})
+
+    def finish_scored(self, slots: Ints) -> None:
+        """These are to have no answer, so each ends once it has no more of its prompt to score."""
+        for generation in map(self.generations.__getitem__, slots.tolist()):
+            if generation.sequence.next_scored is None:
+                generation.sequence.timeline.end("prefill")
+                self._finish(generation, "length")
 
     def go_on(self, slots: Ints, interrupted: list[int], hints: dict[int, list[int]]) -> None:
         """After these slots got new tokens: end each answer, or get its next draft and masks.

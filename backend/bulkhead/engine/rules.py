@@ -19,7 +19,7 @@ class AnswerRules:
         self.request = request
         self.token_table = token_table
         self.params = params = _under_guide(request, token_table)
-        self.max_tokens = min(params.max_tokens or context, context - len(prompt))
+        self.max_tokens = min(context if params.max_tokens is None else params.max_tokens, context - len(prompt))
         self.eos_ids = frozenset(() if params.ignore_eos else token_table.eos_ids)
         self.has_stops = bool(params.stop or params.stop_token_ids)
         self.penalties = Penalties(params, prompt, self.eos_ids, bad_words)
@@ -37,7 +37,11 @@ def _check(request: Request, banned: list[int], vocabulary: int, context: int) -
     prompt, params = request.prompt.token_ids, request.params
     if not prompt:
         raise RequestError("the prompt is empty")
-    if len(prompt) >= context:
+    if params.max_tokens == 0 and request.guide:
+        raise RequestError("max_tokens is 0, which leaves no room for the answer that the guide asks for")
+    if params.prompt_logprobs is not None and request.prompt.images:
+        raise RequestError("prompt_logprobs cannot be combined with images, whose tokens the model does not predict")
+    if len(prompt) > context or (len(prompt) == context and params.max_tokens != 0):
         raise ContextLengthError(  # in the words that Anthropic's and OpenAI's clients look for
             f"{ContextLengthError.topic}{len(prompt)} tokens > {context - 1} maximum. This model's maximum context "
             f"length is {context} tokens, and the answer needs room too. Shorten the prompt, or raise max_model_len "

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,11 +47,14 @@ class Scheduler:
         """What they need copied."""
         self._short_of_blocks: set[Sequence] = set()
         self._protected: Sequence | None = None
+        self._adapted = self._scoring = 0
+        """How many sequences have an adapter, and how many have scores. Most steps need not look for either."""
 
     def add(self, sequence: Sequence) -> None:
         sequence.slot = self._slots.occupy(sequence.prompt.packed, sequence.max_tokens, sequence.sampling_cost)
         sequence.arrival = next(self._arrivals)
         self.cache.add(sequence)
+        self._count(sequence, 1)
         if sequence.tenant not in self._tenants:
             self._tenants[sequence.tenant] = TenantQueue(sequence.tenant, self._step)
         self._enqueue(sequence)
@@ -64,6 +68,7 @@ class Scheduler:
         if not queue.running and not queue.waiting:
             del self._tenants[sequence.tenant]
         self.cache.remove(sequence)
+        self._count(sequence, -1)
         self._slots.vacate(sequence.slot)
 
     def preempt(self, sequence: Sequence) -> None:
@@ -103,6 +108,12 @@ class Scheduler:
         lengths = np.fromiter(budget.granted.values(), np.int32)
         return self._plan(list(budget.granted), slots_of(budget.granted), lengths, budget.tower_tokens)
 
+    def _count(self, sequence: Sequence, change: int) -> None:
+        if sequence.adapter:
+            self._adapted += change
+        if sequence.scores:
+            self._scoring += change
+
     def _grow_running(self) -> tuple[list[Sequence], Ints]:
         """Give each running sequence the blocks for its next tokens. Returns those that can run, and their slots."""
         if self._capacity.rope_scaling:
@@ -137,6 +148,8 @@ class Scheduler:
         lengths = self._fit_drafts(sequences, slots, starts, lengths, reaches_end=lengths >= pending)
         samples = np.maximum(0, lengths - pending + 1)
         batch = self._batch(sequences, slots, starts, lengths, samples) if sequences else None
+        if batch and self._scoring:
+            batch = self._with_targets(batch, sequences)
         state.launch(self._step, slots, lengths, samples)
         copies, self._copies = self._copies, []
         return StepPlan(
@@ -160,13 +173,14 @@ class Scheduler:
         for index in np.flatnonzero(reaches_end & (wanted > self._slots.allocated[slots])).tolist():
             self.cache.grow(sequences[index], wanted.item(index))
         ends = np.minimum(starts + lengths, self._slots.allocated[slots])
+        ends = np.minimum(ends, self._slots.max_length[slots] - 1)  # with no answer, the prompt's last token never runs
         if (rope := self._capacity.rope_scaling) and rope.kind == "longrope":  # no draft crosses its threshold
             ends = np.where(self._slots.length[slots] > rope.threshold, ends, np.minimum(ends, rope.threshold))
         return ends - starts
 
     def _batch(self, sequences: list[Sequence], slots: Ints, starts: Ints, lengths: Ints, samples: Ints) -> Batch:
         state, ends, contexts = self._slots, starts + lengths, {}
-        if self._capacity.recurrent or self._capacity.rope_scaling or self._images:
+        if self._capacity.recurrent or self._capacity.rope_scaling or self._images or self._adapted:
             spans = zip(sequences, starts.tolist(), ends.tolist(), strict=True)
             contexts = dict(enumerate(itertools.starmap(self._context, spans)))
         return Batch.from_columns(
@@ -179,6 +193,20 @@ class Scheduler:
             contexts=contexts,
         )
 
+    def _with_targets(self, batch: Batch, sequences: list[Sequence]) -> Batch:
+        """It also scores the tokens of the prompts that ask for that."""
+        scored, targets, alternatives = [], [], 0
+        for sequence, place in zip(sequences, batch.places(), strict=True):
+            if sequence.scores and sequence.next_scored is not None:
+                positions = batch.positions[place]
+                offsets = np.flatnonzero((positions >= sequence.next_scored) & (positions < sequence.scores.end - 1))
+                scored.append((place.start + offsets).astype(np.int32))
+                targets.append(self._slots.tokens[sequence.slot, positions[offsets] + 1])
+                alternatives = max(alternatives, sequence.scores.alternatives)
+        if not scored:
+            return batch
+        return replace(batch, scored=np.concatenate(scored), targets=np.concatenate(targets), alternatives=alternatives)
+
     def _context(self, sequence: Sequence, start: int, end: int) -> SpanContext:
         bidirectional = bool(self._capacity.bidirectional_tokens)
         return SpanContext(
@@ -186,6 +214,7 @@ class Scheduler:
             rope_length=self.cache.rope_length(sequence),
             images=self._images.rows(sequence, start, end, bidirectional) if self._images else (),
             prompt_positions=sequence.prompt_positions,
+            adapter=sequence.adapter.weights if sequence.adapter else None,
         )
 
     def _try_start(self, sequence: Sequence, overtaking: bool, underway: set[bytes]) -> Started | NoRoom | AwaitsPrefix:

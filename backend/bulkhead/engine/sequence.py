@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bulkhead.engine.scores import PromptScores
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.model.batch import Ints
 from bulkhead.protocol.prompt import TokenPrompt
+from bulkhead.protocol.request import Adapter
 from bulkhead.protocol.timing import Timeline
 
 EXPECTED_TOKENS = 256
@@ -30,6 +32,9 @@ class Sequence:
     parent: "Sequence | None" = None
     """The sequence that it is a fork of. It takes over what that one has computed of their common tokens."""
     timeline: Timeline = field(default_factory=Timeline)
+    adapter: Adapter | None = None
+    scores: PromptScores | None = None
+    """`KVCacheManager` fills them."""
     request_size: int = field(init=False)
     """The work of its whole request in tokens, by which requests count as short or long."""
 
@@ -50,6 +55,11 @@ class Sequence:
     @property
     def has_begun(self) -> bool:
         return self.cached_tokens is not None
+
+    @property
+    def next_scored(self) -> int | None:
+        """The position of the next token whose logits give a logprob of its prompt."""
+        return self.scores.position - 1 if self.scores and not self.scores.are_complete else None
 
     def is_short_beside(self, request_size: int) -> bool:
         """The margin keeps requests of about one size in their order of arrival."""

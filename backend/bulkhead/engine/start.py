@@ -1,11 +1,14 @@
 """From settings to a running engine."""
 
 from contextlib import ExitStack
+from functools import partial
 
 from bulkhead.config.settings import Settings
+from bulkhead.engine.adapters import AdapterStore
 from bulkhead.engine.engine import Engine, start_guides
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.model import loading
+from bulkhead.model.adapters.checkpoint import load_adapter
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.parallel.leader import ParallelRunner
 from bulkhead_render import Renderer
@@ -28,6 +31,9 @@ def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> 
             draft_runner = loading.load_draft_runner(settings.draft_model, settings, runner.capacity, device_id)
         on_failure.pop_all()
     engine = Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides, prepare_image)
+    if settings.lora_modules and runner.adapters:
+        load = partial(load_adapter, model_names=[settings.model, *settings.served_model_name], host=runner.adapters)
+        engine.adapters = AdapterStore(settings.lora_modules, settings.max_cpu_loras, load)
     if parallel:
         parallel.on_lost, engine.on_stop = engine.stop, parallel.close
     return engine

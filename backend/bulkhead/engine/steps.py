@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from bulkhead.engine.slots import MaskState
 from bulkhead.errors import InternalError
 from bulkhead.model.batch import Batch, Sampled
 from bulkhead.model.runner import DeviceLostError, Forward, PendingTokens, Runner
+from bulkhead.protocol.request import Logprobs
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ class _Step:
     batch: Batch
     forward: Forward | None = None
     tokens: PendingTokens | None = None
+    scores: list[Logprobs] = field(default_factory=list)
+    """Of the batch's targets."""
     error: Exception | None = None
     """What the model raised. Any other exception in a step is a fault of the engine, and stops it."""
 
@@ -103,6 +106,9 @@ class Steps:
             rows = self._rows.rows(plan, step.batch)
             with step.in_model():
                 step.tokens = step.forward.sample(rows)
+        if step.forward and len(step.batch.scored):
+            with step.in_model():
+                step.scores = step.forward.logprobs()
         step.forward = None  # its logits can go before the next step needs the memory
 
     def finish(self) -> float:
@@ -116,7 +122,7 @@ class Steps:
             failures = self._recover(step.plan, step.error)
         else:
             self.max_tokens = min(self.max_tokens + 1, self._usual_tokens)
-            failures = self._committer.commit(step.plan, step.batch, sampled)
+            failures = self._committer.commit(step.plan, step.batch, sampled, step.scores)
         self._blame(step.plan, failures)
         return waited
 

@@ -16,6 +16,7 @@ from bulkhead.engine.tenants import TenantQueue, by_key, choose_starters, larges
 from bulkhead.model.batch import Ints
 
 _request_size = attrgetter("request_size")
+_scores = attrgetter("scores")
 
 
 @dataclass
@@ -47,6 +48,11 @@ def _token_costs(cache: KVCacheManager, slots: Ints) -> Ints:
     """The budget bounds a step's duration, so a token deep in a long context counts for several."""
     attention_tokens = cache.capacity.attention_tokens
     return (cache.slots.computed[slots] + 3 * attention_tokens // 2) // attention_tokens
+
+
+def _scoring_cost(cache: KVCacheManager) -> int:
+    """What a token adds whose logits are needed. A step then has about as many logits as when all sequences sample."""
+    return min(8, max(1, cache.capacity.batch_tokens // cache.capacity.sequences - 1))
 
 
 class TokenBudget:
@@ -94,6 +100,10 @@ class TokenBudget:
         pending, drafts = self._slots.pending(slots), self._slots.unscheduled_draft(slots)
         costs = _token_costs(self._cache, slots) + np.where(pending == 1, self._slots.sampling_cost[slots], 0)
         self._costs.update(zip(sequences, costs.tolist(), strict=True))
+        for sequence in filter(_scores, sequences):
+            reach = self._slots.scheduled[sequence.slot] + self._total
+            if sequence.next_scored is not None and sequence.next_scored < reach:
+                self._costs[sequence] += _scoring_cost(self._cache)
         self._pending.update({sequences[index]: pending.item(index) for index in np.flatnonzero(pending > 1).tolist()})
         self._drafts.update({sequences[index]: drafts.item(index) for index in np.flatnonzero(drafts).tolist()})
 

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from bulkhead.fairness.executor import RenderExecutors
-from bulkhead.gateway.apis import chat, completions, messages
+from bulkhead.gateway.apis import chat, classify, completions, embeddings, messages
 from bulkhead.gateway.apis.context import Context
 from bulkhead.gateway.apis.responses import routes as responses
 from bulkhead.gateway.apis.responses.store import ResponseStore
@@ -21,18 +21,20 @@ from bulkhead.gateway.http.endpoint import Answer, Endpoint, Front, Handler
 from bulkhead.gateway.http.failures import HttpError, Json
 from bulkhead.gateway.http.metrics import GatewayMetrics
 from bulkhead.gateway.http.request import HttpRequest
+from bulkhead.gateway.labels.cache import ClassifierCache
 from bulkhead.gateway.routing.collector import WorkerCollector
 from bulkhead.gateway.routing.dispatch import Dispatcher
-from bulkhead.gateway.routing.pool import WorkerPool
+from bulkhead.gateway.routing.models import Catalogue, ServedModel
 from bulkhead.gateway.routing.router import Router
 from bulkhead.protocol.json_text import encoded
-from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
 
 _ROUTES = (
     ("POST", "/v1/chat/completions", chat.complete),
     ("POST", "/v1/chat/completions/render", chat.render),
     ("POST", "/v1/completions", completions.complete),
+    ("POST", "/v1/embeddings", embeddings.create),
+    ("POST", "/v1/classify", classify.create),
     ("POST", "/v1/messages", messages.create),
     ("POST", "/v1/messages/count_tokens", messages.count_tokens),
     ("POST", "/v1/responses", responses.create),
@@ -43,32 +45,31 @@ _ROUTES = (
 
 
 def create_app(
-    names: Sequence[str],
-    renderer: Renderer,
-    pool: WorkerPool,
-    front: Front,
-    store: ResponseStore,
-    private_metrics: bool = False,
+    models: Sequence[ServedModel], front: Front, store: ResponseStore, private_metrics: bool = False
 ) -> Starlette:
-    metrics = GatewayMetrics(WorkerCollector(pool))
-    dispatcher = Dispatcher(pool, Router(renderer.fingerprint), metrics)
-    context = Context(names, renderer, dispatcher, RenderExecutors(), store)
+    metrics = GatewayMetrics(WorkerCollector({model.names[0]: model.pool for model in models}))
+    catalogue = Catalogue({model: Dispatcher(model.pool, Router(model.fingerprint), metrics) for model in models})
+    context = Context(catalogue, RenderExecutors(), store, ClassifierCache())
     started = int(time.time())
 
-    def card(name: str) -> Json:
+    def card(name: str, model: ServedModel) -> Json:
         """With the fields of both APIs, which share this path."""
-        context_length = min((worker.status["max_model_len"] for worker in pool.healthy), default=None)
+        context_length = min((worker.status["max_model_len"] for worker in model.pool.healthy), default=None)
         openai: Json = {"object": "model", "created": started, "owned_by": "bulkhead", "max_model_len": context_length}
-        openai["system_fingerprints"] = sorted({worker.status["system_fingerprint"] for worker in pool.healthy})
+        openai["system_fingerprints"] = model.system_fingerprints(name)
+        openai["task"] = "generate" if model.renderer else "embed"
+        openai["parent"] = None if name in model.names else model.names[0]
         since = datetime.fromtimestamp(started, UTC).isoformat()
         return {"id": name, **openai, "type": "model", "display_name": name, "created_at": since}
 
-    async def models(request: HttpRequest) -> Answer:
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return encoded({"object": "list", "data": [card(name) for name in names], **page})
+    async def list_models(request: HttpRequest) -> Answer:
+        cards = [card(name, model) for name, model in catalogue.names().items()]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return encoded({"object": "list", "data": cards, **page})
 
-    async def model(request: HttpRequest) -> Answer:
-        return encoded(card(context.model(request.path_parameters)))
+    async def show_model(request: HttpRequest) -> Answer:
+        chosen = catalogue.choose(request, request.path_parameters, embeds=None)
+        return encoded(card(chosen.name, chosen.served))
 
     def refusal(request: Request) -> Response | None:
         try:
@@ -83,16 +84,18 @@ def create_app(
         workers = [
             {
                 "address": worker.address,
+                "model": model.names[0],
                 "healthy": not worker.trouble,
                 "reason": worker.trouble,
-                "same_fingerprint": worker.status.get("fingerprint") == renderer.fingerprint,
+                "same_fingerprint": worker.status.get("fingerprint", "") == model.fingerprint,
                 "open_requests": worker.open_requests,
             }
-            for worker in pool.workers
+            for model in models
+            for worker in model.pool.workers
         ]
         details = {} if refusal(request) else {"workers": workers}
-        if pool.healthy:
-            return JSONResponse({"status": "ok", **details})
+        if any(are_up := [model.pool.healthy for model in models]):
+            return JSONResponse({"status": "ok" if all(are_up) else "degraded", **details})
         return JSONResponse({"status": "unavailable", **details}, 503, {"Retry-After": "1"})
 
     async def scrape(request: Request) -> Response:
@@ -102,7 +105,7 @@ def create_app(
         return Route(path, Endpoint(path, handler, front, metrics), methods=[method])
 
     routes = [api(method, path, partial(handler, context)) for method, path, handler in _ROUTES]
-    routes += [api("GET", "/v1/models", models), api("GET", "/v1/models/{model:path}", model)]
+    routes += [api("GET", "/v1/models", list_models), api("GET", "/v1/models/{model:path}", show_model)]
     return Starlette(
         routes=[*routes, Route("/health", health), Route("/metrics", scrape)],
         exception_handlers={HTTPException: _no_route},
@@ -125,4 +128,4 @@ def _advice(path: str, error: HTTPException) -> str:
         return "this is the gateway, so send that to Triton's own HTTP port"
     if not path.startswith("/v1/"):
         return "the API is under /v1, so end an OpenAI client's base URL with /v1"
-    return "the APIs are /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
+    return "under /v1 are /chat/completions, /completions, /responses, /messages, /embeddings and /classify"

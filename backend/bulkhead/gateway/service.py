@@ -17,8 +17,7 @@ from bulkhead.gateway.http.endpoint import Front
 from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.gateway.http.listener import LimitedProtocol, listen
 from bulkhead.gateway.http.origins import OriginGuard, is_loopback
-from bulkhead.gateway.routing.pool import WorkerPool
-from bulkhead_render import Renderer
+from bulkhead.gateway.routing.models import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,6 @@ _LAST_WORDS_SECONDS = 1
 class Options:
     host: str
     port: int
-    names: Sequence[str]
     api_keys: ApiKeys
     origins: Sequence[str]
     max_body_bytes: int
@@ -64,18 +62,18 @@ class HttpServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> AsyncIterator[None]:
+async def serving(options: Options, models: Sequence[ServedModel]) -> AsyncIterator[None]:
     """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
     listener = listen(options.host, options.port, "--port")
     keys, tracer = max(1, len(options.api_keys)), None
     if options.trace:
         from bulkhead.gateway.http.tracing import Tracer  # it needs the extra `otel`
 
-        tracer = Tracer(options.names[0])
+        tracer = Tracer()
     bodies = BodyReader(options.max_body_bytes, keys)
     front = Front(options.api_keys, bodies, options.keep_alive_seconds, tracer.record if tracer else None)
     store = ResponseStore(options.response_store_bytes // keys)
-    app = create_app(options.names, renderer, pool, front, store, options.private_metrics)
+    app = create_app(models, front, store, options.private_metrics)
     server = HttpServer(app, options.host, options)
     running = asyncio.create_task(server.serve([listener]))
     gc.freeze()  # or each full collection would walk every imported module
@@ -88,8 +86,10 @@ async def serving(options: Options, renderer: Renderer, pool: WorkerPool) -> Asy
                 log.warning("Finishing %d open requests; a second Ctrl-C ends them now", count)
             await asyncio.wait([running], timeout=DRAIN_SECONDS)
         finally:
-            await pool.close()
+            await asyncio.gather(*(model.pool.close() for model in models))
             await asyncio.wait([running], timeout=_LAST_WORDS_SECONDS)
-            renderer.close()
+            for model in models:
+                if model.renderer:
+                    model.renderer.close()
             if tracer:
                 await asyncio.to_thread(tracer.close)

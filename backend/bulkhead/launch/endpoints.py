@@ -2,15 +2,18 @@
 
 import secrets
 import socket
+from contextlib import closing
 from dataclasses import dataclass, field
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from urllib.parse import quote
 
-from bulkhead.errors import ConfigError
+from bulkhead.errors import ConfigError, first_line
 from bulkhead.protocol.caller import CALLER_PREFIX, CALLER_VARIABLE
 
 _KINDS = ("http", "grpc", "metrics")
 _LONGEST_SOCKET_PATH = 107
+_RESTRICTED_HEADER = "bulkhead-restricted"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class PrivateSockets:
     restricted: tuple[str, ...] = ()
     """Triton's names for the groups of its calls that no client may make."""
     caller_header: str = field(default_factory=lambda: CALLER_PREFIX + secrets.token_hex(16), repr=False)
+    restricted_key: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
 
     def __post_init__(self) -> None:
         if len(bytes(self.path("metrics"))) > _LONGEST_SOCKET_PATH:
@@ -62,20 +66,31 @@ class PrivateSockets:
         flags += [f"--grpc-address={self.grpc_target.removesuffix(':1')}", "--grpc-port=1"]
         flags += [f"--{kind}-header-forward-pattern={CALLER_PREFIX}.*" for kind in ("http", "grpc")]
         if self.restricted:  # to those who send a header that no proxy of ours passes on
-            rule = f"{','.join(self.restricted)}:bulkhead-restricted={secrets.token_hex(16)}"
+            rule = f"{','.join(self.restricted)}:{_RESTRICTED_HEADER}={self.restricted_key}"
             flags += [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
         return flags, {CALLER_VARIABLE: self.caller_header}
 
     def http_connection(self) -> HTTPConnection:
-        return _UnixConnection(self.path("http"))
+        return _UnixConnection(self.path("http"), timeout=1)
+
+    def control(self, model: str, action: str) -> None:
+        """Have Triton load or unload a model, however long that takes. Raises ConfigError."""
+        path = f"/v2/repository/models/{quote(model)}/{action}"
+        with closing(_UnixConnection(self.path("http"), timeout=None)) as server:
+            try:
+                server.request("POST", path, headers={_RESTRICTED_HEADER: self.restricted_key})
+                if (response := server.getresponse()).status != 200:
+                    raise ConfigError(response.read().decode(errors="replace"))
+            except (OSError, HTTPException) as error:
+                raise ConfigError(f"Triton does not answer ({first_line(error)})") from None
 
 
 class _UnixConnection(HTTPConnection):
-    def __init__(self, path: Path) -> None:
-        super().__init__("localhost")
+    def __init__(self, path: Path, timeout: float | None) -> None:
+        super().__init__("localhost", timeout=timeout)
         self._path = path
 
     def connect(self) -> None:
         self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(1)
+        self.sock.settimeout(self.timeout)
         self.sock.connect(str(self._path))

@@ -4,7 +4,7 @@ import json
 import logging
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +14,11 @@ from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.gateway.http.listener import listen
 from bulkhead_render.child import PythonChild
-from bulkhead_render.hub import cached_folder, model_folder
+from bulkhead_render.hub import cached_folder, model_files, model_folder
+
+log = logging.getLogger(__name__)
+
+_PROCESS_BYTES = 1 << 30
 
 
 def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
@@ -40,14 +44,27 @@ def fetch_models(settings: Settings) -> None:
     models = [(settings.model, settings.revision), *([(settings.draft_model, None)] if settings.draft_model else [])]
     for name, revision in models:
         _check_config(name, _fetch(name, revision, weights=False))
-    if missing := [model for model in models if not cached_folder(*model, weights=True)]:
+    missing = [model for model in models if not cached_folder(*model, weights=True)]
+    if not settings.embeds() and missing:
         print(f"Checking that {settings.model} can be served", file=sys.stderr)
         _check_in_child(settings)  # otherwise the engine's own check comes soon enough
+    for name, folder in settings.lora_modules.items():
+        if not Path(folder, "adapter_config.json").is_file():
+            log.warning("Requests for the adapter %r will fail, since there is no %s/adapter_config.json", name, folder)
     for name, revision in missing:
         print(f"Downloading {name}", file=sys.stderr)
         enable_progress_bars()
         _fetch(name, revision, weights=True)
         disable_progress_bars()
+
+
+def memory_shares(models: Sequence[Settings]) -> list[float]:
+    """For models that share a device: in proportion to their weights, and a little more for the small ones."""
+    sizes = []
+    for settings in models:
+        folder = model_folder(settings.model, settings.revision, weights=True)
+        sizes.append(_PROCESS_BYTES + sum(Path(folder, name).stat().st_size for name in model_files(folder)))
+    return [size / sum(sizes) for size in sizes]
 
 
 def _fetch(name: str, revision: str | None, weights: bool) -> str:
@@ -58,6 +75,12 @@ def _fetch(name: str, revision: str | None, weights: bool) -> str:
 
 
 def _check_config(name: str, folder: str) -> None:
+    if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
+        raise ConfigError(
+            f"{name!r} is a LoRA adapter; serve it with --model ITS_BASE_MODEL --lora-modules NAME=FOLDER"
+        )
+    if Path(folder, "modules.json").exists():  # an embedding model may keep its config in a module's folder
+        return
     try:
         json.loads(Path(folder, "config.json").read_bytes())
     except (OSError, ValueError) as error:

@@ -6,13 +6,13 @@ import logging
 import os
 import resource
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import psutil
 import uvloop
 
-from bulkhead.config.settings import Settings
+from bulkhead.launch.engines import EngineSpec
 from bulkhead.system import return_freed_memory
 from bulkhead_render import Renderer
 
@@ -54,10 +54,10 @@ def run(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     uvloop.run(with_signals())
 
 
-async def load_renderer(settings: Settings) -> Renderer:
-    renderer = await asyncio.to_thread(settings.renderer)
+async def load_renderers(engines: Sequence[EngineSpec]) -> list[Renderer | None]:
+    renderers = [await asyncio.to_thread(engine.renderer) for engine in engines]
     return_freed_memory()
-    return renderer
+    return renderers
 
 
 def in_a_hurry() -> bool:

@@ -1,28 +1,76 @@
-"""Finding the engine's model in a model repository, and copying the built-in one."""
+"""Finding the engines' models in a model repository, and copying the built-in ones."""
 
+import os
+import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from bulkhead.config.settings import versions_of
 from bulkhead.errors import ConfigError
 
+REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
+_ENGINE_MODULE = b"bulkhead.server.llm"
 
-def find_engine(repository: Path, name: str | None) -> tuple[str, Path]:
-    """The model's name, and the `model.json` of its newest version, which is the one that Triton serves."""
+
+def find_engines(repository: Path, name: str | None) -> dict[str, Path]:
+    """By their names, the `model.json` of the newest version, which is the one that Triton serves.
+
+    With `name`, only that one. Otherwise `llm` comes first.
+    """
     if not repository.is_dir():
         raise ConfigError(f"the model repository {repository} is not a folder")
-    found = {model.name: files[-1] for model in repository.iterdir() if (files := versions_of(model))}
-    if name is None and len(found) > 1 and "llm" not in found:
-        raise ConfigError(f"{repository} has several models ({', '.join(sorted(found))}); choose with --worker-model")
-    name = name or ("llm" if "llm" in found else next(iter(found), "MODEL"))
-    if name not in found:
-        raise ConfigError(f"{repository} has no {name}/1/model.json; `bulkhead init` writes a model repository")
-    return name, found[name]
+    found = {model.name: files[-1] for model in sorted(repository.iterdir()) if (files := versions_of(model))}
+    engines = {each: file for each, file in found.items() if each == "llm" or _imports_engine(file.parent)}
+    if not name and not engines and len(found) > 1:
+        raise ConfigError(f"{repository} has several models ({', '.join(found)}); choose with --worker-model")
+    if name not in (None, *found) or not found:
+        raise ConfigError(
+            f"{repository} has no {name or 'MODEL'}/1/model.json; `bulkhead init` writes a model repository"
+        )
+    if name:
+        return {name: found[name]}
+    return dict(sorted((engines or found).items(), key=lambda each: each[0] != "llm"))
 
 
-def use_one_instance(repository: Path) -> None:
-    """In a copy of the built-in repository. Triton would start an instance on each GPU, and each would take several."""
-    with (repository / "llm" / "config.pbtxt").open("a") as config:
+def _imports_engine(version: Path) -> bool:
+    return (version / "model.py").is_file() and _ENGINE_MODULE in (version / "model.py").read_bytes()
+
+
+def triton_name(model: str) -> str:
+    """That of a hub model or a folder, where it is served beside others. Triton takes no slash."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", os.path.basename(os.path.abspath(model))).lstrip(".")
+
+
+def engine_names(models: Sequence[str]) -> list[str]:
+    """For serving them together: `llm`, and then each one's own."""
+    taken = {folder.name: "a built-in model" for folder in REPOSITORY.iterdir()}
+    for model in models if len(models) > 1 else ():
+        if (name := triton_name(model)) in taken:
+            raise ConfigError(
+                f"{model!r} would be {name!r} in Triton, as {taken[name]} is; "
+                "to serve both, give each a folder of its own in a --model-repository"
+            )
+        taken[name] = repr(model)
+    return ["llm", *map(triton_name, models[1:])]
+
+
+def add_engines(repository: Path, models: Sequence[str]) -> None:
+    """To a copy of the built-in repository, for several models. The first stays `llm`, with a front of its own name."""
+    for name in engine_names(models)[1:]:
+        copy_folder(REPOSITORY / "llm", repository / name)
+    copy_folder(REPOSITORY / "llm_infer", front := repository / triton_name(models[0]))
+    set_decoupled(front, True)
+
+
+def set_decoupled(folder: Path, decoupled: bool) -> None:
+    config = folder / "config.pbtxt"
+    config.write_text(re.sub(r"decoupled: \w+", f"decoupled: {str(decoupled).lower()}", config.read_text()))
+
+
+def use_one_instance(engine: Path) -> None:
+    """In a copy of the built-in `llm`. Triton would start an instance on each GPU, and each would take several."""
+    with (engine / "config.pbtxt").open("a") as config:
         config.write("instance_group [{ kind: KIND_MODEL }]\n")
 
 

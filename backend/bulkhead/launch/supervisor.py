@@ -1,9 +1,10 @@
 """Keeps a local Triton serving. Triton itself never restarts a dead stub, and goes on calling itself ready."""
 
 import asyncio
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn
 
 from bulkhead.errors import ConfigError
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.5
 _RESTART_ATTEMPTS = 3
+_LONGEST_PAUSE_SECONDS = 60
 
 
 class Supervisor:
@@ -25,15 +27,34 @@ class Supervisor:
         while not await asyncio.to_thread(self._triton.is_ready):
             await asyncio.sleep(0.1)
 
-    async def watch(self, worker: Worker) -> NoReturn:
-        """Raises ConfigError once Triton has failed to come back several times in a row."""
-        while True:
-            ready_at = time.monotonic()
-            while not (fault := self._triton.fault() or _lasting_trouble(worker, ready_at)):
+    async def watch(self, workers: Mapping[str, Worker]) -> NoReturn:
+        """`workers` are by their engines' names. Raises ConfigError once Triton has failed to come back several times.
+
+        With one engine, any fault restarts Triton. With several, only the model at fault is reloaded.
+        """
+        ready_at: dict[str, float] = dict.fromkeys(workers, time.monotonic())
+        reloads: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
                 await asyncio.sleep(_LOOK_SECONDS)
-            log.error("Restarting Triton: %s", fault)
-            worker.fail(f"{fault}; the server is restarting")
-            await self._restart()
+                for model in [model for model, task in reloads.items() if task.done()]:
+                    reloads.pop(model).result()
+                    ready_at[model] = time.monotonic()
+                faults = {name: fault for name in workers if (fault := _lasting_trouble(workers[name], ready_at[name]))}
+                faults |= dict.fromkeys(self._triton.dead_models(), "a model's process died")
+                status = self._triton.process.poll()
+                if status is not None or (faults and len(workers) == 1):
+                    fault = next(iter(faults.values())) if status is None else f"Triton exited with status {status}"
+                    while reloads:
+                        reloads.popitem()[1].cancel()
+                    await self._restart(fault, workers.values())
+                    ready_at = dict.fromkeys(workers, time.monotonic())
+                    continue
+                for model in faults.keys() - reloads.keys():
+                    reloads[model] = asyncio.create_task(self._reload(model, faults[model], workers.get(model)))
+        finally:
+            for task in reloads.values():
+                task.cancel()
 
     async def stop(self, drain: bool) -> None:
         """Cancelling this cuts the drain short. The clean-up is done either way."""
@@ -44,7 +65,22 @@ class Supervisor:
         finally:
             triton.process.kill()
 
-    async def _restart(self) -> None:
+    async def _reload(self, model: str, fault: str, worker: Worker | None) -> None:
+        """It never gives up, since that would end the other models too."""
+        log.error("Reloading %s: %s", model, fault)
+        if worker:
+            worker.fail(f"{fault}; the model is being reloaded")
+        for attempt in itertools.count(1):
+            try:
+                return await asyncio.to_thread(self._triton.reload, model)
+            except ConfigError as error:
+                log.error("%s did not come back: %s", model, error)
+                await asyncio.sleep(min(2**attempt, _LONGEST_PAUSE_SECONDS))
+
+    async def _restart(self, fault: str, workers: Iterable[Worker]) -> None:
+        log.error("Restarting Triton: %s", fault)
+        for worker in workers:
+            worker.fail(f"{fault}; the server is restarting")
         for attempt in range(1, _RESTART_ATTEMPTS + 1):
             await self.stop(drain=False)  # it would wait in vain for the requests that the dead stub had
             self._triton = self._launch()

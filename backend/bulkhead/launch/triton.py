@@ -14,15 +14,14 @@ from typing import Any
 
 import psutil
 
-from bulkhead.config.settings import OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
+from bulkhead.config.settings import MODEL_OVERRIDES_VARIABLE, OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
 from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, ConfigError
 from bulkhead.launch.endpoints import Endpoints, PrivateSockets
 from bulkhead.launch.installation import Installation
-from bulkhead.launch.repository import copy_folder, use_one_instance
+from bulkhead.launch.repository import REPOSITORY, copy_folder, use_one_instance
 from bulkhead.launch.run_folder import RunFolder, remove_leftovers
 from bulkhead_render.child import Child
 
-REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 DRAIN_SECONDS = 30
 _EXIT_SECONDS = 10
 _IDLE_SECONDS = 3
@@ -41,20 +40,25 @@ class Triton:
         endpoints: Endpoints | PrivateSockets,
         overrides: Mapping[str, Any],
         flags: Sequence[str] = (),
+        by_engine: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        """`overrides` are settings, and `flags` are tritonserver's own."""
+        """`overrides` are settings, and `flags` are tritonserver's own.
+
+        `by_engine` has each one's further settings, where there are several. They can then be reloaded one by one.
+        """
         installation = Installation()
         self._endpoints = endpoints
         remove_leftovers()
         self._folder = RunFolder()
         self._family: set[psutil.Process] = set()
-        self._stubs: list[psutil.Process] = []
+        self._stubs: dict[psutil.Process, str] = {}
+        """With the names of their models."""
         self._early_lines: list[str] | None = []
         installation.link_backends(self._folder.path)
         settings = with_environment(overrides)
         if repository == REPOSITORY and str(settings.get("tensor_parallel_size") or 1) != "1":
             copy_folder(REPOSITORY, repository := self._folder.path / "models")
-            use_one_instance(repository)
+            use_one_instance(repository / "llm")
         listening, variables = endpoints.prepare()
         options = [
             f"--model-repository={repository}",
@@ -66,6 +70,10 @@ class Triton:
             "--log-info=false",
         ]
         environment = installation.environment() | variables
+        if by_engine:
+            options += ["--model-control-mode=explicit", "--load-model=*"]
+            environment[MODEL_OVERRIDES_VARIABLE] = json.dumps(by_engine)
+            environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would take the other models' cores
         environment[OVERRIDES_VARIABLE] = json.dumps(settings)
         environment[STOP_FILE_VARIABLE] = str(self._folder.path / "stop")
         self._child = Child(
@@ -97,9 +105,7 @@ class Triton:
                     return False
             except (OSError, HTTPException):
                 return False
-        with contextlib.suppress(psutil.Error):
-            self._stubs = psutil.Process(self.process.pid).children()
-        self._folder.unlink_regions()  # our own models have done so, but the repository may have others
+        self._note_stubs()
         lines, self._early_lines = self._early_lines or [], None
         sys.stderr.writelines(lines)
         return True
@@ -108,14 +114,23 @@ class Triton:
         while not self.is_ready():
             time.sleep(0.1)
 
-    def fault(self) -> str | None:
-        """For use once it is ready: why it can no longer serve, if one of its processes has died."""
-        if self.process.poll() is not None:
-            return f"Triton exited with status {self.process.returncode}"
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if all(stub.status() != psutil.STATUS_ZOMBIE for stub in self._stubs):
-                return None
-        return "a model's process died"
+    def dead_models(self) -> set[str]:
+        """For use once it is ready: those that have lost a process."""
+        return {model for stub, model in list(self._stubs.items()) if not _is_alive(stub)}
+
+    def reload(self, model: str) -> None:
+        """Blocks until it has new processes, while the other models go on. Raises ConfigError."""
+        assert isinstance(self._endpoints, PrivateSockets)
+        old = [stub for stub, owner in list(self._stubs.items()) if owner == model]
+        for stub in old:  # one whose engine hangs would not unload
+            with contextlib.suppress(psutil.Error):
+                for member in (*stub.children(recursive=True), stub):
+                    member.kill()
+        for action in ("unload", "load"):
+            self._endpoints.control(model, action)
+        for stub in old:
+            del self._stubs[stub]
+        self._note_stubs()
 
     def stop(self, drain: bool = True) -> None:
         """Leaves no process and no shared memory behind."""
@@ -157,6 +172,13 @@ class Triton:
                 seconds += sum(member.cpu_times()[:2])
         return seconds
 
+    def _note_stubs(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            for stub in psutil.Process(self.process.pid).children():
+                with contextlib.suppress(psutil.Error, IndexError):  # a stub's first argument is MODEL/VERSION/model.py
+                    self._stubs[stub] = Path(stub.cmdline()[1]).parts[-3]
+        self._folder.unlink_regions()  # our own models have done so, but the repository may have others
+
     def _note_family(self) -> None:
         """Once Triton is dead, its orphans can no longer be found through it."""
         if self.process.poll() is None:
@@ -174,3 +196,9 @@ class Triton:
                 print(line[line.index(LOAD_PROGRESS_PREFIX) :], end="", flush=True)
             else:
                 early.append(line)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

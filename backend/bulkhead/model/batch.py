@@ -47,6 +47,8 @@ class SpanContext(NamedTuple):
     images: Sequence[ImageRows] = ()
     prompt_positions: Ints | None = None
     """[axes, prompt tokens], where RoPE follows the layout of images. Later tokens go on from the largest."""
+    adapter: object = None
+    """From the runner's `AdapterHost.pack`."""
 
 
 class Span(NamedTuple):
@@ -96,6 +98,7 @@ class Batch:
     sampled: Ints
     scored: Ints = field(default_factory=_no_tokens)
     targets: Ints = field(default_factory=_no_tokens)  # the token to score after each of `scored`
+    alternatives: int = 0  # how many of the likeliest tokens to report beside each target
     hidden: Ints = field(default_factory=_no_tokens)
 
     @classmethod
@@ -176,6 +179,15 @@ class Batch:
 
     def context(self, sequence: int) -> SpanContext:
         return self.contexts.get(sequence, SpanContext())
+
+    def adapter_rows(self) -> dict[Any, Ints]:
+        """For each adapter in the batch, its tokens' places."""
+        spans: dict[object, list[int]] = {}
+        for sequence, context in self.contexts.items():
+            if context.adapter:
+                spans.setdefault(context.adapter, []).append(sequence)
+        lengths = np.diff(self.starts) if spans else self.starts
+        return {adapter: ranges(self.starts[own], lengths[own]) for adapter, own in spans.items()}
 
     def image_rows(self) -> list[tuple[slice, ImageRows]]:
         """With their places among the batch's tokens."""

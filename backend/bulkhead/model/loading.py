@@ -94,7 +94,9 @@ def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id
     """A draft model keeps its keys and values under the target's block tables, so it gets as many blocks."""
     sizes = {"kv_cache_tokens": target.blocks * BLOCK_SIZE, "max_model_len": target.context}
     sizes["max_num_batched_tokens"] = target.batch_tokens + target.sequences  # it also runs each newest token
-    own = settings.model_copy(update={"model": name, "draft_model": name, "revision": None, **sizes})
+    own = settings.model_copy(
+        update={"model": name, "draft_model": name, "revision": None, "lora_modules": {}, **sizes}
+    )
     return load_runner(own, device_id, load_draft_architecture(name, target.vocabulary))
 
 

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from bulkhead.model.batch import Batch, Floats, Ints, SampleRows
+from bulkhead.model import sampling
+from bulkhead.model.batch import Batch, Floats, SampleRows
 from bulkhead.model.runner import PendingTokens
+from bulkhead.protocol.request import Logprobs
 
 Sampler = Callable[[torch.Tensor, SampleRows], PendingTokens]
+
+_SOFTMAX_ROWS = 32
+"""At a time, since each takes several float32 copies of the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,17 @@ class TensorOutputs:
     def sample(self, rows: SampleRows) -> PendingTokens:
         return self.sampler(self.logits[: len(self.batch.sampled)], rows)
 
-    def logprobs(self) -> Floats:
-        return target_logprobs(self.logits[len(self.batch.sampled) :], self.batch.targets)
+    def logprobs(self) -> list[Logprobs]:
+        return target_logprobs(self.logits[len(self.batch.sampled) :], self.batch)
 
     def hidden_states(self) -> Floats:
         return self.hidden.float().cpu().numpy()
 
 
-def target_logprobs(logits: torch.Tensor, targets: Ints) -> Floats:
-    columns = torch.from_numpy(targets).to(logits.device, torch.long)[:, None]
-    return logits.float().log_softmax(-1).gather(1, columns)[:, 0].cpu().numpy()
+@torch.inference_mode()
+def target_logprobs(logits: torch.Tensor, batch: Batch) -> list[Logprobs]:
+    """logits: [batch.scored, vocabulary]"""
+    targets = torch.from_numpy(batch.targets).to(logits.device, torch.long)
+    parts = zip(logits.split(_SOFTMAX_ROWS), targets.split(_SOFTMAX_ROWS), strict=True)
+    scores = torch.cat([sampling.score(rows.float(), tokens, batch.alternatives) for rows, tokens in parts])
+    return [sampling.as_logprobs(row, batch.alternatives) for row in scores.tolist()]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from bulkhead.model.batch import Batch, Floats, ImageFeatures, Ints, Sampled, SampleRows
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
+from bulkhead.protocol.request import Logprobs
 
 
 class DeviceLostError(Exception):
@@ -86,8 +87,8 @@ class Forward(Protocol):
         The rows come only now, so that their masks can be filled while the device works.
         """
 
-    def logprobs(self) -> Floats:
-        """[scored]: of the batch's `targets`, with no mask or penalty."""
+    def logprobs(self) -> list[Logprobs]:
+        """Of the batch's `targets`, with no mask or penalty."""
 
     def hidden_states(self) -> Floats:
         """[hidden, hidden size]: after the final norm, for the batch's `hidden` tokens."""
@@ -103,11 +104,30 @@ class Tower(Protocol):
         """[axes, tokens], if RoPE follows the layout of images. Raises ValueError for a prompt that it cannot take."""
 
 
+class LowRank(NamedTuple):
+    """An adapter's update of one linear layer: `up @ down` is added to its weight."""
+
+    down: Any  # a tensor, [rank, in]
+    up: Any  # [out, rank]
+
+
+class AdapterHost(Protocol):
+    """The side of a runner that takes LoRA adapters. Any thread may call it, also while a step runs."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, int]]:
+        """By name, the outputs and inputs of each linear layer that can have an update."""
+
+    def pack(self, updates: Mapping[str, LowRank]) -> object:
+        """Returns the value for `SpanContext.adapter`."""
+
+
 class Runner(Protocol):
     """A model and its KV cache. A step may raise MemoryError or DeviceLostError, and may be tried again."""
 
     capacity: Capacity
     tower: Tower | None
+    adapters: AdapterHost | None
 
     def copy_block(self, source: int, target: int) -> None:
         """In every layer. It allocates nothing, so it fails only with the device."""

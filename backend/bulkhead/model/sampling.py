@@ -34,11 +34,12 @@ def report(tokens: list[int], logits: torch.Tensor, rows: SampleRows) -> Sampled
     wanted = np.flatnonzero((rows.logprobs >= 0) & (chosen >= 0))
     if not len(wanted):
         return assemble(tokens, rows, {})
-    scores = score(masked(logits, rows, wanted), torch.from_numpy(chosen[wanted]).to(logits.device), rows)
+    targets = torch.from_numpy(chosen[wanted]).to(logits.device)
+    scores = score(masked(logits, rows, wanted), targets, int(rows.logprobs.max()))
     return assemble(tokens, rows, dict(zip(wanted.tolist(), scores.tolist(), strict=True)))
 
 
-def score(values: torch.Tensor, chosen: torch.Tensor, rows: SampleRows) -> torch.Tensor:
+def score(values: torch.Tensor, chosen: torch.Tensor, alternatives: int) -> torch.Tensor:
     """For each row of masked logits: the chosen token's logprob and rank, then the best ids and logprobs in turn.
 
     They share one float64 tensor, so that one copy brings them from a GPU.
@@ -46,19 +47,22 @@ def score(values: torch.Tensor, chosen: torch.Tensor, rows: SampleRows) -> torch
     logprobs = values.log_softmax(-1)
     own = logprobs.gather(1, chosen[:, None])
     ranks = (logprobs > own).sum(-1, keepdim=True) + 1
-    best = logprobs.topk(min(int(rows.logprobs.max()), logprobs.shape[1]))
+    best = logprobs.topk(min(alternatives, logprobs.shape[1]))
     pairs = torch.stack([best.indices.double(), best.values.double()], dim=2).flatten(1)
     return torch.cat([own.double(), ranks.double(), pairs], dim=1)
 
 
 def assemble(tokens: list[int], rows: SampleRows, scores: dict[int, list[float]]) -> Sampled:
     """`scores` has rows of `score`, by their row of the batch."""
-    reports = {}
-    for row, (logprob, rank, *pairs) in scores.items():
-        if tokens[row] >= 0:
-            top = [(int(id), value) for id, value in zip(pairs[::2], pairs[1::2], strict=True) if value > -np.inf]
-            reports[row] = Logprobs(logprob, int(rank), top[: rows.logprobs[row]])
+    reports = {row: as_logprobs(scores[row], rows.logprobs[row]) for row in scores if tokens[row] >= 0}
     return Sampled(tokens, reports)
+
+
+def as_logprobs(scores: list[float], alternatives: int) -> Logprobs:
+    """From a row of `score`."""
+    logprob, rank, *pairs = scores
+    top = [(int(id), value) for id, value in zip(pairs[::2], pairs[1::2], strict=True) if value > -np.inf]
+    return Logprobs(logprob, int(rank), top[:alternatives])
 
 
 def masked(logits: torch.Tensor, rows: SampleRows, which: np.ndarray) -> torch.Tensor:

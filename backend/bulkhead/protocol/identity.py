@@ -20,6 +20,7 @@ _ANSWER_SETTINGS = {
     *("generation_config", "override_generation_config", "structured_outputs", "thinking_token_budget"),
 }
 """Beside the renderer's. The others change only speed, capacity and the last bits of a sum."""
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -28,18 +29,18 @@ class ModelIdentity(NamedTuple):
 
     hub_name: str | None
     vocabulary: str
-    """A digest."""
+    """A digest, or empty for an embedding model, whose text the gateway never tokenises."""
     shape: list[Any] | None
     """None for a folder that has only a tokenizer."""
 
     @classmethod
-    def of(cls, settings: Settings, renderer: Renderer) -> "ModelIdentity":
+    def of(cls, settings: Settings, renderer: Renderer | None) -> "ModelIdentity":
         file = Path(model_folder(settings.model, settings.revision), "config.json")
         config = json.loads(file.read_bytes()) if file.exists() else {}
         shape = [(config.get("text_config") or config).get(key) for key in _SHAPE_KEYS] if config else None
-        vocabulary = json.dumps(renderer.tokenizer.get_vocab(), sort_keys=True).encode()
+        vocabulary = json.dumps(renderer.tokenizer.get_vocab(), sort_keys=True).encode() if renderer else b""
         hub_name = None if os.path.isdir(settings.model) else settings.model
-        return cls(hub_name, hashlib.sha256(vocabulary).hexdigest()[:32], shape)
+        return cls(hub_name, hashlib.sha256(vocabulary).hexdigest()[:32] if vocabulary else "", shape)
 
     def mismatch(self, status: Mapping[str, Any]) -> str | None:
         """Why the worker whose probe gave `status` does not run this model. None if it does."""
@@ -57,16 +58,32 @@ class ModelIdentity(NamedTuple):
         return None
 
 
-def system_fingerprint(settings: Settings, renderer: Renderer) -> str:
-    """Changes with the weights, the renderer, and the settings that change answers. A model's name is not in it."""
-    digest = hashlib.sha256(renderer.fingerprint.encode())
+def system_fingerprint(settings: Settings, renderer: Renderer | None) -> str:
+    """Changes with the weights, the renderer, and the settings that change answers.
+
+    A model's name is not in it. An embedding model has no renderer, so all of its files count.
+    """
+    digest = hashlib.sha256(renderer.fingerprint.encode() if renderer else b"")
     digest.update(json.dumps(settings.model_dump(include=_ANSWER_SETTINGS), sort_keys=True).encode())
     folder = model_folder(settings.model, settings.revision, weights=True)
-    for name in model_files(folder):
-        if name.suffix not in (".safetensors", ".bin") and str(name) not in ("config.json", "generation_config.json"):
-            continue
+    files = [
+        Path(folder, name)
+        for name in model_files(folder)
+        if not renderer or name.suffix in _WEIGHT_SUFFIXES or str(name) in ("config.json", "generation_config.json")
+    ]
+    return _fingerprint(digest, files)
+
+
+def adapter_fingerprint(base: str, folder: str) -> str:
+    """The system fingerprint of an adapter's answers. `base` is its model's."""
+    files = (file for file in Path(folder).glob("adapter_*") if file.is_file() and os.access(file, os.R_OK))
+    return _fingerprint(hashlib.sha256(base.encode()), sorted(files))
+
+
+def _fingerprint(digest: "hashlib._Hash", files: list[Path]) -> str:
+    for path in files:
         # Reading all the weights once more would double the time of a start.
-        with Path(folder, name).open("rb") as file:
+        with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))

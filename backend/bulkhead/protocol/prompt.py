@@ -73,10 +73,10 @@ class TokenPrompt:
         return self.extend_hashes([], memoryview(self.packed), self.salt)
 
 
-def prefix_salt(key: str, cache_salt: object) -> bytes:
-    """From the name of the tenant's key, and the request's own `cache_salt`, which need not have been checked."""
+def prefix_salt(key: str, cache_salt: object, adapter: bytes = b"") -> bytes:
+    """From the name of the tenant's key, the request's `cache_salt`, which need not be checked yet, and its adapter."""
     salt = str(cache_salt) if isinstance(cache_salt, str | int) else None
-    return hashlib.blake2b(json.dumps([key, salt]).encode(), digest_size=16, person=b"salt").digest()
+    return hashlib.blake2b(json.dumps([key, salt]).encode() + adapter, digest_size=16, person=b"salt").digest()
 
 
 def cache_scope(tenant: Tenant, cache_salt: object = None) -> bytes:

@@ -39,6 +39,8 @@ class Output:
     adjustments: tuple[Adjustment, ...] = ()
     surplus: int = 0
     """How many more tokens the model wrote than there are in `token_ids`, where the guide has converted a value."""
+    prompt_logprobs: Sequence[Logprobs] | None = None
+    """From `Request.scored_from` on. Only the first output of a request has them, whichever sample's it is."""
 
     @property
     def generated(self) -> int:
@@ -79,7 +81,19 @@ def _joined(parts: Sequence[Output]) -> Output:
         parts[-1].stop_reason,
         tuple(adjustments),
         sum(part.surplus for part in parts),
+        parts[0].prompt_logprobs,
     )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Adapter:
+    """A LoRA adapter that has been loaded. It stays in memory for as long as a request refers to it."""
+
+    name: str
+    digest: bytes
+    """Of its files."""
+    weights: object
+    """In the runner's own form."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -94,3 +108,7 @@ class Request:
     tenant: Tenant = field(default_factory=Tenant)
     reasoning: Reasoning | None = None
     timeline: Timeline = field(default_factory=Timeline)
+    adapter: Adapter | None = None
+    """Its digest must be in the prompt's salt."""
+    scored_from: int = 1
+    """The position of the first token that `prompt_logprobs` covers."""

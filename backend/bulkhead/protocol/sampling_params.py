@@ -18,11 +18,12 @@ MAX_SALT_LENGTH = 1024
 _INT32 = 2**31 - 1
 _INTEGERS = {
     "n": (1, MAX_SAMPLES),
-    "max_tokens": (1, _INT32),
+    "max_tokens": (0, _INT32),
     "min_tokens": (0, _INT32),
     "top_k": (-1, _INT32),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
     "thinking_token_budget": (-1, _INT32),
     "priority": (-(2**63), 2**63 - 1),
 }
@@ -41,12 +42,10 @@ UNSUPPORTED = {
     "length_penalty": 1,
     "early_stopping": False,
     "detokenize": True,
-    "prompt_logprobs": None,
     "truncate_prompt_tokens": None,
     "allowed_token_ids": None,
     "logits_processors": None,
     "extra_args": None,
-    "lora_name": None,
 }
 """vLLM's settings that we lack. Any other value is refused by name."""
 
@@ -55,7 +54,7 @@ UNSUPPORTED = {
 class SamplingParams:
     n: int = 1
     max_tokens: int | None = None
-    """None is the rest of the context."""
+    """None is the rest of the context. With `prompt_logprobs` it may be 0."""
     min_tokens: int = 0
     temperature: float = 1.0
     top_k: int = 0
@@ -71,6 +70,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     """How many alternatives to report beside each token's own logprob."""
+    prompt_logprobs: int | None = None
+    """The same, for the tokens of the prompt."""
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -86,6 +87,8 @@ class SamplingParams:
         """Read the keys that name a field. Null means the default; other keys are the caller's business."""
         _refuse_unsupported(values)
         given = {key: _parse(key, values[key]) for key in cls.__dataclass_fields__ if values.get(key) is not None}
+        if given.get("max_tokens") == 0 and "prompt_logprobs" not in given:
+            raise RequestError(f"max_tokens must be between 1 and {_INT32}, not 0, unless the prompt is to be scored")
         defaults = dict(defaults or {})
         if "max_tokens" in defaults and "min_tokens" in given:  # a default never contradicts the request
             defaults["max_tokens"] = max(defaults["max_tokens"], given["min_tokens"])

@@ -1,6 +1,11 @@
 """Where a request's time in a worker went."""
 
 import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bulkhead.protocol.json_text import encoded
+from bulkhead_render.inputs import as_bool
 
 TIMING_PARAMETER = "return_timing"
 """The request parameter that asks for a report in the output `status` of the first and the final response."""
@@ -28,6 +33,16 @@ class Timeline:
             if phase not in self._ends:
                 break
         return seconds
+
+
+def wants_timing(parameters: Mapping[str, Any]) -> bool:
+    return as_bool(parameters.get(TIMING_PARAMETER, False), TIMING_PARAMETER)
+
+
+def timing_report(counts: Sequence[int], timeline: Timeline, system_fingerprint: str) -> bytes:
+    """`counts` are in the order of `TOKEN_COUNTS`."""
+    tokens = dict(zip(TOKEN_COUNTS, counts, strict=True))
+    return encoded({"tokens": tokens, "seconds": timeline.seconds(), "system_fingerprint": system_fingerprint})
 
 
 def log_fields(tokens: dict[str, int], seconds: dict[str, float]) -> list[str]:

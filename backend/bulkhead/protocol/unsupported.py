@@ -54,6 +54,17 @@ CHAT_FIELDS = {
     "mm_processor_kwargs": Unsupported("it is a setting of the server", _EMPTY),
     **dict.fromkeys(("reasoning", "thinking"), Unsupported(_THINKING, _EMPTY)),
 }
+EMBEDDING_FIELDS = {
+    "messages": Unsupported("use input"),
+    **dict.fromkeys(("dimension", "output_dimension", "truncate_dim"), Unsupported("use dimensions")),
+    **dict.fromkeys(("prompt", "instruction"), Unsupported("use prompt_name, or put it before each input", _EMPTY)),
+    **dict.fromkeys(("normalize", "use_activation"), Unsupported("the model's own normalisation is used", (True,))),
+    "add_special_tokens": Unsupported("send token ids", (True,)),
+    "embed_dtype": Unsupported(harmless=("float32",)),
+    "endianness": Unsupported(harmless=("native", "little")),
+    **dict.fromkeys(("truncation_side", "truncation_direction"), Unsupported(harmless=("right",))),
+    "lora_name": Unsupported("an embedding model has no adapters", _EMPTY),
+}
 MESSAGES_FIELDS = {
     **_OTHER_SAMPLERS,
     "mcp_servers": Unsupported(_CLIENT_TOOLS, _EMPTY),

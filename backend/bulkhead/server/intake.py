@@ -9,17 +9,21 @@ from bulkhead.fairness.executor import Lane, RenderExecutors, lane_for, lane_of
 from bulkhead.fairness.tenant import openai_user
 from bulkhead.server.open_request import OpenRequest
 from bulkhead.server.tensors import RequestInputs
-from bulkhead_render import ChatRequest, parse_request
+from bulkhead_render import ChatRequest, Renderer, parse_request
+
+
+def render_lane(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer) -> Lane | None:
+    return lane_of(chat, renderer.images is not None) if chat else lane_for(inputs.images())
 
 
 class Intake:
     def __init__(
         self,
         handle: Callable[[RequestInputs, ChatRequest | None, OpenRequest], None],
-        takes_images: Callable[[], bool],
+        choose_lane: Callable[[RequestInputs, ChatRequest | None], Lane | None],
     ) -> None:
         self._handle = handle
-        self._takes_images = takes_images
+        self._choose_lane = choose_lane
         self._executors = RenderExecutors()
 
     def submit(self, inputs: RequestInputs, request: OpenRequest) -> None:
@@ -35,7 +39,7 @@ class Intake:
             inputs = replace(inputs, tenant=inputs.tenant._replace(user=openai_user(chat.body)))
         if request.owner and request.owner.identify(inputs.tenant.user):
             request.cancel()
-        elif lane := lane_of(chat, self._takes_images()) if chat else lane_for(inputs.images()):
+        elif lane := self._choose_lane(inputs, chat):
             self._queue(inputs, request, partial(self._handle, inputs, chat, request), lane)
         else:
             self._handle(inputs, chat, request)

@@ -1,6 +1,6 @@
 """One prompt of a request, in whichever dialect it came."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from bulkhead.config.settings import Settings
@@ -26,6 +26,9 @@ class Job:
     shared_length: int = 0
     """How many of the prompt's first tokens the user may share with the other users of its key."""
     sums_logprobs: bool = False
+    continuations: Sequence[list[int]] = ()
+    """To score in place of an answer."""
+    scored_from: int = 1
     reporting: Reporting = field(default_factory=Reporting)
 
 
@@ -34,7 +37,10 @@ def with_server_defaults(job: Job, settings: Settings, outputs: Collection[str])
 
     `outputs` are those that the request wants.
     """
-    can_report_confidence = "confidence" in outputs or ("chat_response" in outputs and job.chat is not None)
+    has_chat_response = "chat_response" in outputs and job.chat is not None
+    can_report_confidence = has_chat_response or "confidence" in outputs
+    if job.params.prompt_logprobs is not None and not (has_chat_response or "prompt_logprobs" in outputs):
+        raise RequestError("prompt_logprobs needs the output of that name: ask for it, and have it in config.pbtxt")
     guide, params, defaults = job.prompt.guide, job.params, settings.structured_outputs
     if guide and job.options.on_max_tokens is None and defaults.on_max_tokens == "close":
         guide = replace(guide, closes=True)

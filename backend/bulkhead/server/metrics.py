@@ -7,16 +7,16 @@ import ctypes
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from bulkhead.engine.engine import Engine
 from bulkhead.errors import TIERS
 from bulkhead.protocol.adjustments import ACTIONS
 from bulkhead.protocol.request import Update
+from bulkhead.protocol.stats import Stats
 from bulkhead.server.outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ _STATS = {
     "slow_guides": ("bulkhead:slow_guides_total", "Times that a guide was moved to low priority."),
     "encoded_images": ("bulkhead:encoded_images_total", "Images that went through the vision tower."),
     "image_cache_bytes": ("bulkhead:image_cache_bytes", "Bytes of the vision tower's output in its cache."),
+    "adapters": ("bulkhead:loaded_adapters", "LoRA adapters in memory."),
     "waiting": ("bulkhead:waiting_sequences", "Sequences in the queue."),
     "running": ("bulkhead:running_sequences", "Sequences that hold cache blocks."),
     "blocks_used": ("bulkhead:kv_cache_used_blocks", "KV cache blocks that running sequences hold."),
@@ -82,16 +83,20 @@ class Record:
 
 
 class EngineMetrics:
-    def __init__(self, labels: Mapping[str, str], engine: Engine, outbox: Outbox) -> None:
+    def __init__(self, labels: Mapping[str, str], outbox: Outbox) -> None:
         self.finished: deque[Record] = deque(maxlen=4096)
         """Any thread may append."""
         self._labels = labels
-        self._engine = engine
         self._outbox = outbox
         self._families: dict[str, Any] = {}
         self._series: dict[str, Any] = {}
         self._published: dict[str, int] = {}
         self._closing = threading.Event()
+
+    def start(self, stats: Callable[[], Stats], compile_seconds: deque[float] | None = None) -> None:
+        """It takes each guide's time out of `compile_seconds`."""
+        self._stats = stats
+        self._compile_seconds = deque[float]() if compile_seconds is None else compile_seconds
         try:
             self._create_all()
         except pb_utils.TritonModelException as error:
@@ -140,7 +145,7 @@ class EngineMetrics:
                 log.exception("The metrics could not be updated")
 
     def _publish(self) -> None:
-        stats = self._engine.stats()
+        stats = self._stats()
         values = {key: getattr(stats, key) for key in _STATS}
         values |= {prefix: self._outbox.failures[prefix] for prefix in TIERS}
         values["cancelled"] = self._outbox.cancellations
@@ -155,9 +160,8 @@ class EngineMetrics:
                 self._series[key].observe(observed)
             for action, count in record.actions.items():
                 self._series[action].increment(count)
-        compile_seconds = self._engine.guides.compile_cache.compile_seconds
-        for _ in range(len(compile_seconds)):
-            self._series["compile"].observe(compile_seconds.popleft())
+        for _ in range(len(self._compile_seconds)):
+            self._series["compile"].observe(self._compile_seconds.popleft())
 
 
 def _never_freed(metric: Any) -> Any:

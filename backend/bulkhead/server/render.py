@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from bulkhead.config.settings import Settings, load_settings, versions_of
-from bulkhead.errors import ConfigError, StoppedError
+from bulkhead.config.settings import Settings, load_settings, model_overrides, versions_of
+from bulkhead.errors import ConfigError, RequestError, StoppedError
 from bulkhead.protocol.prompt import cache_scope
 from bulkhead.server.engines import Engines, repository_of
-from bulkhead.server.intake import Intake
+from bulkhead.server.intake import Intake, render_lane
 from bulkhead.server.open_request import Built, OpenRequest
 from bulkhead.server.outbox import Outbox
 from bulkhead.server.startup import config_parameters, loading, settings_file
@@ -36,12 +36,16 @@ class TritonPythonModel:
         with loading():
             # Until an engine runs, so that a server can count tokens without any weights.
             files = versions_of(Path(repository_of(args), self._model)) if self._model else [settings_file(args)]
-            self._from_file = load_settings(files[-1]).model_dump_json() if files else None
+            overrides = model_overrides(self._model) if self._model else {}
+            settings = load_settings(files[-1], overrides) if files else None
+            self._from_file = settings.model_dump_json() if settings else None
             self._engines = Engines(args, self._prepare)
-            if self._from_file:
+            if settings and not settings.embeds():
                 self._renderer(self._engines)
         self._outbox = Outbox()
-        self._intake = Intake(self._render, lambda: self._renderer(self._engines).images is not None)
+        self._intake = Intake(
+            self._render, lambda inputs, chat: render_lane(inputs, chat, self._renderer(self._engines))
+        )
         tune_collector()
 
     def execute(self, requests: Sequence[Any]) -> None:
@@ -68,12 +72,14 @@ class TritonPythonModel:
             if not (text := self._settings(engines)):
                 raise StoppedError(f"the model {self._model!r}, whose prompts this one renders, is not running")
             if not self._loaded or self._loaded[0] != text:
-                self._loaded = text, Settings.model_validate_json(text).renderer()
+                if (settings := Settings.model_validate_json(text)).embeds():
+                    raise RequestError(f"{settings.model!r} is an embedding model, which has no chat template")
+                self._loaded = text, settings.renderer()
             return self._loaded[1]
 
     def _prepare(self, engines: Engines) -> None:
         """Spares the next request the wait for a tokenizer. If this fails, that request gets the error."""
-        with contextlib.suppress(ConfigError, StoppedError):
+        with contextlib.suppress(ConfigError, RequestError, StoppedError):
             self._renderer(engines)
 
     def _render(self, inputs: RequestInputs, chat: ChatRequest | None, request: OpenRequest) -> None:

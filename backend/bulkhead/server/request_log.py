@@ -1,13 +1,11 @@
 """The line in Triton's output for each request that reached the engine, for the setting `log_requests`."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from bulkhead.errors import TIERS
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.protocol.request import Update
 from bulkhead.protocol.timing import TOKEN_COUNTS, log_fields
-from bulkhead.server.job import Job
 from bulkhead.server.open_request import OpenRequest
 from bulkhead_render.inputs import shown
 
@@ -16,10 +14,10 @@ _WRITER = ThreadPoolExecutor(1, "request-log")
 
 
 class RequestLog:
-    def __init__(self, request: OpenRequest, tenant: Tenant, jobs: Sequence[Job]) -> None:
+    def __init__(self, request: OpenRequest, tenant: Tenant, prompt_tokens: int) -> None:
         self._names = [f"id={shown(request.id)}", f"tenant={shown(tenant.key)}", f"user={tenant.user[:8] or '-'}"]
         self._timeline = request.timeline
-        self._prompt_tokens = sum(len(job.prompt.token_ids) for job in jobs)
+        self._prompt_tokens = prompt_tokens
         self._cached_tokens = self._output_tokens = 0
         self._written = False
 

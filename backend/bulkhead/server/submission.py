@@ -1,14 +1,15 @@
-"""One request's jobs in the engine. It has several only if it is a TensorRT-LLM batch."""
+"""One request's jobs in the engine. It has several if it is a TensorRT-LLM batch, or has continuations to score."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 from bulkhead.engine.engine import Engine
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.protocol.prompt import TokenPrompt, cache_scope, prefix_salt
-from bulkhead.protocol.request import Request, Update
+from bulkhead.protocol.request import Adapter, Request, Update
 from bulkhead.server.job import Job
 from bulkhead.server.metrics import EngineMetrics, Record
 from bulkhead.server.open_request import OpenRequest
@@ -30,14 +31,14 @@ class Submission:
         self._unfinished = len(jobs)
         self._failed = False
 
-    def submit(self, tenant: Tenant) -> None:
+    def submit(self, tenant: Tenant, adapter: Adapter | None) -> None:
         requests = self._requests
         with self._origin.guard():
             self._engine.check_sequence_count(sum(job.params.n for job in self._jobs))
-            for job in self._jobs:
-                first_index = sum(request.params.n for request in requests)
+            first_indices = accumulate((job.params.n for job in self._jobs), initial=0)
+            for job, first_index in zip(self._jobs, first_indices, strict=False):
                 emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)
-                request = self._request(job, tenant, emit)
+                request = self._request(job, tenant, adapter, emit)
                 self._engine.submit(request)
                 requests.append(request)
         if self._failed or len(requests) < len(self._jobs):
@@ -45,12 +46,14 @@ class Submission:
         else:
             self._origin.on_cancel(lambda: self._cancel(self._requests))
 
-    def _request(self, job: Job, tenant: Tenant, emit: Callable[[Update], None]) -> Request:
+    def _request(self, job: Job, tenant: Tenant, adapter: Adapter | None, emit: Callable[[Update], None]) -> Request:
         rendered, salt = job.prompt, prefix_salt(tenant.key, job.params.cache_salt)
         if guide := rendered.guide:
             # One that follows from the tools alone is the key holder's, as they are.
             is_of_tools = job.chat and not job.chat.guide and guide.sources is None
             guide = replace(guide, scope=salt if is_of_tools else cache_scope(tenant, job.params.cache_salt))
+        if adapter:
+            salt = prefix_salt(tenant.key, job.params.cache_salt, adapter.digest)
         return Request(
             prompt=TokenPrompt(rendered.token_ids, salt, rendered.images, tenant.user, job.shared_length),
             params=job.params,
@@ -60,6 +63,8 @@ class Submission:
             tenant=tenant,
             reasoning=rendered.reasoning,
             timeline=self._origin.timeline,
+            adapter=adapter,
+            scored_from=job.scored_from,
         )
 
     def _cancel(self, requests: Sequence[Request]) -> None:

@@ -79,7 +79,7 @@ class RequestInputs:
     @property
     def is_stop_order(self) -> bool:
         """TensorRT-LLM's tensor or, where `stop` may also be a stop string, the boolean parameter with no prompt."""
-        prompted = self.tensors.keys() & {"text_input", "chat_request", "input_ids"}
+        prompted = self.tensors.keys() & {"text_input", "chat_request", "input_ids", "embedding_request"}
         return self.flag("stop") or (self.parameters.get("stop") is True and not prompted)
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from bulkhead.errors import ConfigError
+from bulkhead.model.adapters.checkpoint import load_adapter
 from bulkhead.model.architecture import AttentionLayer
-from bulkhead.model.batch import Batch, Span
+from bulkhead.model.batch import Batch, Span, SpanContext
 from bulkhead.model.cpu import runners as cpu_runners
 from bulkhead.model.cuda import memory, runners
 from bulkhead.model.cuda.device import Device
@@ -59,6 +60,21 @@ def test_quantised_weights_give_what_they_give_on_the_cpu(family, quantization):
     tokens, logprobs = decode(build(small_model(family), quantization=quantization), PROMPTS, 2)
     expected = decode(on_cpu, PROMPTS, 2)
     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-2))
+
+
+def test_an_adapter_and_the_base_model_share_a_batch(tmp_path):
+    pytest.importorskip("peft")  # benchmarks/gpu_check.sh does not install it
+    from support.adapters import save_adapter
+
+    model, prompt = small_model("llama", num_hidden_layers=1), PROMPTS[1]
+    merged = save_adapter(model, tmp_path, 0, scale=0.3)
+    with torch.inference_mode():
+        expected = torch.cat([each.model(torch.tensor([prompt]))[0][0] for each in (merged, model, merged)])
+    runner = build(model, lora_modules={"mine": str(tmp_path)})
+    adapted = SpanContext(adapter=load_adapter("mine", str(tmp_path), ["tiny"], runner.adapters).weights)
+    contexts = enumerate([adapted, SpanContext(), adapted])
+    batch = Batch.of([Span(prompt, 0, [[block]], hidden_states=2, context=context) for block, context in contexts])
+    np.testing.assert_allclose(runner.forward(batch).hidden_states(), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

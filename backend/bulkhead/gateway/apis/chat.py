@@ -23,23 +23,23 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
         fields = await context.fields(request)
     except RequestError:
         fields = {}  # it is routed on no ids, and the worker says what is wrong with it
-    context.model(fields)
+    model = context.language_model(request, fields)
     stream, usage = flag(fields, "stream"), wants_usage(fields)
-    responses = await context.chat(request, request.body, fields)
+    responses = await context.chat(request, model, request.body, fields)
     del fields  # or each open request would keep its parsed body
     return _events(responses, usage) if stream else (await only(responses)).string("chat_response")
 
 
 async def render(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request)
-    context.model(fields)
+    model = context.language_model(request, fields)
 
     def rendered(chat: ChatRequest) -> bytes:
-        prompt = context.renderer.render(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
+        prompt = model.renderer.render(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
         tokens = {"text": prompt.text, "token_ids": prompt.token_ids, "num_input_tokens": len(prompt.token_ids)}
-        return encoded(tokens | {"exact": prompt.exact, "fingerprint": context.renderer.fingerprint})
+        return encoded(tokens | {"exact": prompt.exact, "fingerprint": model.renderer.fingerprint})
 
-    return await context.render_chat(request, lambda: request.body, rendered)
+    return await context.render_chat(request, model, lambda: request.body, rendered)
 
 
 async def _events(responses: AsyncGenerator[OutputTensors, None], with_usage: bool) -> AsyncGenerator[bytes, None]:

@@ -4,7 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+from bulkhead.errors import RequestError
+from bulkhead.gateway.apis.echo import Echo, likeliest, logprobs_table
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.answer import Usage
@@ -13,22 +16,28 @@ from bulkhead.protocol.openai import usage_json
 
 _REPORTS = ("confidence", "adjusted")
 COUNTS = ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
+MAX_PROMPT_LOGPROBS_BYTES = 32 << 20
+"""Of one prompt, with a copy for each sample. They come whole, and rewriting them holds up other requests."""
 
 
 @dataclass
 class _Choice:
-    echo: str
-    offset: int = 0
+    echo: Echo
+    offset: int
+    has_begun: bool = False
     finished: bool = False
 
 
 class ChoiceWriter:
     """From the worker's tensors to OpenAI's choices."""
 
-    def __init__(self, samples: int, echoes: Sequence[str], eos_ids: Collection[int]) -> None:
+    def __init__(
+        self, samples: int, echoes: Sequence[Echo], eos_ids: Collection[int], prompt_logprobs: int | None
+    ) -> None:
+        self._prompt_logprobs = prompt_logprobs
         self._samples = samples
         self._eos_ids = eos_ids
-        self._choices = [_Choice(echo) for echo in echoes for _ in range(samples)]
+        self._choices = [_Choice(echo, len(echo.text)) for echo in echoes for _ in range(samples)]
         self._counts = dict.fromkeys(COUNTS, 0)
 
     def choices(self, position: int, response: OutputTensors) -> list[Json]:
@@ -37,6 +46,7 @@ class ChoiceWriter:
         texts, reasons = response.strings("text_output"), response.strings("finish_reason")
         logprobs = response.strings("logprobs") if "logprobs" in response else None
         reports = {name: response.strings(name) for name in _REPORTS if name in response}
+        scored = self._scored_prompt(response) if "prompt_logprobs" in response else []
         choices = []
         for sample, (text, reason) in enumerate(zip(texts, reasons, strict=True)):
             choice = self._choices[index := position * self._samples + sample]
@@ -46,30 +56,36 @@ class ChoiceWriter:
             choices.append(
                 {
                     "index": index,
-                    "text": choice.echo + text,
-                    "logprobs": logprobs and self._logprobs(choice, json.loads(logprobs[sample]), reason),
+                    "text": text if choice.has_begun else choice.echo.text + text,
+                    "logprobs": logprobs and self._logprobs(choice, scored, json.loads(logprobs[sample]), reason),
                     "finish_reason": reason if choice.finished else None,
                     **{name: json.loads(each[sample]) for name, each in reports.items() if each[sample] != "null"},
                 }
             )
-            choice.echo = ""
+            if self._prompt_logprobs is not None and not choice.has_begun:
+                choices[-1]["prompt_logprobs"] = [None, *(likeliest(each, self._prompt_logprobs) for each in scored)]
+            choice.has_begun = True
         return choices
 
     def usage(self) -> Json:
         return usage_json(Usage(*self._counts.values()))
 
-    def _logprobs(self, choice: _Choice, positions: list[Json], reason: str) -> Json:
-        """At each position the worker lists the chosen token first."""
-        if reason == "stop" and positions and int(next(iter(positions[-1]))) in self._eos_ids:
-            positions.pop()
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for ranked in positions:
-            chosen = next(iter(ranked.values()))
-            table["tokens"].append(chosen["decoded_token"])
-            table["token_logprobs"].append(chosen["logprob"])
-            table["top_logprobs"].append({each["decoded_token"]: each["logprob"] for each in ranked.values()})
-            table["text_offset"].append(choice.offset)
-            choice.offset += len(chosen["decoded_token"])
+    def _scored_prompt(self, response: OutputTensors) -> list[Json]:
+        """From its second token on."""
+        if len(text := response.string("prompt_logprobs")) * self._samples > MAX_PROMPT_LOGPROBS_BYTES:
+            raise RequestError(
+                f"the prompt's logprobs are over the limit of {MAX_PROMPT_LOGPROBS_BYTES >> 20} MiB; "
+                "lower n or the number of alternatives"
+            )
+        return list(json.loads(text)[1:])
+
+    def _logprobs(self, choice: _Choice, scored: list[Json], positions: list[Json], reason: str) -> Json:
+        """After an echo the EOS stays, since those who score a prompt with `max_tokens` of 1 cut off one position."""
+        ends_with_eos = reason == "stop" and positions and int(next(iter(positions[-1]))) in self._eos_ids
+        table = logprobs_table(positions[:-1] if ends_with_eos and not choice.echo.offsets else positions)
+        *table["text_offset"], choice.offset = accumulate(map(len, table["tokens"]), initial=choice.offset)
+        if choice.echo.offsets and not choice.has_begun:
+            return {name: column + table[name] for name, column in choice.echo.table(scored).items()}
         return table
 
 
@@ -80,6 +96,7 @@ class WholeAnswer:
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._endings: dict[int, Json] = {}
         self._logprobs: dict[int, dict[str, JsonArray]] = defaultdict(lambda: defaultdict(JsonArray))
+        self._prompts: dict[int, bytes] = {}
         self._size = 0
 
     def add(self, choices: Sequence[Json]) -> None:
@@ -87,6 +104,9 @@ class WholeAnswer:
             self._texts[choice["index"]].append(choice["text"])
             ending: Json = {key: choice[key] for key in ("finish_reason", *_REPORTS) if key in choice}
             self._endings[choice["index"]] = ending
+            if "prompt_logprobs" in choice:
+                self._prompts[choice["index"]] = text = b'"prompt_logprobs":%b,' % encoded(choice["prompt_logprobs"])
+                self._size += len(text)
             for name, values in (choice["logprobs"] or {}).items():
                 items = [encoded(values)[1:-1]] if values else []
                 self._size += self._logprobs[choice["index"]][name].extend(items)
@@ -96,7 +116,8 @@ class WholeAnswer:
         choices = JsonArray()
         for index in sorted(self._texts):
             choice = {"index": index, "text": "".join(self._texts[index]), **self._endings[index]}
-            choices.append(with_field(choice, "logprobs", _table(self._logprobs.get(index))))
+            head, *rest = with_field(choice, "logprobs", _table(self._logprobs.get(index)))
+            choices.append([b"{", self._prompts.get(index, b""), head[1:], *rest])
         return choices.pieces()
 
 

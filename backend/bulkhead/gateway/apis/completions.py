@@ -11,15 +11,17 @@ from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.chat import DONE
 from bulkhead.gateway.apis.completion_answers import COUNTS, ChoiceWriter, WholeAnswer
 from bulkhead.gateway.apis.context import Context, flag, wants_usage
+from bulkhead.gateway.apis.echo import Echo
 from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.replies import event
 from bulkhead.gateway.http.request import HttpRequest
+from bulkhead.gateway.routing.models import ChosenModel
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead.protocol.openai import completion_head
-from bulkhead.protocol.prompt import TokenPrompt, prefix_salt
+from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.sampling_params import SamplingParams, check_repeated_settings
 from bulkhead.protocol.unsupported import COMPLETION_FIELDS, refuse_unsupported
 from bulkhead_render import Guide
@@ -35,6 +37,7 @@ class _Completion:
     settings: bytes
     samples: int
     logprobs: int | None
+    prompt_logprobs: int | None
     echo: bool
     guide: Guide | None
     show_schema: str | None
@@ -42,13 +45,14 @@ class _Completion:
 
 async def complete(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request)
-    head = completion_head("cmpl", "text_completion", context.model(fields))
+    model = context.language_model(request, fields)
+    head = completion_head("cmpl", "text_completion", model.name)
     stream = flag(fields, "stream")
     job = await context.read(request, lambda: _read(fields))
     request.charge((len(job.prompts) - 1) * len(job.settings))
-    context.dispatcher.check_sequence_count(len(job.prompts) * job.samples)
-    salt = prefix_salt(request.tenant.key, fields.get("cache_salt"))
-    echoes, ids = await context.render(request, lambda: _prepare(job, context, salt, request.tenant.user))
+    model.dispatcher.check_sequence_count(len(job.prompts) * job.samples)
+    salt = model.salt(request, fields.get("cache_salt"))
+    echoes, ids = await context.render(request, lambda: _prepare(job, model, salt, request.tenant.user))
     shared: InputTensors = {
         **{f"return_{name}": True for name in ("finish_reason", *COUNTS)},
         "return_logprobs": job.logprobs is not None,
@@ -58,10 +62,10 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
         "exclude_input_in_output": True,
     }
     calls = [
-        context.dispatcher.send(request, {**shared, **_prompt_tensor(prompt)}, own)
+        model.send(request, {**shared, **_prompt_tensor(prompt)}, own)
         for prompt, own in zip(job.prompts, ids, strict=True)
     ]
-    writer = ChoiceWriter(job.samples, echoes, context.renderer.eos_token_ids)
+    writer = ChoiceWriter(job.samples, echoes, model.renderer.eos_token_ids, job.prompt_logprobs)
     if stream:
         return _events(_merged(calls), writer, head, wants_usage(fields))
     whole = WholeAnswer()
@@ -75,16 +79,18 @@ def _read(fields: Json) -> _Completion:
     if fields.get("suffix"):
         raise RequestError("suffix is not supported")
     refuse_unsupported(fields, COMPLETION_FIELDS)
-    params, echo, prompts = SamplingParams.parse(fields), flag(fields, "echo"), _prompts(fields.get("prompt"))
-    if echo and params.logprobs is not None:
-        raise RequestError("echo cannot be combined with logprobs: the prompt's logprobs are not computed")
+    echo, prompts = flag(fields, "echo"), _prompts(fields.get("prompt"))
+    params = SamplingParams.parse(fields | {"prompt_logprobs": fields.get("prompt_logprobs") or 0} if echo else fields)
+    prompt_logprobs = None if fields.get("prompt_logprobs") is None else params.prompt_logprobs
     settings = {key: fields[key] for key in SamplingParams.__dataclass_fields__ if key in fields}
+    if echo and (params.logprobs is not None or params.max_tokens == 0):
+        settings["prompt_logprobs"] = max(params.logprobs or 0, prompt_logprobs or 0)
     guide, options = request_guide(fields)
     if guide or options.confidence:
         source = {"json" if guide.kind == "json_schema" else guide.kind: guide.source or True} if guide else {}
         settings["structured_outputs"] = source | options.as_fields()
     check_repeated_settings(len(prompts), len(text := encoded(settings)))
-    return _Completion(prompts, text, params.n, params.logprobs, echo, guide, options.show_schema)
+    return _Completion(prompts, text, params.n, params.logprobs, prompt_logprobs, echo, guide, options.show_schema)
 
 
 def _prompts(value: Any) -> list[str | array]:
@@ -104,21 +110,29 @@ def _prompt_tensor(prompt: str | array) -> InputTensors:
     return {"text_input": prompt.encode()} if isinstance(prompt, str) else {"input_ids": prompt}
 
 
-def _prepare(job: _Completion, context: Context, salt: bytes, user: str) -> tuple[list[str], list[RoutedPrompt | None]]:
-    """For each prompt, the text to echo and the ids to route on."""
-    renderer = context.renderer
+def _prepare(
+    job: _Completion, model: ChosenModel, salt: bytes, user: str
+) -> tuple[list[Echo], list[RoutedPrompt | None]]:
+    """For each prompt, what to echo and the ids to route on."""
+    renderer = model.renderer
 
-    def echo(prompt: str | array) -> str:
-        return prompt if isinstance(prompt, str) else renderer.tokenizer.decode(prompt.tolist())
+    def ids_of(prompt: str | array) -> Sequence[int]:
+        return renderer.complete(prompt, job.guide, job.show_schema).token_ids if isinstance(prompt, str) else prompt
+
+    def echo(prompt: str | array) -> Echo:
+        skips_special_tokens = job.logprobs is None  # which would have no place in the text
+        text = prompt if isinstance(prompt, str) else renderer.tokenizer.decode(prompt.tolist(), skips_special_tokens)
+        if job.logprobs is None:
+            return Echo(text)
+        return Echo.with_tokens(text, ids_of(prompt), model.served.token_bytes, job.logprobs)
 
     def routed(prompt: str | array) -> RoutedPrompt | None:
         with suppress(RequestError):
-            ids = renderer.complete(prompt, job.guide, job.show_schema).token_ids if isinstance(prompt, str) else prompt
-            return RoutedPrompt.of(TokenPrompt(ids, salt, user=user), exact=True)
+            return RoutedPrompt.of(TokenPrompt(ids_of(prompt), salt, user=user), exact=True)
         return None
 
-    echoes = [echo(prompt) if job.echo else "" for prompt in job.prompts]
-    return echoes, [routed(prompt) if context.dispatcher.has_choice else None for prompt in job.prompts]
+    echoes = [echo(prompt) if job.echo else Echo() for prompt in job.prompts]
+    return echoes, [routed(prompt) if model.dispatcher.has_choice else None for prompt in job.prompts]
 
 
 async def _merged(

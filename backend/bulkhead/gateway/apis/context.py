@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -11,15 +11,16 @@ from bulkhead.errors import RenderError
 from bulkhead.fairness.executor import LARGE_BYTES, Lane, RenderExecutors, lane_of
 from bulkhead.fairness.tenant import openai_user
 from bulkhead.gateway.apis.responses.store import ResponseStore
-from bulkhead.gateway.http.failures import HttpError, Json
+from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.request import HttpRequest
-from bulkhead.gateway.routing.dispatch import Dispatcher
+from bulkhead.gateway.labels.cache import ClassifierCache
+from bulkhead.gateway.routing.models import Catalogue, ChosenModel
 from bulkhead.gateway.routing.router import RoutedPrompt
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors
 from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerEvent, Usage, read_events
-from bulkhead.protocol.prompt import TokenPrompt, cache_scope, prefix_salt
-from bulkhead_render import ChatRequest, Prompt, Renderer, parse_request
-from bulkhead_render.inputs import as_bool, as_object, as_text, shown
+from bulkhead.protocol.prompt import TokenPrompt, cache_scope
+from bulkhead_render import ChatRequest, Prompt, parse_request
+from bulkhead_render.inputs import as_bool, as_object
 
 T = TypeVar("T")
 
@@ -34,12 +35,10 @@ class _Deferred:
 
 @dataclass(frozen=True)
 class Context:
-    names: Sequence[str]
-    """What the model answers to, its main name first."""
-    renderer: Renderer
-    dispatcher: Dispatcher
+    catalogue: Catalogue
     executors: RenderExecutors
     responses: ResponseStore
+    classifiers: ClassifierCache
 
     async def fields(self, request: HttpRequest, user: Callable[[Json], str] = openai_user) -> Json:
         """The parsed body. From here on, the request's tenant has its user."""
@@ -56,13 +55,17 @@ class Context:
         return await asyncio.wrap_future(self.executors.submit(request.tenant, work, request.size, lane))
 
     async def render_chat(
-        self, request: HttpRequest, body: Callable[[], Json | bytes], work: Callable[[ChatRequest], T]
+        self,
+        request: HttpRequest,
+        model: ChosenModel,
+        body: Callable[[], Json | bytes],
+        work: Callable[[ChatRequest], T],
     ) -> T:
         """`work` runs on the threads that suit the parsed request."""
 
         def parse_and_work() -> T | _Deferred:
             chat = parse_request(body())
-            lane = lane_of(chat, self.renderer.images is not None)
+            lane = lane_of(chat, model.renderer.images is not None)
             return _Deferred(chat, lane) if lane else work(chat)
 
         result = await self.render(request, parse_and_work)
@@ -70,38 +73,36 @@ class Context:
             return await self.render(request, partial(work, result.chat), result.lane)
         return result
 
-    def model(self, fields: Mapping[str, Any]) -> str:
-        """There is one model, so a request need not name it."""
-        name = as_text(fields.get("model") or self.names[0], "model")
-        if name not in self.names:
-            served = ", ".join(map(repr, self.names))
-            raise HttpError(404, "model_not_found", f"The model {shown(name)} does not exist; this server has {served}")
-        return name
+    def language_model(self, request: HttpRequest, fields: Mapping[str, Any]) -> ChosenModel:
+        return self.catalogue.choose(request, fields, embeds=False)
 
     async def chat(
-        self, request: HttpRequest, body: bytes, fields: Json, as_events: bool = False
+        self, request: HttpRequest, model: ChosenModel, body: bytes, fields: Json, as_events: bool = False
     ) -> AsyncGenerator[OutputTensors, None]:
         """A worker's responses to an OpenAI chat body, which goes to it as it is."""
         if fields.get("chat_template"):
-            self.renderer.options.check_request_template()  # whatever the workers trust
+            model.renderer.options.check_request_template()  # whatever the workers trust
         prompt = None
-        if self.dispatcher.has_choice:
-            routed = partial(self._routed_prompt, request)
+        if model.dispatcher.has_choice:
+            routed = partial(_routed_prompt, request, model)
             with contextlib.suppress(RenderError):  # the worker has the last word, and its template may be another
-                prompt = await self.render_chat(request, lambda: body, routed)
+                prompt = await self.render_chat(request, model, lambda: body, routed)
         inputs: InputTensors = {"chat_request": body, **({FORMAT_PARAMETER: "events"} if as_events else {})}
-        return self.dispatcher.send(request, inputs, prompt, ["chat_response", "status"])
+        return model.send(request, inputs, prompt, ["chat_response", "status"])
 
-    def count(self, request: HttpRequest, chat: ChatRequest) -> Prompt:
-        return self.renderer.count(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
 
-    def _routed_prompt(self, request: HttpRequest, chat: ChatRequest) -> RoutedPrompt:
-        """With the hashes that the worker will compute. It fetches an image's URL, so that is not done here as well."""
-        fetches = lane_of(chat, self.renderer.images is not None) == "fetches"
-        prompt = self.renderer.estimate(chat) if fetches else self.count(request, chat)
-        salt, user = prefix_salt(request.tenant.key, chat.body.get("cache_salt")), request.tenant.user
-        shared = self.renderer.shared_length(chat, prompt.token_ids) if user else 0
-        return RoutedPrompt.of(TokenPrompt(prompt.token_ids, salt, prompt.images, user, shared), prompt.exact)
+def count_prompt(request: HttpRequest, model: ChosenModel, chat: ChatRequest) -> Prompt:
+    return model.renderer.count(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
+
+
+def _routed_prompt(request: HttpRequest, model: ChosenModel, chat: ChatRequest) -> RoutedPrompt:
+    """It is hashed as the worker will hash it. That fetches an image's URL, so it is not done here as well."""
+    renderer, user = model.renderer, request.tenant.user
+    fetches = lane_of(chat, renderer.images is not None) == "fetches"
+    prompt = renderer.estimate(chat) if fetches else count_prompt(request, model, chat)
+    salt = model.salt(request, chat.body.get("cache_salt"))
+    shared = renderer.shared_length(chat, prompt.token_ids) if user else 0
+    return RoutedPrompt.of(TokenPrompt(prompt.token_ids, salt, prompt.images, user, shared), prompt.exact)
 
 
 def answer_events(response: OutputTensors) -> tuple[list[AnswerEvent], Usage | None]:

@@ -7,7 +7,7 @@ from functools import partial
 from bulkhead.fairness.tenant import user_name
 from bulkhead.gateway.apis.anthropic_answers import MessageWriter
 from bulkhead.gateway.apis.anthropic_requests import chat_body, only_warms_cache
-from bulkhead.gateway.apis.context import Context, answer_events, flag
+from bulkhead.gateway.apis.context import Context, answer_events, count_prompt, flag
 from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.replies import event
@@ -19,10 +19,11 @@ from bulkhead.protocol.json_text import encoded
 
 async def create(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request, _user)
-    writer = MessageWriter(context.model(fields), b'"cache_control"' in request.body, only_warms_cache(fields))
+    model = context.language_model(request, fields)
+    writer = MessageWriter(model.name, b'"cache_control"' in request.body, only_warms_cache(fields))
     stream = flag(fields, "stream")
-    body = await context.read(request, lambda: encoded(chat_body(fields, context.renderer.images is not None)))
-    responses = await context.chat(request, body, fields, as_events=True)
+    body = await context.read(request, lambda: encoded(chat_body(fields, model.renderer.images is not None)))
+    responses = await context.chat(request, model, body, fields, as_events=True)
     if stream:
         return _events(responses, writer)
     return encoded(writer.whole(*answer_events(await only(responses))))
@@ -30,9 +31,9 @@ async def create(context: Context, request: HttpRequest) -> Answer:
 
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request, _user)
-    context.model(fields)
-    body = partial(chat_body, fields, context.renderer.images is not None, counting=True)
-    prompt = await context.render_chat(request, body, partial(context.count, request))
+    model = context.language_model(request, fields)
+    body = partial(chat_body, fields, model.renderer.images is not None, counting=True)
+    prompt = await context.render_chat(request, model, body, partial(count_prompt, request, model))
     return encoded({"input_tokens": len(prompt.token_ids)})
 
 

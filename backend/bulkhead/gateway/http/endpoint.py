@@ -79,7 +79,7 @@ class Endpoint:
         if len(request.body) > SMALL_BYTES:
             request.body = b""
             return_freed_memory()
-        self._metrics.requests.labels(self._route, request.status, request.error).inc()
+        self._metrics.requests.labels(self._route, request.status, request.error, request.model).inc()
         self._metrics.seconds.labels(self._route).observe(request.elapsed)
         if log.isEnabledFor(logging.INFO):
             log.info("%s", request.log_line())

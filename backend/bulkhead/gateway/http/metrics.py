@@ -14,7 +14,7 @@ class GatewayMetrics:
         registry.register(workers)
         counter = partial(Counter, namespace="bulkhead_gateway", registry=registry)
         by_route = partial(Histogram, labelnames=["route"], namespace="bulkhead_gateway", registry=registry)
-        self.requests = counter("requests", "Finished requests", ["route", "status", "error"])
+        self.requests = counter("requests", "Finished requests", ["route", "status", "error", "model"])
         self.seconds = by_route("request_seconds", "Time to the last byte", buckets=_SECONDS)
         self.first_chunk_seconds = by_route("first_chunk_seconds", "Time to a stream's first chunk", buckets=_SECONDS)
         self.placements = counter("placements", "Requests sent to a worker", ["write_back"])

@@ -29,6 +29,8 @@ class HttpRequest:
     started: float = field(default_factory=time.perf_counter)
     status: int = 499
     error: str = ""
+    model: str = ""
+    """Its main name, or the adapter's."""
     worker: str = ""
     placement: str = ""
     tokens: dict[str, int] = field(default_factory=dict)
@@ -62,6 +64,7 @@ class HttpRequest:
     def log_line(self) -> str:
         details = [
             self.tenant.key and f"key={self.tenant.key}",
+            self.model and f"model={self.model}",
             self.error and f"error={self.error}",
             self.worker and f"worker={self.worker}",
             self.placement,

@@ -22,8 +22,7 @@ _TOKEN_ATTRIBUTES = {
 class Tracer:
     """The SDK's own `OTEL_*` variables say where the spans go and which are sampled."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self) -> None:
         resource = Resource.create({SERVICE_NAME: "bulkhead"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
@@ -36,11 +35,11 @@ class Tracer:
             "http.request.method": scope["method"],
             "http.route": request.route,
             "http.response.status_code": request.status,
-            "gen_ai.request.model": self._model,
             "bulkhead.request_id": request.id,
             **{_TOKEN_ATTRIBUTES[name]: count for name, count in request.tokens.items()},
         }
         names = {"bulkhead.tenant": request.tenant.key, "bulkhead.worker": request.worker, "error.type": request.error}
+        names["gen_ai.request.model"] = request.model
         attributes |= {name: value for name, value in names.items() if value}
         parent, name = propagate.extract(Headers(scope=scope)), f"{scope['method']} {request.route}"
         span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes, start_time=start)

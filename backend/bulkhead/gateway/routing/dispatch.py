@@ -26,6 +26,11 @@ class Dispatcher:
         """With one worker, ids could change nothing: rendering here would only add a step."""
         return len(self._pool.workers) > 1
 
+    @property
+    def max_sequences(self) -> int:
+        """That any one worker of a language model takes at once. 0 if none is healthy."""
+        return min((worker.status["max_sequences"] for worker in self._pool.healthy), default=0)
+
     def check_sequence_count(self, sequences: int) -> None:
         """For a request that goes out in parts, each of which a worker would find small enough."""
         limits = [worker.status["max_sequences"] for worker in self._pool.healthy]
@@ -33,12 +38,14 @@ class Dispatcher:
             raise too_many_sequences(sequences, sum(limits))
 
     async def send(
-        self, request: HttpRequest, inputs: InputTensors, ids: RoutedPrompt | None, outputs: Sequence[str] = ()
+        self, request: HttpRequest, inputs: InputTensors, ids: RoutedPrompt | None, outputs: Sequence[str], adapter: str
     ) -> AsyncGenerator[OutputTensors, None]:
         """With no `outputs`, the worker gives all that the inputs call for. Its timing comes in `status`."""
         failed: tuple[Worker, ServerError] | None = None
         while True:
             workers = [worker for worker in self._pool.healthy if not failed or worker is not failed[0]]
+            if adapter:
+                workers = [worker for worker in workers if adapter in worker.adapters]
             if not workers and failed:
                 raise failed[1]
             if not workers:
@@ -46,6 +53,8 @@ class Dispatcher:
             placement = self._router.place(workers, ids)
             worker, sent = placement.worker, {**inputs, "tenant": request.tenant.key, "user": request.tenant.user}
             sent[TIMING_PARAMETER] = "true"
+            if worker.adapters:  # even if empty: the worker then leaves the body's `model` unread
+                sent["lora_name"] = adapter
             write_back = placement.write_back if "chat_request" in inputs else "not_chat"
             if ids and write_back == "forwarded":
                 # The worker checks the fingerprint again, in case it has restarted since the last probe.

@@ -18,8 +18,11 @@ Target = tuple[str, int] | str
 
 
 class WorkerPool:
-    def __init__(self, targets: Sequence[Target], model: str, identity: ModelIdentity | None = None) -> None:
-        self._new_worker = partial(Worker, model=model, identity=identity)
+    def __init__(
+        self, targets: Sequence[Target], engines: Sequence[str], identity: ModelIdentity | None = None
+    ) -> None:
+        """`engines` and `identity` are as for `Worker`."""
+        self._new_worker = partial(Worker, engines=engines, identity=identity)
         self._addresses: dict[Target, list[str]] = {target: [] for target in targets}
         self._unresolved: set[Target] = set()
         self._workers: dict[str, Worker] = {}

@@ -49,6 +49,10 @@ class OutputTensors:
             texts.append(raw[start:end].decode())
         return texts
 
+    def floats(self, name: str) -> array:
+        """An FP32 tensor."""
+        return array("f", self._raw[name])
+
     def count(self, name: str) -> int:
         """The sum of a UINT32 tensor."""
         return sum(array("I", self._raw[name]))

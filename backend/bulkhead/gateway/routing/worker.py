@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any
 
 import grpc
@@ -38,18 +38,23 @@ class _Silence(StoppedError):
     pass
 
 
+class _UnknownModel(StoppedError):
+    pass
+
+
 class Worker:
-    def __init__(self, address: str, model: str, identity: ModelIdentity | None = None) -> None:
-        """`model` is its engine's name in Triton. With `identity`, it is fit only while that engine runs this model."""
+    def __init__(self, address: str, engines: Sequence[str], identity: ModelIdentity | None = None) -> None:
+        """`engines` are the names that its engine may have in Triton. With `identity`, that must run this model."""
         self.address = address
         self.status: dict[str, Any] = {}
-        """The answer to the last probe that got one."""
+        """The answer to the last probe that got one, if that was of the right model."""
         self.trouble: str | None = "not probed yet"
         self.troubled_since = time.monotonic()
         self.open_requests = 0
         self.prefixes = PrefixIndex()
         self.probed = asyncio.Event()
-        self._model = model
+        self.engine = engines[0]
+        self._engines = engines
         self._identity = identity
         self._others_requests = 0
         self._heard_at = time.monotonic()
@@ -70,11 +75,16 @@ class Worker:
         """With what other gateways and direct clients had open there at the last probe."""
         return self.open_requests + self._others_requests
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """By name, their system fingerprints."""
+        return self.status.get("adapter_fingerprints", {})
+
     async def infer(
         self, request_id: str, inputs: InputTensors, outputs: Iterable[str]
     ) -> AsyncGenerator[OutputTensors, None]:
         """Closing this early cancels the generation."""
-        call = self._start(infer_request(self._model, request_id, inputs, outputs))
+        call = self._start(infer_request(self.engine, request_id, inputs, outputs))
         self.open_requests += 1
         answered = False
         try:
@@ -134,7 +144,7 @@ class Worker:
         if "Stub process" in message:
             # Triton takes a second to say so to each request in its queue, so do not wait for a probe's turn.
             self.fail(message := "the worker's model process died")
-        return StoppedError(message)
+        return _UnknownModel(message) if "unknown model" in message else StoppedError(message)
 
     async def _keep_probing(self) -> None:
         while True:
@@ -159,13 +169,38 @@ class Worker:
     async def _probe(self) -> None:
         """Through the stub and the engine, since Triton's own health stays good after they die."""
         ours = self.open_requests
-        call = self._start(infer_request(self._model, "", {"probe": True}, ["status"]), SILENCE_SECONDS)
-        status = json.loads((await self._read(call)).string("status"))
+        status = await (self._find_engine() if self.trouble else self._status_of(self.engine))
         if status["instance"] != self.status.get("instance"):
             self.prefixes = PrefixIndex(status["blocks"])
         self._others_requests = max(0, status["waiting"] + status["running"] - max(ours, self.open_requests))
-        self.status = status
-        self._set_trouble(self._identity.mismatch(status) if self._identity else None)
+        mismatch = self._mismatch(status)
+        self.status = {} if mismatch else status
+        self._set_trouble(mismatch)
+
+    async def _find_engine(self) -> dict[str, Any]:
+        """The status of the first that runs the model, or else of the first that exists."""
+        others, errors = [], []
+        for engine in self._engines:
+            try:
+                status = await self._status_of(engine)
+            except StoppedError as error:
+                errors.append(error)
+                continue
+            if not self._mismatch(status):
+                self.engine = engine
+                return status
+            others.append(status)
+        failures = [error for error in errors if not isinstance(error, _UnknownModel)]
+        if failures or not others:
+            raise (failures or errors)[0]
+        return others[0]
+
+    async def _status_of(self, engine: str) -> dict[str, Any]:
+        call = self._start(infer_request(engine, "", {"probe": True}, ["status"]), SILENCE_SECONDS)
+        return dict(json.loads((await self._read(call)).string("status")))
+
+    def _mismatch(self, status: dict[str, Any]) -> str | None:
+        return self._identity.mismatch(status) if self._identity else None
 
     def _set_trouble(self, trouble: str | None) -> None:
         if trouble and not self.trouble:

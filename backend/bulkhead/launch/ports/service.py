@@ -14,9 +14,14 @@ from bulkhead.launch.ports.upstream import Upstream
 _LAST_WORDS_SECONDS = 1
 
 
-def restricted_calls(gateway: Options) -> tuple[str, ...]:
-    """With shared memory, a client has Triton read any region that its account can. The others affect all tenants."""
-    return ("shared-memory", "model-repository", "trace", "logging") if gateway.api_keys else ("shared-memory",)
+def restricted_calls(gateway: Options, loads_models: bool) -> tuple[str, ...]:
+    """With shared memory, a client has Triton read any region that its account can. The others affect all tenants.
+
+    A Triton that `loads_models` on request would also run any code that a client sent as a model.
+    """
+    if gateway.api_keys:
+        return "shared-memory", "model-repository", "trace", "logging"
+    return ("shared-memory", "model-repository") if loads_models else ("shared-memory",)
 
 
 @contextlib.asynccontextmanager

@@ -13,10 +13,12 @@ from bulkhead.model.architecture import Architecture
 from bulkhead.model.batch import Batch, Floats, Ints, SampleRows
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
+from bulkhead.model.cpu.adapters import adapter_addresses
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, Role, placeholder
 from bulkhead.model.outputs import target_logprobs
-from bulkhead.model.runner import Capacity, PendingTokens, Tower
+from bulkhead.model.runner import AdapterHost, Capacity, PendingTokens, Tower
+from bulkhead.protocol.request import Logprobs
 
 
 def can_fuse(architecture: Architecture, layout: CacheLayout) -> bool:
@@ -38,6 +40,7 @@ class FusedRunner:
         """It runs once it has had `add_layer` for each layer, and `finish`."""
         self.capacity = capacity
         self.tower: Tower | None = None
+        self.adapters: AdapterHost | None = None
         self._library = library
         self._pack_linear = pack
         self._cache = cache
@@ -78,18 +81,17 @@ class FusedRunner:
             batch.tokens[place], self._stream[place] = -1, image.features[:, 0]
         kept = np.union1d(batch.with_logits, batch.hidden)
         self._batch, self._kept = batch, kept
-        self._library.call(
-            "forward", self._cache.is_integer, self._model, native.Batch.of(batch), kept, len(kept), self._stream
-        )
+        work = native.Batch.of(batch), kept, len(kept), adapter_addresses(batch)
+        self._library.call("forward", self._cache.is_integer, self._model, *work, self._stream)
         return self
 
     def sample(self, rows: SampleRows) -> PendingTokens:
         logits = self._logits_of(self._batch.sampled, rows)
         return operations.sample(self._library, logits, rows, self.capacity.vocabulary)
 
-    def logprobs(self) -> Floats:
+    def logprobs(self) -> list[Logprobs]:
         logits = self._logits_of(self._batch.scored, SampleRows.of(len(self._batch.scored)))
-        return target_logprobs(logits[:, : self.capacity.vocabulary], self._batch.targets)
+        return target_logprobs(logits[:, : self.capacity.vocabulary], self._batch)
 
     def hidden_states(self) -> Floats:
         residuals = self._residuals(self._batch.hidden)

@@ -56,6 +56,10 @@ class Attention(Structure):
     )
 
 
+class LowRank(Structure):
+    _fields_ = _fields(c_void_p, "down up") + _fields(c_int32, "rank depth columns first_column is_float32")
+
+
 class LlamaLayer(Structure):
     _fields_ = (
         _fields(Matrix, "qkv output gate_up down")

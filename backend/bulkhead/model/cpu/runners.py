@@ -9,9 +9,11 @@ from transformers.activations import GELUTanh
 
 from bulkhead.config.settings import Settings
 from bulkhead.model import sizing
+from bulkhead.model.adapters.hooks import AdapterHooks
 from bulkhead.model.architecture import Architecture
-from bulkhead.model.attention import TorchCache
+from bulkhead.model.attention import PagedCache, TorchCache
 from bulkhead.model.cpu import operations
+from bulkhead.model.cpu.adapters import FusedAdapters
 from bulkhead.model.cpu.fused import FusedRunner, can_fuse
 from bulkhead.model.cpu.library import Library, libraries
 from bulkhead.model.generic.forward import FlatForward
@@ -65,6 +67,8 @@ class Builder:
         self._capacity = self._plan_capacity(settings)
         self._fused: FusedRunner | None = None
         self._packer: Packer | None = None
+        self._takes_adapters = bool(settings.lora_modules)
+        self._fused_adapters = FusedAdapters(dtype)
         if library:
             self._cache = operations.NativeCache(library, layout, self._capacity.blocks, dtype)
             pack = partial(operations.PackedLinear, library, operations.Arena())
@@ -79,6 +83,7 @@ class Builder:
 
     def prepare(self, name: str, layer: Any) -> None:
         if self._fused and not self._architecture.in_tower(name):
+            self._fused_adapters.add_layer(name, layer)
             self._fused.add_layer(layer)
         elif self._packer:
             self._packer.prepare(name, layer)
@@ -97,11 +102,12 @@ class Builder:
         architecture, capacity, library = self._architecture, self._capacity, self._library
         if self._fused:
             self._fused.finish(model)
+            self._fused.adapters = self._fused_adapters
         if self._packer and (architecture.vision or not self._fused):
             self._packer.finish(model)
         if not library:
             plain = TorchCache(self._layout, capacity.blocks, self.dtype, _CPU)
-            return GenericRunner(FlatForward(model, architecture, plain, _CPU), capacity)
+            return GenericRunner(self._forward(model, plain, self.dtype), capacity)
 
         weights = f"int{self.quantiser.bits}" if self.quantiser.bits else self.dtype
         log.info("CPU kernels: %s, %s, threads: %d", library.name, weights, self._threads)
@@ -112,15 +118,19 @@ class Builder:
             log.warning("Most weights lie outside transformers' linear layers and experts, so PyTorch runs them slowly")
         if self._fused:
             return self._fused
-        forward = FlatForward(model, architecture, self._cache, _CPU)
+        forward = self._forward(model, self._cache, torch.float32)
         return GenericRunner(forward, capacity, partial(operations.sample, library))
+
+    def _forward(self, model: Any, cache: PagedCache, activations: torch.dtype) -> FlatForward:
+        hooks = AdapterHooks(model, self._architecture, _CPU, activations) if self._takes_adapters else None
+        return FlatForward(model, self._architecture, cache, _CPU, hooks)
 
     def _plan_capacity(self, settings: Settings) -> Capacity:
         architecture, layout = self._architecture, self._layout
         unpacked = architecture.weights - architecture.packable_weights
         unpacked_bytes = unpacked * (4 if self._library else self.dtype.itemsize)
         weight_bytes = self.quantiser.packed_bytes(self.dtype) + unpacked_bytes
-        memory = usable_memory() // architecture.ranks.size
+        memory = int(usable_memory() * settings.memory_share) // architecture.ranks.size
         sizing.check_weights_fit(settings, architecture, self.dtype, weight_bytes, _PROCESS_BYTES, memory)
         spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
         states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)

@@ -19,7 +19,7 @@ from bulkhead.model.cuda.step import Step, buckets
 from bulkhead.model.linear import Linear
 from bulkhead.model.outputs import TensorOutputs
 from bulkhead.model.parallel.ranks import Ranks
-from bulkhead.model.runner import Capacity, Forward, Tower
+from bulkhead.model.runner import AdapterHost, Capacity, Forward, Tower
 
 
 class FusedRunner:
@@ -34,6 +34,7 @@ class FusedRunner:
     ) -> None:
         self.capacity = capacity
         self.tower: Tower | None = None
+        self.adapters: AdapterHost | None = None
         self._ranks = ranks
         self._sampler = Sampler(device, ranks)
         self._cache = cache

@@ -7,6 +7,7 @@ from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.step import BUCKETS
 from bulkhead.model.runner import Forward, PendingTokens, Runner, Tower
 from bulkhead.protocol.prompt import BLOCK_SIZE
+from bulkhead.protocol.request import Logprobs
 
 
 class GuardedRunner:
@@ -15,6 +16,7 @@ class GuardedRunner:
     def __init__(self, device: Device, runner: Runner) -> None:
         self.capacity = runner.capacity
         self.tower: Tower | None = None
+        self.adapters = runner.adapters
         self._device = device
         self._runner = runner
 
@@ -57,7 +59,7 @@ class _GuardedForward:
             pending = self._forward.sample(rows)
         return PendingTokens(self._device.in_use()(pending.wait))
 
-    def logprobs(self) -> Floats:
+    def logprobs(self) -> list[Logprobs]:
         with self._device.in_use():
             return self._forward.logprobs()
 

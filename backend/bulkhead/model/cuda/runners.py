@@ -11,6 +11,7 @@ import torch
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model import llama, sizing
+from bulkhead.model.adapters.hooks import AdapterHooks
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import TorchCache
 from bulkhead.model.cuda import memory
@@ -63,7 +64,7 @@ class Builder:
         if quantiser.bits:
             pack = partial(OperatorLinear, where, self.dtype)
             self._packer = Packer(architecture, quantiser, pack, self.dtype, keeps_latents=False)
-        is_plain = not architecture.vision and not quantiser.bits
+        is_plain = not (architecture.vision or quantiser.bits or settings.lora_modules)
         self._fuses = self._has_kernels and is_plain and llama.is_llama_shaped(architecture, self._layout)
         self._fused_layers: dict[int, llama.Layer] = {}
         if self._device.is_gpu:
@@ -100,7 +101,8 @@ class Builder:
         settings, architecture, layout = self._settings, self._architecture, self._layout
         batch_tokens = (settings.max_num_batched_tokens or 2048) + architecture.bidirectional_tokens
         measures = not settings.kv_cache_tokens or (self._device.is_gpu and architecture.recurrent_modules)
-        spare = self._device.spare_bytes(settings.gpu_memory_utilization) if measures else 1 << 30
+        share = settings.gpu_memory_utilization * settings.memory_share
+        spare = self._device.spare_bytes(share) if measures else 1 << 30
         states = sizing.plan_states(settings, architecture, spare, usual_sequences=256)
         if settings.kv_cache_tokens:
             blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
@@ -140,17 +142,18 @@ class Builder:
         device, architecture = self._device, self._architecture
         tokens = capacity.blocks * BLOCK_SIZE // len(capacity.windows)
         log.info("%s: %s, a KV cache of %d tokens", device.where, self.dtype, tokens)
+        hooks = AdapterHooks(model, architecture, device.where, self.dtype) if self._settings.lora_modules else None
         if not self._has_kernels:
             if self._settings.kernels != "torch":
                 log.warning("The kernels need compute capability 8.0, so PyTorch runs the model slowly")
             plain = TorchCache(self._layout, capacity.blocks, self.dtype, device.where)
-            return GenericRunner(FlatForward(model, architecture, plain, device.where), capacity)
+            return GenericRunner(FlatForward(model, architecture, plain, device.where, hooks), capacity)
 
         cache = KernelCache(device, self._layout, capacity, self.dtype)
         if not self._fuses:
             for module in () if self._packer else filter(is_experts, model.modules()):
                 module.forward = GroupedExperts(module, lambda layer: partial(grouped_linear, layer))
-            forward = FlatForward(model, architecture, cache, device.where)
+            forward = FlatForward(model, architecture, cache, device.where, hooks)
             sampler = Sampler(device, architecture.ranks)
             return GenericRunner(forward, capacity, sampler.queue, sampler.feed)
         layers = [layer for _, layer in sorted(self._fused_layers.items())]

@@ -39,7 +39,9 @@ class Sampler:
         self._last_tokens = result.clamp(min=0)  # a failed row's code is no index
         if len(wanted):
             chosen = self._last_tokens.index_select(0, reported).long()
-            scores = sampling.score(kernels.masked(logits, reported, mask_rows, masks), chosen, rows)
+            scores = sampling.score(
+                kernels.masked(logits, reported, mask_rows, masks), chosen, int(rows.logprobs.max())
+            )
             result = torch.cat([result.double(), scores.flatten()])
         download = self._device.download(result)
 

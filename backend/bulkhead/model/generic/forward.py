@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from transformers import AttentionInterface, DynamicCache
 
+from bulkhead.model.adapters.hooks import AdapterHooks
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import PagedCache, Variant
 from bulkhead.model.batch import Batch
@@ -26,8 +27,16 @@ AttentionInterface.register(_IMPLEMENTATION, lambda *args, **options: (_attend.g
 
 
 class FlatForward:
-    def __init__(self, model: Any, architecture: Architecture, cache: PagedCache, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Any,
+        architecture: Architecture,
+        cache: PagedCache,
+        device: torch.device,
+        adapters: AdapterHooks | None = None,
+    ) -> None:
         self.cache = cache
+        self.adapters = adapters
         self._model = model
         self._device = device
         self._recurrent = RecurrentLayers(model, architecture, device)
@@ -57,6 +66,8 @@ class FlatForward:
         self.cache.begin(batch)
         self._recurrent.begin(batch)
         self._rope.begin(batch)
+        if self.adapters:
+            self.adapters.begin(batch)
         self._positions.offsets = positions - torch.arange(len(positions), device=self._device)
         self._layer = 0
         outer = _attend.set(self._attend)
@@ -73,6 +84,8 @@ class FlatForward:
             )
         finally:
             _attend.reset(outer)
+        if self.adapters:
+            self.adapters.finish()
         logits = output.logits[0]
         if len(logits) != len(kept):  # some models ignore `logits_to_keep`
             logits = logits[kept]

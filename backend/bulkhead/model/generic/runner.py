@@ -6,7 +6,7 @@ from bulkhead.model import sampling
 from bulkhead.model.batch import Batch
 from bulkhead.model.generic.forward import Feed, FlatForward
 from bulkhead.model.outputs import Sampler, TensorOutputs
-from bulkhead.model.runner import Capacity, Forward, Tower, already
+from bulkhead.model.runner import AdapterHost, Capacity, Forward, Tower, already
 
 
 class GenericRunner:
@@ -16,6 +16,7 @@ class GenericRunner:
         """By default it samples in plain PyTorch."""
         self.capacity = capacity
         self.tower: Tower | None = None
+        self.adapters: AdapterHost | None = model.adapters
         self._model = model
         self._sampler = sampler or (lambda logits, rows: already(sampling.sample(logits, rows)))
         self._feed = feed

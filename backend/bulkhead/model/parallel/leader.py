@@ -18,7 +18,7 @@ from bulkhead.model.loading import load_runner, ranks_of
 from bulkhead.model.parallel import follower, group
 from bulkhead.model.parallel.follower import Report
 from bulkhead.model.parallel.planning import share_of
-from bulkhead.model.runner import DeviceLostError, Forward, Tower
+from bulkhead.model.runner import AdapterHost, DeviceLostError, Forward, Tower
 from bulkhead_render.child import PythonChild
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class ParallelRunner:
 
     def __init__(self, settings: Settings, device_id: int, whole: Architecture) -> None:
         self.tower: Tower | None = None
+        self.adapters: AdapterHost | None = None
         self.on_lost: Callable[[str], None] = lambda reason: None
         first, *others = ranks_of(settings, device_id)
         architecture = share_of(settings.model, whole, first)

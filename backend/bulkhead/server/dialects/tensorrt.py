@@ -24,11 +24,11 @@ from bulkhead.server.tensors import RequestInputs, Tensors, strings
 from bulkhead_render import Renderer
 from bulkhead_render.inputs import shown
 
-_PARAMETERS = (*SCHEDULING_KEYS, "structured_outputs", "thinking_token_budget")
+_PARAMETERS = (*SCHEDULING_KEYS, "structured_outputs", "thinking_token_budget", "lora_name")
 _SAME_NAMES = ("max_tokens", "temperature", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _OLD_NAMES = {"min_tokens": "min_length", "seed": "random_seed"}
 _LACKING = {
-    "LoRA is": ("lora_task_id", "lora_weights", "lora_config"),
+    "adapters other than by the parameter lora_name are": ("lora_task_id", "lora_weights", "lora_config"),
     "images and video are": ("image_input", "image_bytes_input", "image_url_input", "video_bytes_input"),
     "encoder-decoder models are": ("decoder_text_input",),
     "prompt tuning is": ("prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id"),

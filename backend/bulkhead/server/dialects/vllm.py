@@ -10,10 +10,11 @@ from bulkhead.protocol.prompt import cache_scope
 from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
 from bulkhead.protocol.timing import TIMING_PARAMETER
 from bulkhead.protocol.unsupported import CHAT_FIELDS, refuse_unsupported
+from bulkhead.server.dialects.continuations import read_continuations
 from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs
 from bulkhead_render import ChatRequest, Guide, Renderer, parse_guide
-from bulkhead_render.inputs import as_bool, as_int, as_object, load_json, shown
+from bulkhead_render.inputs import as_bool, as_int, as_object, as_text, load_json, shown
 from bulkhead_render.request.guide_fields import GuideOptions, request_guide
 
 _TEXT_MAX_TOKENS = 16  # vLLM's default
@@ -41,7 +42,7 @@ _HARMLESS = (
 
 def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
     if any(inputs.tensors.get("embedding_request", ())):
-        raise RequestError("embedding_request was given, but embeddings are not supported")
+        raise RequestError("embedding_request was given, but this is a language model, which gives no embeddings")
     if inputs.images() and not renderer.images:
         raise RequestError("image was given, but images are not supported by this model")
     if not chat:
@@ -52,6 +53,20 @@ def decode(inputs: RequestInputs, chat: ChatRequest | None, renderer: Renderer, 
             raise GuideError(_SECOND_GUIDE)
         raise GuideError("a chat_request takes its guide in response_format or structured_outputs")
     return job
+
+
+def lora_name(inputs: RequestInputs, chat: ChatRequest | None) -> str:
+    """Wherever the request gives it, or else empty."""
+    settings = chat.body if chat else sampling_parameters(inputs) or {}
+    names = {as_text(each.get("lora_name") or "", "lora_name") for each in (inputs.parameters, settings)} - {""}
+    if len(names) > 1:
+        raise RequestError("lora_name is given twice, with different values")
+    return next(iter(names), "")
+
+
+def sampling_parameters(inputs: RequestInputs) -> dict[str, Any] | None:
+    given = inputs.text("sampling_parameters")
+    return None if given is None else as_object(given.strip() or "{}", "sampling_parameters")
 
 
 def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
@@ -97,7 +112,8 @@ def _chat_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> Sampli
     refuse_unsupported(body, CHAT_FIELDS)
     values = dict(body, logprobs=None)
     if (most := body.get("max_completion_tokens")) is not None:
-        values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", 1, 2**31 - 1)
+        least = 1 if body.get("prompt_logprobs") is None else 0
+        values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", least, 2**31 - 1)
     top = within(as_int(body.get("top_logprobs") or 0, "top_logprobs"), "top_logprobs", 0, MAX_LOGPROBS)
     if as_bool(body.get("logprobs") or False, "logprobs"):
         values["logprobs"] = top
@@ -108,14 +124,15 @@ def _chat_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> Sampli
 
 def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:
     """The dialect of Triton's vLLM backend. Request parameters count only without the `sampling_parameters` tensor."""
-    text, given = inputs.text("text_input"), inputs.text("sampling_parameters")
+    text, given = inputs.text("text_input"), sampling_parameters(inputs)
     if (text is None) == ("input_ids" not in inputs.tensors):
         raise RequestError("give exactly one of chat_request, text_input and input_ids")
-    values = inputs.parameters if given is None else as_object(given.strip() or "{}", "sampling_parameters")
+    values = inputs.parameters if given is None else given
     values = _with_max_tokens(_with_scheduling(values, inputs), inputs)
     if given is not None and (dropped := [key for key in _GUIDE_KEYS if inputs.parameters.get(key)]):
         raise GuideError(f"{dropped[0]} would be ignored beside sampling_parameters: put it inside")
-    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS, TIMING_PARAMETER}
+    known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}
+    known |= {TIMING_PARAMETER, "lora_name", "continuations"}
     if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
         raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
 
@@ -138,8 +155,9 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[st
     raw = inputs.tensors["input_ids"].tolist() if text is None else text
     scope = cache_scope(inputs.tenant, params.cache_salt)
     prompt = renderer.complete(raw, guide, options.show_schema, inputs.images(), scope)
-    echo = text if text and echoes else ""
-    return Job(prompt, params, options, stream, echo, sums_logprobs=inputs.flag("return_cumulative_logprob"))
+    job = Job(prompt, params, options, stream, echo=text if text and echoes else "")
+    continuations = read_continuations(values.get("continuations"))
+    return replace(job, sums_logprobs=inputs.flag("return_cumulative_logprob"), continuations=continuations)
 
 
 def text_guide(values: Mapping[str, Any], inputs: RequestInputs) -> tuple[Guide | None, GuideOptions]:

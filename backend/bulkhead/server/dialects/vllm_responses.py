@@ -1,20 +1,19 @@
 """From the engine's updates to the `llm` model's output tensors. Only those that were asked for are built."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import numpy as np
 
 from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerWriter, EventWriter, Usage
-from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded
+from bulkhead.protocol.json_text import JsonArray, check_logprobs_size
 from bulkhead.protocol.openai import ChatCompletionWriter
-from bulkhead.protocol.request import Output, Update, merge_outputs
-from bulkhead.protocol.timing import TIMING_PARAMETER, TOKEN_COUNTS, Timeline
+from bulkhead.protocol.ranked_tokens import ranked_positions, ranked_prompt
+from bulkhead.protocol.request import Update, merge_outputs
+from bulkhead.protocol.timing import Timeline, timing_report, wants_timing
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.dialects.samples import sample_readers
 from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
-from bulkhead_render.inputs import as_bool
 
 _ON_REQUEST = (
     "finish_reason",
@@ -47,8 +46,9 @@ class VllmResponder:
         self._reasons = ["None"] * job.params.n
         self._cumulative = np.zeros(job.params.n, dtype=np.float32)
         self._generated = self._cached = 0
-        timed = as_bool(inputs.parameters.get(TIMING_PARAMETER, False), TIMING_PARAMETER)
-        self._timeline = timeline if timed else None
+        self._timeline = timeline if wants_timing(inputs.parameters) else None
+        self._prompt_logprobs = b""
+        """Until they are sent."""
         self._system_fingerprint = system_fingerprint
         self._first = True
         self._writer: AnswerWriter | None = None
@@ -61,6 +61,11 @@ class VllmResponder:
     def add(self, updates: Sequence[Update]) -> None:
         self._cached = updates[-1].cached_tokens
         for raw in merge_outputs(updates):
+            if raw.prompt_logprobs is not None:
+                self._prompt_logprobs = ranked_prompt(
+                    self._token_table, self._job.prompt.token_ids, raw.prompt_logprobs
+                )
+                self._logprobs_size += len(self._prompt_logprobs)
             output, events = self._readers[index := raw.index].read(raw)
             self._texts[index].append(output.text)
             self._counts[index] += output.generated
@@ -69,9 +74,9 @@ class VllmResponder:
             if output.logprobs:
                 self._cumulative[index] += sum(each.logprob for each in output.logprobs)
             if self._reports_logprobs:
-                self._logprobs_size += self._logprobs[index].extend(
-                    self._positions(self._job.reporting.trimmed(output))
-                )
+                logprobs = self._job.reporting.trimmed(output).logprobs
+                positions = ranked_positions(self._token_table, output.token_ids, logprobs)
+                self._logprobs_size += self._logprobs[index].extend(positions)
             if self._writer:
                 self._writer.add(index, events)
         check_logprobs_size(self._logprobs_size + (self._writer.size if self._writer else 0))
@@ -94,15 +99,15 @@ class VllmResponder:
         tensors = {name: builders[name]() for name in self._names}
         if self._writer:
             usage = self._usage() if final else None
-            tensors["chat_response"] = strings(self._writer.take(usage))
+            response = self._writer.take(usage)
+            if self._prompt_logprobs:
+                response = b'%b,"prompt_logprobs":%b}' % (response[:-1], self._prompt_logprobs)
+            tensors["chat_response"] = strings(response)
+        if self._prompt_logprobs:
+            tensors["prompt_logprobs"], self._prompt_logprobs = strings(self._prompt_logprobs), b""
         if self._timeline and (self._first or final):
-            tokens = dict(zip(TOKEN_COUNTS, (prompt_tokens, self._cached, self._generated), strict=True))
-            report = {
-                "tokens": tokens,
-                "seconds": self._timeline.seconds(),
-                "system_fingerprint": self._system_fingerprint,
-            }
-            tensors["status"] = strings(encoded(report))
+            counts = prompt_tokens, self._cached, self._generated
+            tensors["status"] = strings(timing_report(counts, self._timeline, self._system_fingerprint))
         self._first = False
         self._begin_response()
         return [tensors]
@@ -117,21 +122,3 @@ class VllmResponder:
         self._counts = [0 for _ in samples]
         self._logprobs = [JsonArray() for _ in samples]
         self._logprobs_size = 0
-
-    def _positions(self, output: Output) -> list[bytes]:
-        """For each token, a map from token id to its details; the chosen token comes first."""
-        positions = []
-        for token, own in zip(output.token_ids, output.logprobs, strict=True):
-            ranked = [(token, own.logprob, own.rank)]
-            ranked += [(other, logprob, rank) for rank, (other, logprob) in enumerate(own.top, 1) if other != token]
-            entries = [
-                b'"%d":{"logprob":%r,"rank":%d,"decoded_token":%b}' % (*entry, _decoded(self._token_table, entry[0]))
-                for entry in ranked
-            ]
-            positions.append(b"{%b}" % b",".join(entries))
-        return positions
-
-
-@cache
-def _decoded(token_table: TokenTable, token: int) -> bytes:
-    return encoded(token_table.pieces[token].decode(errors="replace"))

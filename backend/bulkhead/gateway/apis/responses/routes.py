@@ -7,7 +7,7 @@ from functools import partial
 from starlette.datastructures import QueryParams
 
 from bulkhead.errors import RequestError
-from bulkhead.gateway.apis.context import Context, answer_events, flag
+from bulkhead.gateway.apis.context import Context, answer_events, count_prompt, flag
 from bulkhead.gateway.apis.responses.answers import ResponseWriter
 from bulkhead.gateway.apis.responses.requests import Converted, convert, referred_ids
 from bulkhead.gateway.apis.responses.store import Stored
@@ -16,6 +16,7 @@ from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.dispatch import only
+from bulkhead.gateway.routing.models import ChosenModel
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.json_text import encoded
 
@@ -23,10 +24,11 @@ from bulkhead.protocol.json_text import encoded
 async def create(context: Context, request: HttpRequest) -> Answer:
     fields = await _fields(context, request)
     stream = flag(fields, "stream")
-    prepare = partial(_prepare, context, request, fields, context.model(fields))
+    model = context.language_model(request, fields)
+    prepare = partial(_prepare, context, request, fields, model)
     may_be_large = fields.get("previous_response_id") or not isinstance(fields.get("input"), str)
     body, writer = await (context.render if may_be_large else context.read)(request, prepare)
-    responses = await context.chat(request, body, fields, as_events=True)
+    responses = await context.chat(request, model, body, fields, as_events=True)
     del fields, prepare  # or each open request would keep its parsed body
     if stream:
         request.error_events = writer.fail
@@ -37,9 +39,12 @@ async def create(context: Context, request: HttpRequest) -> Answer:
 
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await _fields(context, request)
-    context.model(fields)
+    model = context.language_model(request, fields)
     prompt = await context.render_chat(
-        request, lambda: _convert(context, request, fields, counting=True).body, partial(context.count, request)
+        request,
+        model,
+        lambda: _convert(context, request, fields, model, counting=True).body,
+        partial(count_prompt, request, model),
     )
     return encoded({"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)})
 
@@ -63,13 +68,13 @@ async def _fields(context: Context, request: HttpRequest) -> Json:
     return fields
 
 
-def _convert(context: Context, request: HttpRequest, fields: Json, counting: bool) -> Converted:
-    turns = Turns(takes_images=context.renderer.images is not None, counting=counting)
+def _convert(context: Context, request: HttpRequest, fields: Json, model: ChosenModel, counting: bool) -> Converted:
+    turns = Turns(takes_images=model.renderer.images is not None, counting=counting)
     return convert(fields, turns, context.responses, request.tenant.key)
 
 
-def _prepare(context: Context, request: HttpRequest, fields: Json, model: str) -> tuple[bytes, ResponseWriter]:
-    chat = _convert(context, request, fields, counting=False)
+def _prepare(context: Context, request: HttpRequest, fields: Json, model: ChosenModel) -> tuple[bytes, ResponseWriter]:
+    chat = _convert(context, request, fields, model, counting=False)
     stores, previous_id, key = (
         chat.settings["store"],
         chat.settings["previous_response_id"],
@@ -82,7 +87,7 @@ def _prepare(context: Context, request: HttpRequest, fields: Json, model: str) -
         stored = Stored(previous_id, items, output, response, so_far.with_turn(output))
         return context.responses.put(key, response_id, stored, request.tenant.user)
 
-    return encoded(chat.body), ResponseWriter(model, chat.settings, chat.callees, keep if stores else None)
+    return encoded(chat.body), ResponseWriter(model.name, chat.settings, chat.callees, keep if stores else None)
 
 
 async def _events(

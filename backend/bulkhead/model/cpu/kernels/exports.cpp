@@ -87,9 +87,9 @@ EXPORT int attention(int integer_cache, const Attention* layer, const Batch* bat
 }
 
 EXPORT int forward(int integer_cache, const Llama* model, const Batch* batch, const int32_t* sampled, int count,
-                   float* stream) {
+                   const LowRank* const* adapters, float* stream) {
   return guarded(integer_cache, [&](auto* kind) {
-    llama_forward<std::remove_pointer_t<decltype(kind)>>(*pool, *model, *batch, sampled, count, stream);
+    llama_forward<std::remove_pointer_t<decltype(kind)>>(*pool, *model, *batch, sampled, count, adapters, stream);
   });
 }
 

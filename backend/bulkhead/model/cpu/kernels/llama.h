@@ -4,7 +4,11 @@
 #include <numeric>
 
 #include "attention.h"
+#include "low_rank.h"
 #include "matmul.h"
+
+// An adapter has these updates for each layer in turn.
+enum Projection { QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, PROJECTIONS };
 
 struct LlamaLayer {
   Matrix qkv, output, gate_up, down;  // a panel of gate_up holds LANES gate columns, then their up columns
@@ -41,16 +45,17 @@ inline void rotate_head(float* head, int size, const float* norm, float epsilon,
 }
 
 // `stream` has room for [batch.size][hidden]. The final residuals of the `sampled` tokens end up in its first rows.
-// The row of a negative token holds its embedding already.
+// The row of a negative token holds its embedding already. `adapters` is as for `adapter_tiles`.
 template <class Products>
 void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int32_t* sampled, int count,
-                   float* stream) {
-  static Scratch scratch[3];
+                   const LowRank* const* adapters, float* stream) {
+  static Scratch scratch[4];
   const size_t hidden = model.embedding.depth, qkv_width = model.layers->qkv.columns;
   float* qkv = scratch[0].get<float>(batch.size * qkv_width);
   int rows = batch.size;
   std::vector<int> row_of(rows);  // by token; -1 once it is dropped
   std::iota(row_of.begin(), row_of.end(), 0);
+  std::vector<AdapterTile> tiles = adapter_tiles(adapters, row_of);
 
   auto normalised = [&](const float* weight) {
     return [=, &model](int row, float* out) { return normalise(stream + row * hidden, weight, hidden, model.epsilon, out); };
@@ -61,7 +66,9 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
   });
   for (const LlamaLayer *layer = model.layers, *last = layer + model.layer_count - 1; layer <= last; layer++) {
     const Attention& attention = layer->attention;
+    const int updates = (layer - model.layers) * PROJECTIONS;
     multiply(pool, rows, normalised(layer->attention_norm), layer->qkv, write_to(qkv, qkv_width));
+    add_updates(pool, tiles, updates + QUERY, 3, normalised(layer->attention_norm), qkv, qkv_width);
     each_token(pool, rows, [&](int token) {
       const int size = attention.head_size;
       float *queries = qkv + token * qkv_width, *keys = queries + attention.heads * size;
@@ -79,6 +86,7 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
         row_of[sampled[row]] = row;
         std::memmove(stream + row * hidden, stream + sampled[row] * hidden, hidden * sizeof(float));
       }
+      tiles = adapter_tiles(adapters, row_of);
     }
 
     const size_t width = layer->output.depth, inner = layer->down.depth;
@@ -87,10 +95,20 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
       if (row_of[token] >= 0) store(attended + row_of[token] * width + column, value);
     });
     multiply(pool, rows, read_from(attended, width), layer->output, add_to(stream, hidden));
+    add_updates(pool, tiles, updates + OUTPUT, 1, read_from(attended, width), stream, hidden);
+
+    float* added = tiles.empty() ? nullptr : scratch[3].get<float>(rows * 2 * inner);  // to the gates, then to the ups
+    if (added) each_token(pool, rows, [&](int row) { std::fill_n(added + row * 2 * inner, 2 * inner, 0.f); });
+    add_updates(pool, tiles, updates + GATE, 2, normalised(layer->mlp_norm), added, 2 * inner);
     multiply(pool, rows, normalised(layer->mlp_norm), layer->gate_up, [=](int row, int column, Floats gate, Floats up) {
+      if (added) {
+        gate += load(added + row * 2 * inner + column / 2);
+        up += load(added + row * 2 * inner + inner + column / 2);
+      }
       store(gated + row * inner + column / 2, gate / (1.f + exponential(-gate)) * up);
     });
     multiply(pool, rows, read_from(gated, inner), layer->down, add_to(stream, hidden));
+    add_updates(pool, tiles, updates + DOWN, 1, read_from(gated, inner), stream, hidden);
   }
 }
 

@@ -1,0 +1,1 @@
+"""Embedding models: their texts, their fair batches and their forward pass."""

@@ -1,0 +1,1 @@
+"""Classification: a model gives features of each label for a text, and fitted weights make probabilities of them."""
