@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+from itertools import takewhile
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -16,7 +17,14 @@ from bulkhead.guides.frontends.schema.validation import FORMAT_CHECKER
 from bulkhead.guides.tokens import unpack
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead_render.guide import Guide
-from guides.driving import build, default_compiler, judge, mask_of, schema_guide, walk
+from guides.driving import (
+    build,
+    default_compiler,
+    judge,
+    mask_of,
+    schema_guide,
+    walk,
+)
 
 ROUNDS = int(os.environ.get("GUIDE_FUZZ_ROUNDS", "1"))
 KEYS = ["a", "b", "xé", 'q"']
@@ -215,3 +223,19 @@ def test_accept_agrees_with_every_bit_of_the_mask():
             if accepted:
                 matcher.accept(rng.choice(accepted))
     assert engines == {"xgrammar", "llguidance"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mask_after_a_rollback_is_that_of_a_new_matcher(seed):
+    """llguidance would give the mask of `"a":` again after `"b":`."""
+    fields = {"a": {"const": "x"}, "b": {"const": 1}, "c": {"type": "boolean"}, "d": {"enum": [[], "yes sir"]}}
+    compiled = build(schema_guide({"type": "object", "properties": fields, "required": list(fields)}))
+    draw, table, matcher, tokens = random.Random(seed), default_compiler().tokens, compiled.matcher(), []
+    for _ in range(150):
+        values = {"a": "x", "b": 1, "c": draw.random() < 0.5, "d": draw.choice([[], "yes sir"])}
+        wanted = table.encode(json.dumps(dict(draw.sample(list(values.items()), 4))))[: draw.randrange(12)]
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(tokens, wanted, strict=False)))
+        matcher.rollback(len(tokens) - shared)
+        new, tokens = compiled.matcher(), wanted
+        assert all(map(matcher.accept, wanted[shared:])) and all(map(new.accept, wanted))
+        assert (mask_of(matcher) == mask_of(new)).all(), table.join(wanted)

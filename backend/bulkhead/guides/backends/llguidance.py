@@ -78,21 +78,42 @@ class LlguidanceGrammar:
 
 
 class LlguidanceMatcher:
+    """llguidance keeps its last mask under the lexer's state and the number of its parser's row, also past a rollback.
+
+    So after `"a":` is taken back and `"b":` is written, it would give the mask for the value of "a" again.
+    """
+
     def __init__(self, grammar: LlguidanceGrammar) -> None:
         self._grammar = grammar
         self._native = grammar.start.deep_copy()
+        self._tokens: list[int] = []
+        self._masked: list[int] = []
+        """The mask that llguidance keeps is for some start of these tokens."""
+        self._shared = 0
+        """How many first tokens the two lists have in common."""
 
     def accept(self, token: int) -> bool:
         # `consume_token` would leave the matcher dead after a token that it refuses.
         accepted = has(self._grammar.usable, token) and self._native.try_consume_tokens([token]) == 1
         self._check()
+        if accepted:
+            if self._shared == len(self._tokens) < len(self._masked) and self._masked[self._shared] == token:
+                self._shared += 1
+            self._tokens.append(token)
         return accepted
 
     def rollback(self, count: int) -> None:
         self._native.rollback(count)
         self._check()
+        del self._tokens[len(self._tokens) - count :]
+        self._shared = min(self._shared, len(self._tokens))
 
     def fill_mask(self, mask: Mask) -> None:
+        if self._shared < len(self._tokens):
+            if self._shared < len(self._masked):
+                self._replace_kept_mask(mask)
+            self._masked[self._shared :] = self._tokens[self._shared :]
+            self._shared = len(self._tokens)
         self._native.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         self._check()
         mask &= self._grammar.usable
@@ -105,6 +126,19 @@ class LlguidanceMatcher:
         except UnicodeDecodeError:  # the answer so far ends inside a character
             return ""
         return text.partition(MARK)[0] if self._grammar.has_markers else text
+
+    def _replace_kept_mask(self, scratch: Mask) -> None:
+        """By one from before the tokens parted. llguidance keeps none where text is forced, so not from there."""
+        length = self._shared
+        self._native.rollback(len(self._tokens) - length)
+        while length and self._native.compute_ff_bytes():
+            self._native.rollback(1)
+            length -= 1
+        if length:
+            self._native.unsafe_compute_mask_ptr(scratch.ctypes.data, scratch.nbytes)
+        else:
+            self._native = self._grammar.start.deep_copy()
+        self._native.try_consume_tokens(self._tokens[length:])
 
     def _check(self) -> None:
         if self._native.is_error():
