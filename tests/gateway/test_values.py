@@ -62,3 +62,11 @@ def test_tritons_output_and_metric(server, model):
     _, answer = server.generate(fields | {"structured_outputs": json.dumps(OPTIONS)}, model)
     assert (answer["text_output"], json.loads(answer["adjusted"])) == (MEANT, ADJUSTED)
     eventually(lambda: server.metric("bulkhead:adjusted_values_total") >= before + 2)
+
+
+def test_a_bias_does_not_push_a_value_out_of_its_guide(gateway):
+    schema = {"type": "object", "properties": {"legs": {"type": ["integer", "null"]}}, "required": ["legs"]}
+    bias = {str(smol_renderer().tokenizer.token_to_id("start")): 100}
+    body = chat("A dog has 4 legs. Say so in JSON.", max_tokens=90, temperature=0, logit_bias=bias)
+    choice = gateway.chat(body | {"structured_outputs": {"json": schema}})[1]["choices"][0]
+    assert (choice["message"]["content"], choice.get("adjusted")) == ('{"legs": 4}', None)

@@ -60,6 +60,7 @@ def new_generations(rules: AnswerRules, tower: Tower | None) -> list[Generation]
         if guide:
             has_bans = bool(params.bad_words)
             matcher = MatcherHandle(guide, key, prompt.token_ids, rules.max_tokens, has_bans, request.tenant, turn)
+            matcher.favoured = [token for token, bias in params.logit_bias.items() if bias > 0]
         own_lookups = lookups.copy() if lookups else None
         generations.append(Generation(request, index, sequence, Answer(rules, index), matcher, own_lookups))
     return generations

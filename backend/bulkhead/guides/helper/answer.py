@@ -54,7 +54,7 @@ class GuidedAnswer:
         evidence = Evidence(
             start.locale, lambda: table.join(start.prompt).decode(errors="replace"), start.sources or ()
         )
-        self._scalars = Scalars(table, self._trail, start.plan, evidence)
+        self._scalars = Scalars(table, self._trail, start.plan, evidence, start.favoured)
         self._replay(start.progress)
         self._closer = Closer(self._parsed, self._room) if start.plan.guide.closes and self._parsed else None
         if not start.progress.tokens and not (self._closer and self._closer.can_close()):

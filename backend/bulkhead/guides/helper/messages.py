@@ -83,6 +83,8 @@ class Start(NamedTuple):
     sources: Sequence[str] | None
     locale: str | None
     progress: "Progress"
+    favoured: Sequence[int] = ()
+    """The tokens with a positive `logit_bias`."""
 
 
 Advance = tuple[Sequence[int], DraftBudget, Sequence[int], Start | None]

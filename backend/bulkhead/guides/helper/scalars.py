@@ -20,7 +20,11 @@ _CASES = (bytes.lower, bytes.title, bytes.upper)
 
 
 class Scalars:
-    def __init__(self, table: TokenMasks, trail: Trail, plan: GuidePlan, evidence: Evidence) -> None:
+    def __init__(
+        self, table: TokenMasks, trail: Trail, plan: GuidePlan, evidence: Evidence, favoured: Sequence[int]
+    ) -> None:
+        """A `favoured` token has a bias, and so is no sign of what the model means. The grammar must allow it."""
+        self._favoured = table.mask_of(favoured) if favoured else None
         self._table, self._trail, self._evidence = table, trail, evidence
         self._usable = table.usable(plan.special_ids)
         self._is_tag = plan.guide.kind == "structural_tag"
@@ -58,7 +62,11 @@ class Scalars:
             self._trail.matcher.fill_mask(mask)
             if not (mask & ~self._table.eos_mask).any():
                 return True
-        mask[:] = self._usable
+        if self._favoured is None:
+            mask[:] = self._usable
+        else:
+            self._trail.matcher.fill_mask(mask)
+            mask[:] = self._usable & (mask | ~self._favoured)
         if self._may_end and (self._repair or not value.frame):
             mask |= self._table.eos_mask
         return True

@@ -42,6 +42,7 @@ class MatcherHandle:
     tenant: Tenant
     turn: int
     """Answers with the same number share one turn in a helper. A request of several samples has a number of its own."""
+    favoured: Sequence[int] = ()
     is_quick: bool = False
     """Set by the pool once it knows that the guide compiles quickly."""
 

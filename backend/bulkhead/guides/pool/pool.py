@@ -178,6 +178,7 @@ class GuidePool:
                 prompt=matcher.prompt,
                 max_tokens=matcher.max_tokens,
                 has_bans=matcher.has_bans,
+                favoured=matcher.favoured,
                 must_close=matcher.guide.must_close,
                 prefill=matcher.guide.prefill,
                 sources=matcher.guide.sources,
