@@ -16,7 +16,7 @@ COPY constraints.txt docker/environment.sh /src/
 RUN /src/environment.sh /opt/bulkhead /src/constraints.txt
 
 COPY . /src
-RUN /opt/bulkhead/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[engine]" \
+RUN /opt/bulkhead/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[engine,documents]" \
     && ln -s /opt/bulkhead/bin/bulkhead /usr/local/bin/ \
     && useradd --uid 10001 --user-group --create-home bulkhead \
     && install -d -o bulkhead -g bulkhead /home/bulkhead/.cache

@@ -4,13 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bulkhead.errors import GuideError
+    from bulkhead.errors import ConfigError, GuideError
+    from bulkhead.extraction.api import extract
     from bulkhead.guides.checking import check_schema
 
-__all__ = ["GuideError", "check_schema"]
+__all__ = ["ConfigError", "GuideError", "check_schema", "extract"]
 
 # Lazy, so that importing one part of the package does not load the others.
-_HOMES = {"GuideError": "bulkhead.errors", "check_schema": "bulkhead.guides.checking"}
+_HOMES = {
+    "ConfigError": "bulkhead.errors",
+    "GuideError": "bulkhead.errors",
+    "check_schema": "bulkhead.guides.checking",
+    "extract": "bulkhead.extraction.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -49,6 +49,8 @@ class Prompt:
     """The guide of the content alone, without reasoning and tools."""
     drops_repeats: bool = False
     """Whether the answer ends at a call that equals an earlier one."""
+    listing_length: int = 0
+    """How many characters of the schema's listing come before the client's own text, in a text prompt."""
 
     def parser(self) -> AnswerParser:
         """A new one, for one sample."""

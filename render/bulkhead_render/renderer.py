@@ -187,7 +187,10 @@ class Renderer:
             # Ids outside the vocabulary are for the engine to refuse.
             text, ids = self.tokenizer.decode([id for id in prompt if id >= 0], skip_special_tokens=False), prompt
         if guide:
-            return Prompt(listing + text, ids, exact=True, guide=guide.quoting((text,)), content_guide=guide)
+            quoting = guide.quoting((text,))
+            return Prompt(
+                listing + text, ids, exact=True, guide=quoting, content_guide=guide, listing_length=len(listing)
+            )
         return Prompt(text, ids, exact=True, reasoning=self._templated.reasoning_after(text))
 
     def encode(self, text: str) -> list[int]:

@@ -10,9 +10,9 @@ pytestmark = pytest.mark.slow
 # With what each must print besides its `text` blocks.
 PAGES = {
     "README.md": [r'ada +ok +\{"name": "Ada Lovelace", "age": 36\}', "bad-schema +error +Guided decoding error"],
-    "docs/how-to/extract-records.md": ["2 of 2 requests answered", '"customer":"Nia Eriksen"', '"due":"2026-03-11"'],
-    "docs/how-to/call-tools.md": [],
+    "docs/how-to/call-tools.md": ["12 tents"],
     "docs/how-to/troubleshoot.md": ["prefill;dur=", "bulkhead:waiting_sequences", '"num_input_tokens"'],
+    "docs/how-to/extract-records.md": ["Documents on the page: 4", r"/customer +4 of 4", r"/issued +4 of 4"],
     "docs/how-to/build-an-ensemble.md": [],
     "docs/how-to/choose-a-model.md": [r"8 at once: \d+ tokens/s"],
     "docs/how-to/read-an-image.md": [],
@@ -22,7 +22,7 @@ PAGES = {
 }
 
 
-# These share a server. An invoice's schema may be moved to low priority, so they run with no other test beside them.
+# The first three share a server. A schema may be moved to low priority, so these run with no other test beside them.
 SERIAL = list(PAGES)[:4]
 
 

@@ -63,5 +63,5 @@ def test_an_answer_that_is_not_json_is_one_value():
 
 
 def test_pointers_that_far_outgrow_the_answer_are_refused():
-    with pytest.raises(RequestError, match="pointers of confidence or adjusted are over the limit"):
+    with pytest.raises(RequestError, match="pointers of confidence, adjusted or spans are over the limit"):
         of_values('{"' + "k" * 20_000 + '": [' + "1, " * 999 + "1]}")

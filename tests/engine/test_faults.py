@@ -23,7 +23,8 @@ from support.models import tiny_model
 pytestmark = pytest.mark.slow
 
 PROMPT = list(range(300, 340))
-CURSED = 777
+CURSED = 14
+"""It and the next are special tokens, which no guided answer has."""
 
 
 def guide(title="innocent"):

@@ -4,6 +4,7 @@ import pytest
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.anthropic_requests import chat_body
+from bulkhead.gateway.apis.turns import Turns
 from bulkhead_render import parse_request
 
 HI = {"role": "user", "content": "Hi"}
@@ -22,7 +23,8 @@ def result(content, **fields):
 
 
 def parsed(*messages, **fields):
-    return parse_request(chat_body({"max_tokens": 5, "messages": list(messages)} | fields))
+    turns = Turns(takes_images=False, counting=False)
+    return parse_request(chat_body({"max_tokens": 5, "messages": list(messages)} | fields, turns))
 
 
 def test_a_changed_billing_line_leaves_the_prompt_cached(anthropic_client):

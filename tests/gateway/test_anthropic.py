@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from bulkhead.gateway.apis.anthropic_answers import MessageWriter
 from bulkhead.gateway.apis.anthropic_requests import chat_body
+from bulkhead.gateway.apis.turns import Turns
 from bulkhead.protocol.answer import Finished, Started, Usage
 from bulkhead_render import CallArguments, CallStart, Content, Thought
 
@@ -119,7 +120,7 @@ def test_thinking_goes_to_the_template():
     blocks = [{"type": "thinking", "thinking": "Hm.", "signature": ""}, {"type": "text", "text": "Red."}]
     request = ask(max_tokens=9, thinking={"type": "enabled", "budget_tokens": 1024})
     request["messages"] += [{"role": "assistant", "content": blocks}, {"role": "user", "content": "Why?"}]
-    body = chat_body(request)
+    body = chat_body(request, Turns(takes_images=False, counting=False))
     assert body["chat_template_kwargs"] == {"enable_thinking": True}
     assert (body["messages"][1]["reasoning"], body["messages"][1]["content"]) == ("Hm.", "Red.")
 

@@ -49,7 +49,7 @@ def test_loose_input_is_read_as_clean_input(gateway):
 
 
 def test_an_unknown_route_has_the_apis_error_shape(gateway):
-    assert gateway.call("/v1/embeddings", {})[1]["error"]["code"] == "no_such_route"
+    assert gateway.call("/v1/moderations", {})[1]["error"]["code"] == "no_such_route"
     assert gateway.call("/v1/messages/batches", {})[1]["error"]["type"] == "not_found_error"
     assert gateway.call(CHAT)[0] == 405
 

@@ -1,6 +1,8 @@
 """The real SmolVLM, on a real Triton and behind the gateway."""
 
+import base64
 import json
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +14,10 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
+import bulkhead
 from support import SMOL_VLM
 from support.commands import started
+from support.documents import pdf
 from support.pictures import asking, bad_files, file_of, image_part, in_base64, plain, serving
 from support.server import running, stub_of
 
@@ -22,6 +26,7 @@ pytestmark = pytest.mark.slow
 RED, BLUE = plain("red"), plain("blue")
 QUESTION = "What color is this image? Answer with one word."
 COLOURS = {"structured_outputs": {"choice": ["Green", "Red", "Blue"]}, "temperature": 0}
+RECEIPT_EXAMPLE = Path(__file__).parents[2] / "client_examples" / "receipt.py"
 ONE_TILE = {"do_image_splitting": False}
 
 
@@ -51,7 +56,7 @@ def content_of(answer):
 
 
 def test_the_receipt_example(gateway):
-    command = [sys.executable, Path(__file__).parents[2] / "client_examples" / "receipt.py", gateway.url]
+    command = [sys.executable, RECEIPT_EXAMPLE, gateway.url]
     output = subprocess.run(command, check=True, capture_output=True, text=True, timeout=120).stdout
     assert output == "Receipt(store='Corner Bakery', date='2025-03-14', total=12.45)\n"
 
@@ -63,6 +68,18 @@ def test_the_same_words_about_two_pictures(worker, gateway):
     _, again = gateway.chat(asking(BLUE, "Is it dark?") | {"max_tokens": 1})
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 64
     assert worker.status()["encoded_images"] == encoded
+
+
+def test_scans_go_to_the_model_in_a_request_and_in_extract(gateway, tmp_path):
+    scan = base64.b64encode(pdf(BLUE)).decode()
+    parts = [{"type": "file", "file": {"file_data": scan}}, {"type": "text", "text": QUESTION}]
+    assert content_of(gateway.chat({"messages": [{"role": "user", "content": parts}]} | COLOURS)) == "Blue"
+    example = runpy.run_path(RECEIPT_EXAMPLE)
+    (tmp_path / "a.pdf").write_bytes(pdf(example["draw_receipt"]("Corner Bakery", "2025-03-14", {"Bread": 3.5})))
+    example["draw_receipt"]("City Books", "2024-11-02", {"Atlas": 20, "Pen": 1.25}).save(tmp_path / "b.png")
+    results = bulkhead.extract(tmp_path, example["Receipt"], tmp_path / "out.jsonl", url=gateway.url)
+    found = [(each["record"]["date"], each["record"]["total"], each["fields"]["/total"]["page"]) for each in results]
+    assert found == [("2025-03-14", 3.5, 1), ("2024-11-02", 21.25, 1)]
 
 
 def test_a_url_of_a_listed_host(worker, site):

@@ -35,7 +35,7 @@ EXAMPLES = [
 ]
 INPUTS = [
     "The striker scored two goals in the match",
-    "Chop the garlic and boil the pasta",
+    "Chop the onions and boil the soup",
     "The bank charged me interest on the loan",
 ]
 
@@ -127,13 +127,13 @@ def test_embeddings(serve, triton):
         with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 302 tokens"):
             client.embeddings.create(model="mini", input=["a", "long " * 300])
     vectors = np.array([each.embedding for each in reply.data])
-    assert vectors.shape == (3, 384) and reply.usage.prompt_tokens == 26
+    assert vectors.shape == (3, 384) and reply.usage.prompt_tokens == 29
     np.testing.assert_allclose([each.embedding for each in floats.data], vectors, atol=1e-6)
     np.testing.assert_allclose(short, vectors[2, :8] / np.linalg.norm(vectors[2, :8]), atol=1e-5)
 
     body = {"input": INPUTS[2], "pooling_params": {"dimensions": [8]}}
     (answer,) = triton.infer({"embedding_request": body, "return_num_input_tokens": True}, "all-MiniLM-L6-v2")
-    assert answer["num_input_tokens"] == [7] and json.loads(answer["text_output"][0]) == pytest.approx(short, abs=1e-6)
+    assert answer["num_input_tokens"] == [10] and json.loads(answer["text_output"][0]) == pytest.approx(short, abs=1e-6)
     assert serve.metric("requests_total", model="mini", status="200") == 3
 
 

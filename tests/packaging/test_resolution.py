@@ -23,7 +23,7 @@ def resolved(python, *arguments):
 
 def extras_in(*files):
     lines = (line for file in files for line in file.read_text().splitlines() if "pip install" in line)
-    return {extra for line in lines for extra in re.findall(r"\[([a-z]+)\]", line)}
+    return {extra for line in lines for names in re.findall(r"\[([a-z,]+)\]", line) for extra in names.split(",")}
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.12"])

@@ -369,7 +369,7 @@ def test_each_argument_has_its_confidence(name):
     doubts = {b"\x85": 0.9, b"7": 0.7, b"8": 0.8, b"Q": 0.5}
     logprobs = [Logprobs(math.log(doubts.get(table.pieces[token], 1)), 1, []) for token in ids]
     prompt = prompt_for(name, tool_choice="required")
-    reader = AnswerReader(prompt, table, Reporting(confidence="values"), Grounds(replace(prompt, text=text)))
+    reader = AnswerReader(prompt, table, Reporting(confidence=True, is_json=True), Grounds(replace(prompt, text=text)))
     finished = reader.read(Output(0, token_ids=ids, text=text, logprobs=logprobs, finish_reason="stop"))[-1]
     first = {"/0/city": 0.9, "/0/days": 0.7, "/0/dry": 1.0, "/0/stops/0/at": 0.5}
     assert finished.confidence == first | {"/1/city": 0.9, "/1/days": 0.8, "/0": 1.0, "/1": 1.0}

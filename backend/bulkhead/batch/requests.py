@@ -32,7 +32,7 @@ def read_requests(path: Path) -> Iterator[BatchRequest]:
     """They are numbered without the blank lines, so that those change no row."""
     seen: set[str] = set()
     with path.open("rb") as file:
-        for number, line in enumerate(filter(None, _lines(file)), 1):
+        for number, line in enumerate(filter(None, bounded_lines(file)), 1):
             custom_id = None
             try:
                 fields = as_object(line, "the line")
@@ -59,7 +59,7 @@ def row_ids(path: Path) -> set[str]:
     return ids
 
 
-def _lines(file: BinaryIO) -> Iterator[bytes]:
+def bounded_lines(file: BinaryIO) -> Iterator[bytes]:
     """Of a line past the limit, only enough is kept to refuse it."""
     while line := file.readline(MAX_JSON_LENGTH + 1):
         if len(line) <= MAX_JSON_LENGTH:

@@ -1,22 +1,14 @@
-"""A batch's output. Each row is written whole as soon as it is known, so the file is all that a later run needs."""
+"""A batch's output, which is all that a later run needs."""
 
-import fcntl
-import json
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
 
+from bulkhead.batch.journal import Journal, Json
 from bulkhead.batch.requests import ROW_PREFIX, BatchRequest
 from bulkhead.errors import ConfigError
-from bulkhead.protocol.json_text import encoded
 from bulkhead_render.inputs import shown
 
-Json = dict[str, Any]
-
-_ROW_START = b'{"id":"' + ROW_PREFIX.encode()
 _ADVICE = "serve the model as it was, or name another output file"
 
 
@@ -37,13 +29,11 @@ class Results:
         self._model_count = 1
         self._unmarked_models: set[str] = set()
         """Those that the answers without a fingerprint name."""
-        if path.exists() and not path.is_file():
-            raise ConfigError(f"{path} is not a file")
-        self._file = _locked(path, mode)
+        self._journal = Journal(path, mode, ROW_PREFIX, "batch")
         try:
-            self._keep_only(list(self._kept_rows(retry_errors)))
+            self._journal.keep_only(list(self._kept_rows(retry_errors)))
         except BaseException:
-            self._file.close()
+            self._journal.close()
             raise
 
     @property
@@ -76,12 +66,11 @@ class Results:
             self._fingerprints.add(fingerprint)
             self._check_fingerprints(self._fingerprints, self._model_count)
             row["system_fingerprint"] = fingerprint
-        self._file.write(encoded(row) + b"\n")
-        self._file.flush()
+        self._journal.append(row)
         self._count(row)
 
     def close(self) -> None:
-        self._file.close()
+        self._journal.close()
 
     def _check_fingerprints(self, fingerprints: Set[str], most: int) -> None:
         if len(fingerprints) > most:
@@ -91,12 +80,8 @@ class Results:
             )
 
     def _kept_rows(self, retry_errors: bool) -> Iterator[range]:
-        """Counts them, and gives their places in the file, without the ends of their lines."""
-        end = 0
-        for line in self._file:
-            start, end = end, end + len(line)
-            if not (row := self._parsed(line)):
-                continue
+        """Counts them, and gives their places in the file."""
+        for row, place in self._journal.rows():
             if row["id"] not in self.wanted and not row.get("error"):
                 raise ConfigError(
                     f"{self._path} has an answer for {shown(row.get('custom_id'))}, but that request has since been "
@@ -108,34 +93,7 @@ class Results:
                     self._fingerprints.add(fingerprint)
                 elif not row.get("error") and (model := row["response"]["body"].get("model")):
                     self._unmarked_models.add(model)
-                yield range(start, start + len(line.removesuffix(b"\n")))
-
-    def _parsed(self, line: bytes) -> Json | None:
-        """None for a blank line, and for a last one that an interruption cut short."""
-        try:
-            row = json.loads(line)
-        except ValueError:
-            if not line.strip() or (not line.endswith(b"\n") and line.lstrip()[: len(_ROW_START)] in _ROW_START):
-                return None
-            row = None
-        if not isinstance(row, dict) or not str(row.get("id")).startswith(ROW_PREFIX):
-            raise ConfigError(f"{self._path} is not the output of a batch; name another output file")
-        return row
-
-    def _keep_only(self, rows: list[range]) -> None:
-        """In place, since the disk may be full. What is dropped becomes spaces, which JSON allows around a row."""
-        file = self._file
-        if rows and rows[0].start:
-            os.pwrite(file.fileno(), b" " * rows[0].start, 0)
-        for row, following in pairwise(rows):
-            if gap := following.start - row.stop - 1:
-                os.pwrite(file.fileno(), b" " * gap + b"\n", row.stop)
-        end = rows[-1].stop + 1 if rows else 0
-        if rows and os.pread(file.fileno(), 1, end - 1) != b"\n":
-            os.pwrite(file.fileno(), b"\n", end - 1)
-        if file.seek(0, os.SEEK_END) > end:
-            file.truncate(end)
-        file.seek(end)
+                yield place
 
     def _count(self, row: Json) -> None:
         self.done.add(row["id"])
@@ -146,16 +104,6 @@ class Results:
             self.outcomes["failed"] += 1
         else:
             self.outcomes["cut" if _is_cut(row["response"]["body"]) else "answered"] += 1
-
-
-def _locked(path: Path, mode: int) -> BinaryIO:
-    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, mode), "r+b")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise ConfigError(f"another batch is writing {path}") from None
-    return file
 
 
 def _is_cut(body: Json) -> bool:

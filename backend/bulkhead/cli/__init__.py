@@ -6,12 +6,15 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bulkhead.cli import batch, check, gateway, init, serve
+from bulkhead.cli import batch, check, evaluate, extract, gateway, init, review, serve
 from bulkhead.errors import ConfigError
 
 _COMMANDS = {
     "serve": (serve, "start Triton with a model, and the gateway in front of it"),
     "gateway": (gateway, "start the gateway alone, in front of Triton workers"),
+    "extract": (extract, "turn documents into a table of records"),
+    "review": (review, "write a page on which to check and correct extracted values"),
+    "evaluate": (evaluate, "measure how right extracted values are, and which to review"),
     "batch": (batch, "answer a file of requests in OpenAI's batch format"),
     "check": (check, "show how a JSON Schema will be enforced"),
     "init": (init, "write a model repository for any Triton"),
@@ -19,6 +22,9 @@ _COMMANDS = {
 _EXAMPLES = {
     "serve": "bulkhead serve --model ibm-granite/granite-4.0-350m --quantization int8",
     "gateway": "bulkhead gateway --model ibm-granite/granite-4.0-350m --worker localhost:8001",
+    "extract": "bulkhead extract invoices/ --schema invoice.json --output invoices.csv --url http://localhost:9000",
+    "review": "bulkhead review invoices.csv",
+    "evaluate": "bulkhead evaluate invoices.csv --labels invoices.labels.jsonl",
     "batch": "bulkhead batch requests.jsonl answers.jsonl --url http://localhost:9000",
     "check": "bulkhead check schema.json answer.json",
     "init": "bulkhead init models --model ibm-granite/granite-4.0-350m",

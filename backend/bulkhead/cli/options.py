@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bulkhead.batch import DEFAULT_URL, KEY_VARIABLE
 from bulkhead.errors import ConfigError
 
 if TYPE_CHECKING:
     from bulkhead.gateway.service import Options
     from bulkhead.launch.engines import EngineSpec
 
-KEY_VARIABLE = "BULKHEAD_API_KEY"
 KEYS_VARIABLE = "BULKHEAD_API_KEYS"
+SOME_FAILED, INTERRUPTED = 3, 130
+"""Exit statuses."""
+_MAX_CONCURRENCY = 16384
 _SWITCHES = {
     "trust-request-chat-template": "let a request bring its own chat template",
     "strict-template-kwargs": "refuse a chat_template_kwargs key that the template never reads (default: on)",
@@ -151,6 +154,27 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
         help="info logs a line for each request (default: %(default)s)",
     )
     return group
+
+
+def add_client_arguments(parser: argparse.ArgumentParser, concurrency: int) -> None:
+    parser.add_argument(
+        "--url",
+        metavar="GATEWAY",
+        help=f"a running gateway (default: {DEFAULT_URL}, unless --model starts a server on free ports)",
+    )
+    parser.add_argument("--api-key", metavar="KEY", help=f"the gateway's key (default: ${KEY_VARIABLE})")
+    parser.add_argument(
+        "--concurrency",
+        type=int,
+        default=concurrency,
+        metavar="N",
+        help="requests that are open at once (default: %(default)s)",
+    )
+
+
+def check_concurrency(concurrency: int) -> None:
+    if not 1 <= concurrency <= _MAX_CONCURRENCY:
+        raise ConfigError(f"--concurrency must be between 1 and {_MAX_CONCURRENCY}, not {concurrency}")
 
 
 def overrides(args: argparse.Namespace) -> list[dict[str, Any]]:

@@ -30,9 +30,9 @@ def run(args: argparse.Namespace) -> int:
 
     process.prepare(args.log_level)
 
-    from bulkhead.cli.local import LocalServer
     from bulkhead.launch import preflight
     from bulkhead.launch.endpoints import Endpoints
+    from bulkhead.launch.local import LocalServer
 
     server = LocalServer(args.model_repository, args.worker_model, options.overrides(args))
     gateway = replace(options.gateway_options(args), private_metrics=True)

@@ -106,7 +106,7 @@ class FairExecutor:
         return job
 
 
-Lane = Literal["images", "large images", "fetches", "templates", "adapters", "continuations"]
+Lane = Literal["images", "large images", "fetches", "templates", "documents", "adapters", "continuations"]
 
 
 def lane_for(images: Sequence[ImageSource], own_template: bool = False) -> Lane | None:
@@ -137,6 +137,7 @@ class RenderExecutors:
             "large images": FairExecutor(1, 1024, rests=True),
             "fetches": FairExecutor(32, 1024, leaves_room=True),
             "templates": FairExecutor(4, 128),
+            "documents": FairExecutor(4, 1024, leaves_room=True),
             "adapters": FairExecutor(4, 4096, leaves_room=True),
             "continuations": FairExecutor(2, 1024, rests=True),
         }

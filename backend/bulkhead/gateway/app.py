@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from bulkhead.documents.helper import DocumentReader
 from bulkhead.fairness.executor import RenderExecutors
 from bulkhead.gateway.apis import chat, classify, completions, embeddings, messages
 from bulkhead.gateway.apis.context import Context
@@ -49,7 +50,7 @@ def create_app(
 ) -> Starlette:
     metrics = GatewayMetrics(WorkerCollector({model.names[0]: model.pool for model in models}))
     catalogue = Catalogue({model: Dispatcher(model.pool, Router(model.fingerprint), metrics) for model in models})
-    context = Context(catalogue, RenderExecutors(), store, ClassifierCache())
+    context = Context(catalogue, RenderExecutors(), store, ClassifierCache(), DocumentReader())
     started = int(time.time())
 
     def card(name: str, model: ServedModel) -> Json:
@@ -58,6 +59,7 @@ def create_app(
         openai: Json = {"object": "model", "created": started, "owned_by": "bulkhead", "max_model_len": context_length}
         openai["system_fingerprints"] = model.system_fingerprints(name)
         openai["task"] = "generate" if model.renderer else "embed"
+        openai["input_modalities"] = ["text", "image"] if model.renderer and model.renderer.images else ["text"]
         openai["parent"] = None if name in model.names else model.names[0]
         since = datetime.fromtimestamp(started, UTC).isoformat()
         return {"id": name, **openai, "type": "model", "display_name": name, "created_at": since}

@@ -24,10 +24,15 @@ _ENVIRONMENT = {
 }
 
 
-def prepare(log_level: str) -> None:
-    """Call it before gRPC is imported. Until `run`, a signal ends the process at once, even during a download."""
+def configure_libraries() -> None:
+    """Call it before gRPC is imported."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def prepare(log_level: str) -> None:
+    """Call it before gRPC is imported. Until `run`, a signal ends the process at once, even during a download."""
+    configure_libraries()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # or one client's 1,024 connections would be all

@@ -1,23 +1,29 @@
 """A chat answer as typed events, in the order in which the model wrote them. Each API writes its reply from these."""
 
+import contextlib
 import json
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import reduce
-from typing import Literal, Protocol, get_args
+from typing import Protocol, get_args
 
 from bulkhead.protocol.adjustments import CHANGES_OF_MEANING, Adjustment
 from bulkhead.protocol.confidence import ConfidenceMeter, PointerRoom
 from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.request import FinishReason, Logprobs, Output
+from bulkhead.protocol.spans import AnswerValue, Locate, Span
 from bulkhead.protocol.thinking import Thinking, ThinkingCounter
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import CallArguments, CallStart, Content, Prompt, Thought
+from bulkhead_render.translation.lexer import json_values
 
 FORMAT_PARAMETER = "chat_response_format"
 """The request parameter by which the gateway asks for `chat_response` as "events"."""
+REPORTS = ("confidence", "adjusted", "spans")
+"""The fields of ours that an API adds to its reply. Each is also an output tensor."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +44,11 @@ class Finished:
     called_tools: bool
     confidence: dict[str, float] | None = None
     adjusted: dict[str, dict[str, str]] | None = None
+    spans: dict[str, Span | None] | None = None
 
     @property
     def reports(self) -> dict[str, object]:
-        """The fields of ours that an API adds to its reply."""
-        fields = {"confidence": self.confidence, "adjusted": self.adjusted}
-        return {name: value for name, value in fields.items() if value is not None}
+        return {name: report for name in REPORTS if (report := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,10 @@ class Reporting:
     """What a request wants to be told. The engine may compute more logprobs than these, for the confidence."""
 
     logprobs: int | None = None
-    confidence: Literal["values", "text"] | None = None
-    """Of each value of the JSON content, or of the content as a whole. Tool calls have values either way."""
+    confidence: bool = False
+    spans: bool = False
+    is_json: bool = False
+    """Whether those two are of each value of the content, or of its whole text. Tool calls have values either way."""
     adjusted: bool = False
     """Whether the output of that name is wanted. A chat's response has the adjustments anyway."""
     samples: int = 1
@@ -73,7 +80,7 @@ class Reporting:
 
     @property
     def outputs(self) -> list[str]:
-        return [name for name in ("confidence", "adjusted") if getattr(self, name)]
+        return [name for name in REPORTS if getattr(self, name)]
 
     def trimmed(self, output: Output) -> Output:
         if self.logprobs is None:
@@ -86,7 +93,15 @@ class Reporting:
 class AnswerReader:
     """From one sample's output to its events."""
 
-    def __init__(self, prompt: Prompt, token_table: TokenTable, reporting: Reporting, grounds: Grounds) -> None:
+    def __init__(
+        self,
+        prompt: Prompt,
+        token_table: TokenTable,
+        reporting: Reporting,
+        grounds: Grounds,
+        locate: Locate | None = None,
+    ) -> None:
+        self._locate = locate
         self._grounds = grounds
         self._parser = prompt.parser()
         self._markers = prompt.markers
@@ -120,7 +135,7 @@ class AnswerReader:
             self._adjustments.append(each._replace(position=self._characters + each.position))
         self._characters += len(output.text)
         self._calls += sum(isinstance(event, CallStart) for event in events)
-        if self._reporting.confidence:
+        if self._reporting.confidence or self._locate:
             self._keep(output, events)
         if logprobs := self._reporting.trimmed(output).logprobs:
             ends_with_eos = output.finish_reason == "stop" and output.token_ids[-1] in self._token_table.eos_ids
@@ -137,7 +152,22 @@ class AnswerReader:
         for pointer, each in adjustments.items():
             if confidence and each.action in CHANGES_OF_MEANING:
                 confidence |= dict.fromkeys(confidence.keys() & {pointer, ""}, 0.0)
-        return Finished(reason, stop_reason, self._calls > 0, confidence, adjusted or None)
+        spans = self._locate(list(self._values(adjustments))) if self._locate else None
+        return Finished(reason, stop_reason, self._calls > 0, confidence, adjusted or None, spans)
+
+    def _values(self, adjustments: dict[str, Adjustment]) -> Iterator[AnswerValue]:
+        if not self._calls and not self._reporting.is_json:
+            yield AnswerValue("", "".join(self._content))
+            return
+        room = PointerRoom(self._reporting.samples)
+        calls = {f"/{call}": "".join(parts) for call, parts in self._arguments.items()}
+        for root, text in (calls or {"": self._prefill + "".join(self._content)}).items():
+            for value in json_values(text):
+                room.spend(pointer := root + value.pointer)
+                adjustment = adjustments.get(pointer)
+                written = adjustment.written if adjustment and adjustment.action not in CHANGES_OF_MEANING else None
+                with contextlib.suppress(ValueError):  # it was cut at `max_tokens`
+                    yield AnswerValue(pointer, json.loads(text[value.start : value.end], parse_float=Decimal), written)
 
     def _adjustments_by_pointer(self) -> dict[str, Adjustment]:
         call_starts, adjustments = [opening.start for opening in self._parser.openings], {}
@@ -171,7 +201,7 @@ class AnswerReader:
                 values = meter.of_values("".join(parts), parser.arguments[call].positions, is_grounded, f"/{call}")
                 confidence |= values | {f"/{call}": meter.of_range(parser.openings[call])}
             return confidence
-        if reporting.confidence == "values":
+        if reporting.is_json:
             return meter.of_values("".join(self._content), parser.content.positions, is_grounded, prefill=self._prefill)
         return meter.of_text("".join(self._content), parser.content.positions)
 

@@ -41,8 +41,8 @@ class PointerRoom:
         self._left -= len(pointer)
         if self._left < 0:
             raise RequestError(
-                f"the pointers of confidence or adjusted are over the limit of {MAX_POINTER_BYTES >> 20} MiB for one "
-                "request; use shorter keys, less nesting or a lower n"
+                f"the pointers of confidence, adjusted or spans are over the limit of {MAX_POINTER_BYTES >> 20} MiB "
+                "for one request; use shorter keys, less nesting or a lower n"
             )
 
 

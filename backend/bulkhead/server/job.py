@@ -38,7 +38,6 @@ def with_server_defaults(job: Job, settings: Settings, outputs: Collection[str])
     `outputs` are those that the request wants.
     """
     has_chat_response = "chat_response" in outputs and job.chat is not None
-    can_report_confidence = has_chat_response or "confidence" in outputs
     if job.params.prompt_logprobs is not None and not (has_chat_response or "prompt_logprobs" in outputs):
         raise RequestError("prompt_logprobs needs the output of that name: ask for it, and have it in config.pbtxt")
     guide, params, defaults = job.prompt.guide, job.params, settings.structured_outputs
@@ -49,20 +48,25 @@ def with_server_defaults(job: Job, settings: Settings, outputs: Collection[str])
     if params.thinking_token_budget is None:
         params = replace(params, thinking_token_budget=settings.thinking_token_budget)
 
-    reporting = Reporting(params.logprobs, adjusted=bool(guide) and "adjusted" in outputs, samples=params.n)
+    asked = {"confidence": job.options.confidence, "spans": job.options.spans}
+    for name in (name for name in asked if asked[name]):
+        if not guide:
+            raise RequestError(f"{name} needs a guide or tools")
+        if not has_chat_response and name not in outputs:
+            raise RequestError(f"{name} needs the output of that name: ask for it, and have it in config.pbtxt")
+    wants_confidence = defaults.confidence if job.options.confidence is None else job.options.confidence
+    content = job.chat.guide if job.chat else guide
+    reporting = Reporting(
+        params.logprobs,
+        confidence=bool(guide) and wants_confidence and (has_chat_response or "confidence" in outputs),
+        spans=bool(job.options.spans),
+        is_json=bool(content and content.is_json),
+        adjusted=bool(guide) and "adjusted" in outputs,
+        samples=params.n,
+        skips_special_tokens=params.skip_special_tokens,
+    )
     logprobs = 0 if params.logprobs is None and job.sums_logprobs else params.logprobs
-    if job.options.confidence and not guide:
-        raise RequestError("confidence needs a guide or tools")
-    if job.options.confidence and not can_report_confidence:
-        raise RequestError("confidence needs the output of that name: ask for it, and have it in config.pbtxt")
-    wanted = defaults.confidence if job.options.confidence is None else job.options.confidence
-    if guide and wanted and can_report_confidence:
-        content = job.chat.guide if job.chat else guide
-        reporting = replace(
-            reporting,
-            confidence="values" if content and content.is_json else "text",
-            skips_special_tokens=params.skip_special_tokens,
-        )
+    if reporting.confidence:
         logprobs = max(logprobs or 0, ALTERNATIVES)
     prompt = replace(job.prompt, guide=guide)
     return replace(job, prompt=prompt, params=replace(params, logprobs=logprobs), reporting=reporting)

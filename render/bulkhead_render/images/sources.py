@@ -22,13 +22,13 @@ def read_files(sources: Sequence[ImageSource], hosts: Collection[str]) -> Iterat
         if source.is_remote:
             data = fetching.fetch(source.text, source.position, hosts, room, deadline)
         else:
-            data = _from_base64(source)
+            data = from_base64(source)
         if (room := room - len(data)) < 0:
             raise ImageError(f"{source.position} takes the request's images past {MAX_BYTES >> 20} MiB")
         yield data
 
 
-def _from_base64(source: ImageSource) -> bytes:
+def from_base64(source: ImageSource) -> bytes:
     """Either alphabet, in lines or not, padded or not."""
     text = source.text
     if is_data_url := text[:5].lower() == "data:":

@@ -17,7 +17,7 @@ MAX_GUIDE_LENGTH = 1 << 20
 MAX_GUIDE_DEPTH = 100
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
-_FLAGS = ("disable_any_whitespace", "disable_additional_properties", "confidence")
+_FLAGS = ("disable_any_whitespace", "disable_additional_properties", "confidence", "spans")
 ON_MAX_TOKENS = ("cut", "close")
 SHOW_SCHEMA = ("auto", "always", "never")
 _WORDS = {"on_max_tokens": ON_MAX_TOKENS, "show_schema": SHOW_SCHEMA}
@@ -35,7 +35,7 @@ _OTHER_APIS = ("nvext", "output_format", *_FORMAT_HOLDERS)
 _GEMINI_SCHEMAS = ("response_schema", "responseSchema", "response_json_schema", "responseJsonSchema")
 _WRAPPER_KEYS = {"name", "strict", "schema", "description"}
 _MISPLACED = ("guided_decoding_guide_type", "guided_decoding_guide", "on_max_tokens", "show_schema", *_GEMINI_SCHEMAS)
-GUIDE_FIELDS = (*_FIELDS, *_OTHER_APIS, *_MISPLACED, "confidence", "locale")
+GUIDE_FIELDS = (*_FIELDS, *_OTHER_APIS, *_MISPLACED, "confidence", "spans", "locale")
 """Those of a chat body that are read as a guide or its option, or refused as a misplaced one."""
 
 
@@ -48,6 +48,7 @@ class GuideOptions:
     on_max_tokens: str | None = None
     show_schema: str | None = None
     confidence: bool | None = None
+    spans: bool | None = None
     locale: str | None = None
 
     def applied_to(self, guide: Guide) -> Guide:
@@ -115,7 +116,7 @@ def _refuse_misplaced_guides(body: Mapping[str, Any]) -> None:
             )
     for key in itertools.islice((key for key in body if key not in _FIELDS and body[key]), 256):
         misspelt = key[:3] in ("res", "str", "gui") and difflib.get_close_matches(key[:64], _FIELDS, cutoff=0.85)
-        if misspelt or key in (*_MISPLACED, "locale") or (key == "confidence" and body[key] is True):
+        if misspelt or key in (*_MISPLACED, "locale") or (key in ("confidence", "spans") and body[key] is True):
             where = "a guide goes in response_format or structured_outputs, and its options in structured_outputs"
             raise GuideError(f"{shown(key)} is not a field here: {where}")
 

@@ -1,4 +1,4 @@
-"""The texts of a chat that a string with `x-quote` may come from."""
+"""The texts of a chat that a quotation or a span may come from."""
 
 import json
 from itertools import pairwise
@@ -10,7 +10,11 @@ from bulkhead_render.request.messages import Message
 
 
 def quotable_texts(request: ChatRequest) -> tuple[str, ...]:
-    """Neither what the model said itself, nor a worked example."""
+    return *input_messages(request).values(), *strings_in(request.template_kwargs.get("documents"))
+
+
+def input_messages(request: ChatRequest) -> dict[int, str]:
+    """Their texts by their indices: neither what the model said itself, nor a worked example."""
     messages = request.messages
     guide = request.guide
     schema = json.loads(guide.source) if guide and guide.kind == "json_schema" else None
@@ -20,10 +24,11 @@ def quotable_texts(request: ChatRequest) -> tuple[str, ...]:
         for index, (question, answer) in enumerate(pairwise(messages[:last_user]))
         if question.role == "user" and answer.role == "assistant" and _answers_alike(answer, schema, request)
     }
-    texts = [
-        message.text for index, message in enumerate(messages) if message.role != "assistant" and index not in examples
-    ]
-    return *texts, *strings_in(request.template_kwargs.get("documents"))
+    return {
+        index: message.text
+        for index, message in enumerate(messages)
+        if message.role != "assistant" and index not in examples
+    }
 
 
 def _answers_alike(answer: Message, schema: Any, request: ChatRequest) -> bool:

@@ -32,6 +32,7 @@ class Conversation:
         for index, message in enumerate(messages):
             if (role := message.get("role")) not in _ROLES:
                 raise RequestError(f"messages[{index}].role must be one of {', '.join(_ROLES)}, not {shown(role)}")
+            self._turns.origin = index
             if role == "system":
                 self._add_system(message, f"messages[{index}].content", is_past=index < last_user)
             else:
@@ -50,7 +51,7 @@ class Conversation:
             elif block["type"] != "text":
                 self._add("system", [(where, block)])
             elif not is_cleared and (text := _BILLING_LINE.sub("", as_text(block.get("text"), f"{where}.text"))):
-                self._turns.current("system")["content"].append({"type": "text", "text": text})
+                self._turns.current("system")["content"].append(self._turns.text(text))
 
     def _add(self, role: str, blocks: list[tuple[str, Json]]) -> None:
         """Messages of one role in a row are one turn."""
@@ -83,7 +84,7 @@ class Conversation:
 
     def _part(self, block: Json, path: str) -> Json:
         if block["type"] == "text":
-            return {"type": "text", "text": as_text(block.get("text"), f"{path}.text")}
+            return self._turns.text(as_text(block.get("text"), f"{path}.text"))
         if block["type"] == "tool_reference":
             self._tools.load(name := as_text(block.get("tool_name"), f"{path}.tool_name"), path)
             return {"type": "text", "text": f"The tool {name} is now available."}

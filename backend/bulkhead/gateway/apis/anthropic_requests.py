@@ -18,13 +18,12 @@ def only_warms_cache(fields: Json) -> bool:
     return most is not None and within(as_int(most, "max_tokens"), "max_tokens", 0, 2**31 - 1) == 0
 
 
-def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) -> Json:
-    """When `counting`, other media is left for the renderer to skip."""
+def chat_body(fields: Json, turns: Turns) -> Json:
     if fields.get("thread"):  # given these details, Anthropic's SDK sends the whole conversation each turn
         details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
         message = f"{RequestError.prefix}thread is not supported: nothing is stored"
         raise HttpError(400, "invalid_request", message, details)
-    if not counting and fields.get("max_tokens") is None:
+    if not turns.counting and fields.get("max_tokens") is None:
         raise RequestError("max_tokens is required")
     refuse_unsupported(fields, MESSAGES_FIELDS)
     _refuse_context_edits(fields)
@@ -32,7 +31,7 @@ def chat_body(fields: Json, takes_images: bool = False, counting: bool = False) 
     if only_warms_cache(fields):
         body["max_tokens"] = 1
     tools = Tools(fields)
-    conversation = Conversation(tools, Turns(takes_images, counting))
+    conversation = Conversation(tools, turns)
     body["messages"] = messages = conversation.read(fields)
     body["stop"] = fields.get("stop_sequences")
     if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:  # a prefill

@@ -6,10 +6,13 @@ from contextlib import aclosing
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import Context, flag, wants_usage
+from bulkhead.gateway.apis.documents import read_documents
 from bulkhead.gateway.http.endpoint import Answer
+from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.replies import event
 from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.dispatch import only
+from bulkhead.gateway.routing.models import ChosenModel
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.prompt import cache_scope
@@ -25,7 +28,7 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
         fields = {}  # it is routed on no ids, and the worker says what is wrong with it
     model = context.language_model(request, fields)
     stream, usage = flag(fields, "stream"), wants_usage(fields)
-    responses = await context.chat(request, model, request.body, fields)
+    responses = await context.chat(request, model, await _body(context, request, model, fields), fields)
     del fields  # or each open request would keep its parsed body
     return _events(responses, usage) if stream else (await only(responses)).string("chat_response")
 
@@ -39,7 +42,14 @@ async def render(context: Context, request: HttpRequest) -> Answer:
         tokens = {"text": prompt.text, "token_ids": prompt.token_ids, "num_input_tokens": len(prompt.token_ids)}
         return encoded(tokens | {"exact": prompt.exact, "fingerprint": model.renderer.fingerprint})
 
-    return await context.render_chat(request, model, lambda: request.body, rendered)
+    body = await _body(context, request, model, fields)
+    return await context.render_chat(request, model, lambda: body, rendered)
+
+
+async def _body(context: Context, request: HttpRequest, model: ChosenModel, fields: Json) -> bytes:
+    if await read_documents(context, request, model, fields, "messages"):
+        return await context.read(request, lambda: encoded(fields))
+    return request.body
 
 
 async def _events(responses: AsyncGenerator[OutputTensors, None], with_usage: bool) -> AsyncGenerator[bytes, None]:

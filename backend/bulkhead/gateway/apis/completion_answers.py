@@ -10,11 +10,10 @@ from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.echo import Echo, likeliest, logprobs_table
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.tensors import OutputTensors
-from bulkhead.protocol.answer import Usage
+from bulkhead.protocol.answer import REPORTS, Usage
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size, encoded, with_field
 from bulkhead.protocol.openai import usage_json
 
-_REPORTS = ("confidence", "adjusted")
 COUNTS = ("num_input_tokens", "num_output_tokens", "num_cached_tokens")
 MAX_PROMPT_LOGPROBS_BYTES = 32 << 20
 """Of one prompt, with a copy for each sample. They come whole, and rewriting them holds up other requests."""
@@ -45,7 +44,7 @@ class ChoiceWriter:
             self._counts[name] += response.count(name)
         texts, reasons = response.strings("text_output"), response.strings("finish_reason")
         logprobs = response.strings("logprobs") if "logprobs" in response else None
-        reports = {name: response.strings(name) for name in _REPORTS if name in response}
+        reports = {name: response.strings(name) for name in REPORTS if name in response}
         scored = self._scored_prompt(response) if "prompt_logprobs" in response else []
         choices = []
         for sample, (text, reason) in enumerate(zip(texts, reasons, strict=True)):
@@ -102,7 +101,7 @@ class WholeAnswer:
     def add(self, choices: Sequence[Json]) -> None:
         for choice in choices:
             self._texts[choice["index"]].append(choice["text"])
-            ending: Json = {key: choice[key] for key in ("finish_reason", *_REPORTS) if key in choice}
+            ending: Json = {key: choice[key] for key in ("finish_reason", *REPORTS) if key in choice}
             self._endings[choice["index"]] = ending
             if "prompt_logprobs" in choice:
                 self._prompts[choice["index"]] = text = b'"prompt_logprobs":%b,' % encoded(choice["prompt_logprobs"])

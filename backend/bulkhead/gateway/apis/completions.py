@@ -86,7 +86,7 @@ def _read(fields: Json) -> _Completion:
     if echo and (params.logprobs is not None or params.max_tokens == 0):
         settings["prompt_logprobs"] = max(params.logprobs or 0, prompt_logprobs or 0)
     guide, options = request_guide(fields)
-    if guide or options.confidence:
+    if guide or options.confidence or options.spans:
         source = {"json" if guide.kind == "json_schema" else guide.kind: guide.source or True} if guide else {}
         settings["structured_outputs"] = source | options.as_fields()
     check_repeated_settings(len(prompts), len(text := encoded(settings)))

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from bulkhead.documents.helper import DocumentReader
 from bulkhead.errors import RenderError
 from bulkhead.fairness.executor import LARGE_BYTES, Lane, RenderExecutors, lane_of
 from bulkhead.fairness.tenant import openai_user
 from bulkhead.gateway.apis.responses.store import ResponseStore
+from bulkhead.gateway.apis.turns import SpanMapper
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.labels.cache import ClassifierCache
@@ -39,6 +41,7 @@ class Context:
     executors: RenderExecutors
     responses: ResponseStore
     classifiers: ClassifierCache
+    documents: DocumentReader
 
     async def fields(self, request: HttpRequest, user: Callable[[Json], str] = openai_user) -> Json:
         """The parsed body. From here on, the request's tenant has its user."""
@@ -105,9 +108,10 @@ def _routed_prompt(request: HttpRequest, model: ChosenModel, chat: ChatRequest) 
     return RoutedPrompt.of(TokenPrompt(prompt.token_ids, salt, prompt.images, user, shared), prompt.exact)
 
 
-def answer_events(response: OutputTensors) -> tuple[list[AnswerEvent], Usage | None]:
+def answer_events(response: OutputTensors, map_spans: SpanMapper) -> tuple[list[AnswerEvent], Usage | None]:
     """Of a response to `Context.chat` with `as_events`."""
-    return read_events(response.string("chat_response"))
+    events, usage = read_events(response.string("chat_response"))
+    return map_spans(events), usage
 
 
 def flag(fields: Mapping[str, Any], name: str) -> bool:

@@ -8,6 +8,8 @@ from bulkhead.fairness.tenant import user_name
 from bulkhead.gateway.apis.anthropic_answers import MessageWriter
 from bulkhead.gateway.apis.anthropic_requests import chat_body, only_warms_cache
 from bulkhead.gateway.apis.context import Context, answer_events, count_prompt, flag
+from bulkhead.gateway.apis.documents import read_documents
+from bulkhead.gateway.apis.turns import SpanMapper, Turns
 from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.replies import event
@@ -22,25 +24,31 @@ async def create(context: Context, request: HttpRequest) -> Answer:
     model = context.language_model(request, fields)
     writer = MessageWriter(model.name, b'"cache_control"' in request.body, only_warms_cache(fields))
     stream = flag(fields, "stream")
-    body = await context.read(request, lambda: encoded(chat_body(fields, model.renderer.images is not None)))
+    await read_documents(context, request, model, fields, "messages")
+    turns = Turns(takes_images=model.renderer.images is not None, counting=False)
+    body = await context.read(request, lambda: encoded(chat_body(fields, turns)))
     responses = await context.chat(request, model, body, fields, as_events=True)
     if stream:
-        return _events(responses, writer)
-    return encoded(writer.whole(*answer_events(await only(responses))))
+        return _events(responses, writer, turns.span_mapper())
+    return encoded(writer.whole(*answer_events(await only(responses), turns.span_mapper())))
 
 
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request, _user)
     model = context.language_model(request, fields)
-    body = partial(chat_body, fields, model.renderer.images is not None, counting=True)
+    await read_documents(context, request, model, fields, "messages", counting=True)
+    body = partial(chat_body, fields, Turns(takes_images=model.renderer.images is not None, counting=True))
     prompt = await context.render_chat(request, model, body, partial(count_prompt, request, model))
     return encoded({"input_tokens": len(prompt.token_ids)})
 
 
-async def _events(responses: AsyncGenerator[OutputTensors, None], writer: MessageWriter) -> AsyncGenerator[bytes, None]:
+async def _events(
+    responses: AsyncGenerator[OutputTensors, None], writer: MessageWriter, map_spans: SpanMapper
+) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
         async for response in responses:
-            yield b"".join(event(encoded(each), each["type"]) for each in writer.events(*answer_events(response)))
+            events = writer.events(*answer_events(response, map_spans))
+            yield b"".join(event(encoded(each), each["type"]) for each in events)
 
 
 def _user(fields: Json) -> str:

@@ -8,6 +8,9 @@ from itertools import count
 from bulkhead.guides.ir.automata import Predicate, contains, derive, first_classes, nullable
 from bulkhead.guides.ir.expressions import NOTHING, UNICODE, Expr, Lexeme, Quoted, Ranges, ranges_of, walk
 
+MAX_DIGITS = 40
+"""Of a number, before and after the point, unless a bound has more: any 128-bit integer."""
+
 
 @dataclass(eq=False)
 class Multiple(Predicate):

@@ -9,7 +9,7 @@ from babel import Locale
 from babel.numbers import NumberFormatError, parse_decimal
 from text_to_num import text2num
 
-from bulkhead.guides.frontends.schema.numbers import MAX_DIGITS
+from bulkhead.guides.ir.predicates import MAX_DIGITS
 from bulkhead.guides.values.evidence import Evidence
 from bulkhead.guides.values.locales import vocabularies, word_key
 
@@ -50,7 +50,9 @@ def read_number(written: str, evidence: Evidence) -> list[Decimal]:
     readings = _by_decimal_mark(digits)
     has_currency = any(unicodedata.category(character) == "Sc" for character in before + after)
     if len(set(readings.values())) > 1:
-        if mark := _decimal_mark(digits, evidence):
+        if parts["power"]:  # no one groups the thousands before an exponent
+            readings = {mark: number for mark, number in readings.items() if mark in digits}
+        elif mark := _decimal_mark(digits, evidence):
             readings = {mark: readings[mark]}
         elif has_currency:  # few prices have three decimals
             readings = {mark: number for mark, number in readings.items() if mark not in digits}

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bulkhead.protocol.answer import AnswerEvent, AnswerReader, Finished
+from bulkhead.protocol.answer import REPORTS, AnswerEvent, AnswerReader, Finished
 from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.request import Output
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.server.job import Job
+from bulkhead.spans.locator import Locator, sources_of
 from bulkhead_render.translation.places import translator_factory
 from bulkhead_render.translation.translator import Translator
-
-REPORTS = ("confidence", "adjusted")
 
 
 class SampleReader:
@@ -37,12 +36,13 @@ def sample_readers(
     job: Job, token_table: TokenTable, wants_text: bool = True, wants_events: bool = False
 ) -> list[SampleReader]:
     new_translator = translator_factory(job.prompt.guide) if wants_text and job.prompt.guide else None
-    reads_answer = wants_events or job.reporting.confidence or job.reporting.adjusted
+    reads_answer = wants_events or job.reporting.outputs
     grounds = Grounds(job.prompt)
+    locate = Locator(sources_of(job.prompt, job.chat), job.params.n).locate if job.reporting.spans else None
     return [
         SampleReader(
             new_translator() if new_translator else None,
-            AnswerReader(job.prompt, token_table, job.reporting, grounds) if reads_answer else None,
+            AnswerReader(job.prompt, token_table, job.reporting, grounds, locate) if reads_answer else None,
         )
         for _ in range(job.params.n)
     ]

@@ -1,10 +1,11 @@
 """From the engine's updates to the `llm` model's output tensors. Only those that were asked for are built."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from bulkhead.protocol.answer import FORMAT_PARAMETER, AnswerWriter, EventWriter, Usage
+from bulkhead.protocol.answer import FORMAT_PARAMETER, REPORTS, AnswerWriter, EventWriter, Usage
 from bulkhead.protocol.json_text import JsonArray, check_logprobs_size
 from bulkhead.protocol.openai import ChatCompletionWriter
 from bulkhead.protocol.ranked_tokens import ranked_positions, ranked_prompt
@@ -85,8 +86,7 @@ class VllmResponder:
         prompt_tokens = len(self._job.prompt.token_ids)
         builders: dict[str, Callable[[], np.ndarray]] = {
             "text_output": lambda: strings(*(self._job.echo + "".join(parts) for parts in self._texts)),
-            "confidence": lambda: strings(*(reader.reports["confidence"] for reader in self._readers)),
-            "adjusted": lambda: strings(*(reader.reports["adjusted"] for reader in self._readers)),
+            **{name: partial(self._report, name) for name in REPORTS},
             "finish_reason": lambda: strings(*self._reasons),
             "cumulative_logprob": self._cumulative.copy,
             "logprobs": lambda: strings(
@@ -111,6 +111,9 @@ class VllmResponder:
         self._first = False
         self._begin_response()
         return [tensors]
+
+    def _report(self, name: str) -> np.ndarray:
+        return strings(*(reader.reports[name] for reader in self._readers))
 
     def _usage(self) -> Usage:
         reasoned = sum(reader.reasoning_tokens for reader in self._readers)

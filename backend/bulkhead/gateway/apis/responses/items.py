@@ -54,7 +54,7 @@ class Conversation:
     def _part(self, part: Json, path: str) -> Json:
         kind = as_text(part.get("type"), f"{path}.type")
         if key := _TEXT_KEYS.get(kind):
-            return {"type": "text", "text": as_text(part.get(key), f"{path}.{key}")}
+            return self._turns.text(as_text(part.get(key), f"{path}.{key}"))
         return self._turns.media(part, path, "part", is_image=kind in ("input_image", "image_url"))
 
 

@@ -1,12 +1,12 @@
 """A Responses request, said again as the OpenAI chat body that the renderer and the worker read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.responses.items import Conversation
 from bulkhead.gateway.apis.responses.store import ResponseStore
 from bulkhead.gateway.apis.responses.tools import Callee, Tools, chat_choice
-from bulkhead.gateway.apis.turns import CHAT_EXTRAS, Turns
+from bulkhead.gateway.apis.turns import CHAT_EXTRAS, SpanMapper, Turns
 from bulkhead.gateway.http.failures import Json
 from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.sampling_params import within
@@ -36,6 +36,7 @@ class Converted:
     settings: Json
     """What the response repeats of the request."""
     callees: dict[str, Callee]
+    map_spans: SpanMapper = field(compare=False)
 
 
 def convert(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Converted:
@@ -49,6 +50,7 @@ def convert(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Conve
     for index, item in enumerate(store.conversation(key, previous_id) if previous_id else ()):
         conversation.add(item, f"previous_response[{index}]")
     for index, item in enumerate(items):
+        turns.origin = index
         conversation.add(item, f"input[{index}]")
     if not (messages := turns.finish()):
         raise RequestError("input must be a string or hold at least one message")
@@ -61,7 +63,7 @@ def convert(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Conve
     if (form := settings["text"]["format"])["type"] != "text":
         details = {name: value for name, value in form.items() if name != "type"}
         body["response_format"] = {"type": form["type"], **({"json_schema": details} if "schema" in details else {})}
-    return Converted(body, items, settings, tools.callees)
+    return Converted(body, items, settings, tools.callees, turns.span_mapper())
 
 
 def _refuse_unsupported(fields: Json) -> None:

@@ -8,10 +8,11 @@ from starlette.datastructures import QueryParams
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.context import Context, answer_events, count_prompt, flag
+from bulkhead.gateway.apis.documents import read_documents
 from bulkhead.gateway.apis.responses.answers import ResponseWriter
 from bulkhead.gateway.apis.responses.requests import Converted, convert, referred_ids
 from bulkhead.gateway.apis.responses.store import Stored
-from bulkhead.gateway.apis.turns import Turns
+from bulkhead.gateway.apis.turns import SpanMapper, Turns
 from bulkhead.gateway.http.endpoint import Answer
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.http.request import HttpRequest
@@ -25,21 +26,23 @@ async def create(context: Context, request: HttpRequest) -> Answer:
     fields = await _fields(context, request)
     stream = flag(fields, "stream")
     model = context.language_model(request, fields)
+    await read_documents(context, request, model, fields, "input")
     prepare = partial(_prepare, context, request, fields, model)
     may_be_large = fields.get("previous_response_id") or not isinstance(fields.get("input"), str)
-    body, writer = await (context.render if may_be_large else context.read)(request, prepare)
+    body, writer, map_spans = await (context.render if may_be_large else context.read)(request, prepare)
     responses = await context.chat(request, model, body, fields, as_events=True)
     del fields, prepare  # or each open request would keep its parsed body
     if stream:
         request.error_events = writer.fail
-        return _events(responses, writer)
-    writer.add(*answer_events(await only(responses)))
+        return _events(responses, writer, map_spans)
+    writer.add(*answer_events(await only(responses), map_spans))
     return writer.response
 
 
 async def count_tokens(context: Context, request: HttpRequest) -> Answer:
     fields = await _fields(context, request)
     model = context.language_model(request, fields)
+    await read_documents(context, request, model, fields, "input", counting=True)
     prompt = await context.render_chat(
         request,
         model,
@@ -73,7 +76,9 @@ def _convert(context: Context, request: HttpRequest, fields: Json, model: Chosen
     return convert(fields, turns, context.responses, request.tenant.key)
 
 
-def _prepare(context: Context, request: HttpRequest, fields: Json, model: ChosenModel) -> tuple[bytes, ResponseWriter]:
+def _prepare(
+    context: Context, request: HttpRequest, fields: Json, model: ChosenModel
+) -> tuple[bytes, ResponseWriter, SpanMapper]:
     chat = _convert(context, request, fields, model, counting=False)
     stores, previous_id, key = (
         chat.settings["store"],
@@ -87,12 +92,13 @@ def _prepare(context: Context, request: HttpRequest, fields: Json, model: Chosen
         stored = Stored(previous_id, items, output, response, so_far.with_turn(output))
         return context.responses.put(key, response_id, stored, request.tenant.user)
 
-    return encoded(chat.body), ResponseWriter(model.name, chat.settings, chat.callees, keep if stores else None)
+    writer = ResponseWriter(model.name, chat.settings, chat.callees, keep if stores else None)
+    return encoded(chat.body), writer, chat.map_spans
 
 
 async def _events(
-    responses: AsyncGenerator[OutputTensors, None], writer: ResponseWriter
+    responses: AsyncGenerator[OutputTensors, None], writer: ResponseWriter, map_spans: SpanMapper
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
         async for response in responses:
-            yield writer.add(*answer_events(response))
+            yield writer.add(*answer_events(response, map_spans))

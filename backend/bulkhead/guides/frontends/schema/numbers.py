@@ -6,11 +6,9 @@ from fractions import Fraction
 from bulkhead.guides.frontends.schema.shapes import Bound, Numbers, exact
 from bulkhead.guides.ir.expressions import EMPTY, NOTHING, Chars, Expr, Text, alt, every, repeat, seq
 from bulkhead.guides.ir.memo import memoised
-from bulkhead.guides.ir.predicates import Multiple
+from bulkhead.guides.ir.predicates import MAX_DIGITS, Multiple
 from bulkhead.guides.ir.regex import translate
 
-MAX_DIGITS = 40
-"""Before and after the point, unless a bound has more: any 128-bit integer."""
 _EXPONENT = "(?:[12]?[0-9]?[0-9]|30[0-7])"
 """As far as a double reaches."""
 

@@ -1,13 +1,15 @@
-"""A local Triton server with the gateway in front of it, for `serve` and `batch`."""
+"""A local Triton server with the gateway in front of it, for `serve`, `batch` and `extract`."""
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from bulkhead.errors import ConfigError
+from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.gateway.routing.models import ServedModel
 from bulkhead.gateway.routing.pool import WorkerPool
 from bulkhead.gateway.service import Options, serving
@@ -20,6 +22,7 @@ from bulkhead.launch.repository import REPOSITORY, add_engines, copy_folder, use
 from bulkhead.launch.run_folder import RunFolder
 from bulkhead.launch.supervisor import Supervisor
 from bulkhead.launch.triton import Triton
+from bulkhead_render.inputs import MAX_JSON_LENGTH
 
 
 class LocalServer:
@@ -73,6 +76,19 @@ class LocalServer:
                     await asyncio.gather(*(pool.close() for pool in pools.values()))
                 finally:
                     await supervisor.stop(drain=not process.in_a_hurry())
+
+    async def run_for(self, client: Callable[[str, str], Awaitable[None]]) -> None:
+        """On a free port, for as long as one client works. That is given the gateway's URL and its key."""
+        host, key, (port,) = "127.0.0.1", secrets.token_hex(16), preflight.free_ports(1)
+        gateway = Options(host, port, ApiKeys({"client": key}), [], MAX_JSON_LENGTH, response_store_bytes=0)
+        async with self.running(None, gateway) as keep_alive:
+            tasks = [asyncio.ensure_future(each) for each in (client(f"http://{host}:{port}", key), keep_alive())]
+            try:
+                await next(asyncio.as_completed(tasks))
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
     def _launcher(self, folder: Path, sockets: PrivateSockets) -> Callable[[], Triton]:
         repository = self._repository or self._write_repository(folder / "models")

@@ -1,0 +1,1 @@
+"""Finding the place in a request that each value of its answer came from."""
