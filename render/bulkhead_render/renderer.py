@@ -32,6 +32,7 @@ from bulkhead_render.request.chat import ChatRequest, parse_request
 from bulkhead_render.request.images import IMAGE_TYPES, ImageSource
 from bulkhead_render.request.messages import Message
 from bulkhead_render.request.schema_listing import full_listing, missing_listing, with_listing
+from bulkhead_render.request.truncation import ANSWER_TOKENS, Truncation
 from bulkhead_render.templates.templated import TemplatedChat
 
 if TYPE_CHECKING:
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
 
 Body = ChatRequest | Mapping[str, Any] | str | bytes
 
-_ANSWER_TOKENS = 512
-"""A schema is shown unasked only if it leaves this much of the context."""
 _ANYONE = Message("user", "\N{LINEAR B SYLLABLE B008 A}")
 """Stands for a conversation. No real one begins like it."""
 _PIPELINE_VERSION = 4
@@ -68,6 +67,7 @@ class Renderer:
             PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
         )
         self._encoder = Encoder(self.tokenizer, options.chat_template or "".join(checkpoint.templates.values()))
+        self._bos = self._encoder.encode("", add_special_tokens=True)[:1]
         self._templated = TemplatedChat(checkpoint, self._encoder, self._profile, options)
         self.images = ImageReader(checkpoint.vision, options) if checkpoint.vision else None
         """None for a model that takes only text."""
@@ -118,12 +118,13 @@ class Renderer:
             written = self._with_schema(with_marks(request), partial(self._with_images, self.images, images))
         else:
             written = self._with_schema(request, self._exact)
-        return replace(self._prompt(request, written.text, written.token_ids), images=written.images)
+        prompt = replace(self._prompt(request, written.text, written.token_ids), images=written.images)
+        return self._truncated_chat(prompt, request)
 
     def estimate(self, body: Body) -> Prompt:
         """A prompt for its length only: media is left out, and what the family would refuse is counted anyway."""
-        text, token_ids, _ = self._with_schema(self._admitted(body), self._estimated)
-        return Prompt(text, token_ids, exact=False)
+        text, token_ids, _ = self._with_schema(request := self._admitted(body), self._estimated)
+        return self._truncated_chat(Prompt(text, token_ids, exact=False), request)
 
     def count(self, body: Body, scope: Hashable = None) -> Prompt:
         """The exact prompt where there is one, else the estimate."""
@@ -138,17 +139,16 @@ class Renderer:
     def adopt(self, body: Body, token_ids: Sequence[int]) -> Prompt:
         """The prompt for ids that a renderer with the same fingerprint made of `body`.
 
-        No template runs, unless the request has images: those must be read anyway, so it is rendered anew.
+        No template runs, unless the request is truncated, or has images, which must be read anyway.
         """
         request = self._admitted(body)
-        if request.images:
+        if request.images or request.truncation:
             return self.render(request)
         self._check_servable(request)
         ids = list(token_ids)
         if not ids or min(ids) < 0 or max(ids) >= 1 << 31:
             raise RequestError(f"input_ids must be one or more token ids, not {shown(ids)}")
-        text = self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
-        return self._prompt(request, text, ids)
+        return self._prompt(request, self._decoded(ids), ids)
 
     def shared_length(self, request: ChatRequest, token_ids: Sequence[int]) -> int:
         """How many of a prompt's first ids follow from only its tools and leading system and developer messages."""
@@ -171,16 +171,17 @@ class Renderer:
         show_schema: str | None = None,
         images: Sequence[ImageSource] = (),
         scope: Hashable = None,
+        truncation: Truncation | None = None,
     ) -> Prompt:
         """A raw completion prompt, as text or ids. It is the client's own, so only "always" adds the schema to it.
 
-        For each of `images`, the text has the model's placeholder.
+        For each of `images`, the text has the model's placeholder. `truncation` cuts the ids, and not the text.
         """
         if images:
-            return self._complete_with_images(prompt, guide, show_schema, images, scope)
+            return self._truncated(self._complete_with_images(prompt, guide, show_schema, images, scope), truncation)
         listing = full_listing(guide) + "\n\n" if guide and show_schema == "always" else ""
         if isinstance(prompt, str):
-            text, ids = clean_text(prompt), self.encode(listing + prompt)
+            text, ids = clean_text(prompt), self.encode(listing + prompt, may_overflow=bool(truncation))
         elif listing:
             raise RequestError("show_schema cannot be always for a prompt of token ids")
         else:
@@ -188,16 +189,18 @@ class Renderer:
             text, ids = self.tokenizer.decode([id for id in prompt if id >= 0], skip_special_tokens=False), prompt
         if guide:
             quoting = guide.quoting((text,))
-            return Prompt(
+            whole = Prompt(
                 listing + text, ids, exact=True, guide=quoting, content_guide=guide, listing_length=len(listing)
             )
-        return Prompt(text, ids, exact=True, reasoning=self._templated.reasoning_after(text))
+        else:
+            whole = Prompt(text, ids, exact=True, reasoning=self._templated.reasoning_after(text))
+        return self._truncated(whole, truncation)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, may_overflow: bool = False) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
-        self._check_fit(len(text))
+        self._check_fit(len(text), may_overflow)
         ids = self._encoder.encode(clean_text(text), add_special_tokens=True)
-        if len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._encoder.encode("", add_special_tokens=True)[:1]:
+        if len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._bos:
             return ids[1:]
         return ids
 
@@ -227,6 +230,23 @@ class Renderer:
         completed = self.complete(text, guide, show_schema)
         return replace(completed, images=self.images.placed(images, completed.token_ids))
 
+    def _truncated(self, prompt: Prompt, truncation: Truncation | None) -> Prompt:
+        if not truncation:
+            return prompt
+        kept = truncation.apply(prompt.token_ids, self._served_context, self._bos)
+        if prompt.images and len(kept) < len(prompt.token_ids):
+            raise RequestError(
+                f"truncate_prompt_tokens cannot cut a prompt with images, and this has {len(prompt.token_ids)} tokens"
+            )
+        return replace(prompt, token_ids=kept)
+
+    def _truncated_chat(self, prompt: Prompt, request: ChatRequest) -> Prompt:
+        cut = self._truncated(prompt, request.truncation)
+        return replace(cut, text=self._decoded(cut.token_ids)) if len(cut.token_ids) < len(prompt.token_ids) else prompt
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
+
     def _prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         prompt = (self._harmony or self._templated).prompt(request, text, token_ids)
         if self._encoder.begins_with_space or (request.add_generation_prompt and text.endswith(":")):  # "Assistant:"
@@ -242,7 +262,7 @@ class Renderer:
             listing = missing_listing(request.guide, said)
         if listing:
             written = write(replace(request, messages=with_listing(request.messages, listing)))
-            if mode == "always" or len(written.token_ids) + _ANSWER_TOKENS <= self._served_context:
+            if mode == "always" or len(written.token_ids) + ANSWER_TOKENS <= self._served_context:
                 return written
         return write(request)
 
@@ -260,7 +280,7 @@ class Renderer:
                 raise TemplateError(f"the template has no place for the image at {image.position}")
         if max(numbers) >= len(images):
             raise TemplateError("the template wrote U+FDD1, which is reserved")
-        text, token_ids, _ = self._encoded(MARK.sub(lambda found: images[int(found[1])].text, marked))
+        text, token_ids, _ = self._encoded(MARK.sub(lambda found: images[int(found[1])].text, marked), request)
         return _Written(text, token_ids, reader.placed([images[number] for number in numbers], token_ids))
 
     def _estimated(self, request: ChatRequest) -> _Written:
@@ -279,7 +299,7 @@ class Renderer:
         self._check_arguments(request)
         # Templates may drop parts of the assistant's turns, so those do not count yet.
         length = sum(len(message.text) for message in request.messages if message.role != "assistant")
-        self._check_fit(length)
+        self._check_fit(length, may_overflow=bool(request.truncation))
         return request
 
     def _check_servable(self, request: ChatRequest) -> None:
@@ -303,10 +323,10 @@ class Renderer:
                     path = f"messages[{index}].tool_calls[{position}].function.arguments"
                     raise RequestError(f"{path} must be a JSON object, not {shown(call.arguments)}")
 
-    def _check_fit(self, length: int) -> None:
+    def _check_fit(self, length: int, may_overflow: bool) -> None:
         """Refuse, without the cost of tokenising it, a text that even the longest tokens could not fit."""
         context = self._context_length
-        if context and length > context * self._encoder.longest_token:
+        if context and not may_overflow and length > context * self._encoder.longest_token:
             raise ContextLengthError(
                 f"{ContextLengthError.topic}{length} characters. "
                 f"This model's maximum context length is {context} tokens"
@@ -314,12 +334,12 @@ class Renderer:
         check_length(length)
 
     def _through_template(self, request: ChatRequest) -> _Written:
-        return self._encoded(self._templated.text(request))
+        return self._encoded(self._templated.text(request), request)
 
-    def _encoded(self, text: str) -> _Written:
+    def _encoded(self, text: str, request: ChatRequest) -> _Written:
         if not text:
             raise TemplateError("the template wrote an empty prompt")
-        self._check_fit(len(text))
+        self._check_fit(len(text), may_overflow=bool(request.truncation))
         if self.options.escape_control_tokens:
             return _Written(*self._encoder.encode_escaped(text))
         return _Written(text, self._encoder.encode(text))

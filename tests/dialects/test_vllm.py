@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -106,6 +107,48 @@ def test_parameters_of_every_type_arrive_over_http(server):
     assert answer(server, **GREEDY, logit_bias='{"28": 100}') == "," * 8
 
 
+def test_allowed_token_ids_bind_their_own_request_alone(server):
+    limited = {"max_tokens": 40, "temperature": 100, "allowed_token_ids": "[28, 30]"}  # a comma and a full stop
+    with ThreadPoolExecutor() as threads:
+        mixed = list(threads.map(lambda settings: answer(server, **settings), [limited, GREEDY] * 4))
+    assert all(set(text) == {",", "."} for text in mixed[::2])
+    assert {*mixed[1::2], answer(server, **GREEDY)} == {" five, six, seven, eight,"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_best_of_gives_the_likeliest_of_the_same_samples(server, stream):
+    def sampled(**settings):
+        sampling = {"max_tokens": 6, "min_tokens": 6, "seed": 3, **settings}
+        request = {"text_input": PROMPT, "exclude_input_in_output": True, "sampling_parameters": sampling}
+        (response,) = server.infer(request | ALL_EXTRAS | {"stream": stream and "best_of" in settings})
+        return response
+
+    every, best = sampled(n=6), sampled(n=2, best_of=6)
+    means = np.divide(every["cumulative_logprob"], every["num_output_tokens"])
+    assert best["text_output"] == [every["text_output"][index] for index in np.argsort(-means)[:2]]
+    assert best["text_output"] != every["text_output"][:2] and best["logprobs"] == ["null", "null"]
+
+
+def test_best_of_prefers_a_guided_answer_that_finished(server):
+    guide = json.dumps({"regex": "( [a-z]+){20}|zq"})
+    request = {"text_input": "Write a word:", "max_tokens": 3, "temperature": 12, "seed": 1}
+    request |= {"structured_outputs": guide, "logit_bias": '{"106": 100}', "return_finish_reason": True}  # z
+    assert set(server.generate(request | {"n": 16})[1]["finish_reason"]) == {"stop", "length"}
+    assert server.generate(request | {"best_of": 16})[1]["finish_reason"] == "stop"
+
+
+def test_a_truncated_prompt_is_answered_as_its_end_alone_would_be(server):
+    request = {"exclude_input_in_output": True, "return_num_input_tokens": True, **GREEDY}
+    alone = server.generate(request | {"text_input": COUNTING})[1]
+    request["text_input"] = "Lorem ipsum.\n" * 4000 + COUNTING
+    assert server.generate(request)[0] == 400
+    assert server.generate(request | {"truncate_prompt_tokens": alone["num_input_tokens"]})[1] == alone
+
+
+def test_max_tokens_of_minus_one_is_no_limit(server):
+    assert "fourteen" in answer(server, temperature=0, max_tokens=-1, stop="fifteen")  # past the default of 16 tokens
+
+
 def test_the_openai_frontends_nulls_and_private_keys_are_accepted(server):
     guide = {"json": None, "choice": ["yes"], "json_object": None, "_backend": None, "_backend_was_auto": False}
     sampling = {"n": 1, "best_of": 1, "stop": None, "lora_name": None, "structured_outputs": json.dumps(guide)}
@@ -129,7 +172,13 @@ def test_a_guide_comes_as_a_request_parameter(server):
     [
         ({"lora_name": "sheep"}, "LoRA feature is not enabled."),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
-        ({"best_of": 3}, "best_of is not supported"),
+        ({"best_of": 2, "n": 3}, "best_of is 2, less than n (3)"),
+        ({"allowed_token_ids": "[]"}, "allowed_token_ids is empty"),
+        ({"allowed_token_ids": "[1000000]"}, "allowed_token_ids has the token id 1000000"),
+        ({"allowed_token_ids": "[28]", "structured_outputs": '{"regex": "a"}'}, "cannot be combined with a guide"),
+        ({"allowed_token_ids": "[28]", "bad_words": ","}, "allowed_token_ids leave no token"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be 1 or more"),
+        ({"truncate_prompt_tokens": 2, "truncation_side": "right"}, "truncation_side must be 'left'"),
         ({"image": "aGk="}, "images are not supported"),
         ({"embedding_request": "{}"}, "this is a language model"),
         ({"temprature": 1}, "unknown sampling parameter 'temprature'"),

@@ -90,7 +90,7 @@ def test_a_token_id_outside_the_vocabulary_is_refused(engine, params):
         *[("max_tokens", 0), ("min_tokens", -1), ("logprobs", 21), ("ignore_eos", "maybe"), ("stop", [1])],
         *[("repetition_penalty", 0), ("presence_penalty", 3), ("frequency_penalty", -3), ("stop", ["a"] * 65)],
         *[("logit_bias", {"a": 1}), ("logit_bias", {"1": 101}), ("logit_bias", [1]), ("stop_token_ids", ["x"])],
-        *[("length_penalty", 2), ("prompt_logprobs", 21), ("best_of", 3)],
+        *[("length_penalty", 2), ("prompt_logprobs", 21), ("best_of", 65)],
     ],
 )
 def test_a_bad_value_is_refused_by_name(key, value):

@@ -158,7 +158,7 @@ def test_completions_take_a_guide(openai_client, guide, pattern):
         ({"prompt": ["fine", [10**6]], "stream": True}, "token id 1000000"),
         ({"prompt": ["a"] * 129}, "limit is 128"),
         ({"suffix": "end"}, "suffix"),
-        ({"best_of": 3}, "best_of"),
+        ({"best_of": 2, "n": 3}, "best_of"),
         ({"max_tokens": 0}, "max_tokens"),
     ],
 )

@@ -90,4 +90,4 @@ class Committer:
             return InternalError(f"the model's logits are NaN or infinite {where}")
         if self._requests.generations[slot].matcher:
             return GuideError(f"{where}, bad_words bans every token that the guide allows")
-        return RequestError(f"{where}, bad_words and min_tokens leave no token to choose")
+        return RequestError(f"{where}, bad_words, min_tokens and allowed_token_ids leave no token to choose")

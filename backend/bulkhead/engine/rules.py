@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from bulkhead.engine.penalties import Penalties
 from bulkhead.errors import ContextLengthError, RequestError
+from bulkhead.model.batch import Ints
 from bulkhead.protocol.request import Request
 from bulkhead.protocol.sampling_params import SamplingParams
 from bulkhead.protocol.thinking import ThinkingBudget, thinking_tokens
@@ -22,6 +25,7 @@ class AnswerRules:
         self.max_tokens = min(context if params.max_tokens is None else params.max_tokens, context - len(prompt))
         self.eos_ids = frozenset(() if params.ignore_eos else token_table.eos_ids)
         self.has_stops = bool(params.stop or params.stop_token_ids)
+        self.allowed = _mask_of(params.allowed_token_ids, token_table.size) if params.allowed_token_ids else None
         self.penalties = Penalties(params, prompt, self.eos_ids, bad_words)
         closes = bool(request.guide and request.guide.closes)
         budget = thinking_tokens(params.thinking_token_budget, self.max_tokens, closes)
@@ -39,6 +43,8 @@ def _check(request: Request, banned: list[int], vocabulary: int, context: int) -
         raise RequestError("the prompt is empty")
     if params.max_tokens == 0 and request.guide:
         raise RequestError("max_tokens is 0, which leaves no room for the answer that the guide asks for")
+    if params.allowed_token_ids and request.guide:
+        raise RequestError("allowed_token_ids cannot be combined with a guide or with tools, which choose the tokens")
     if params.prompt_logprobs is not None and request.prompt.images:
         raise RequestError("prompt_logprobs cannot be combined with images, whose tokens the model does not predict")
     if len(prompt) > context or (len(prompt) == context and params.max_tokens != 0):
@@ -52,11 +58,18 @@ def _check(request: Request, banned: list[int], vocabulary: int, context: int) -
         "logit_bias": params.logit_bias,
         "stop_token_ids": params.stop_token_ids,
         "bad_words": banned,
+        "allowed_token_ids": params.allowed_token_ids,
     }
     for name, tokens in named.items():
         for token in tokens:
             if not 0 <= token < vocabulary:
                 raise RequestError(f"{name} has the token id {token}, outside 0 to {vocabulary - 1}")
+
+
+def _mask_of(tokens: tuple[int, ...], vocabulary: int) -> Ints:
+    bits = np.zeros(-(-vocabulary // 32) * 32, np.bool_)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 def _under_guide(request: Request, token_table: TokenTable) -> SamplingParams:

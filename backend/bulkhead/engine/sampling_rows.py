@@ -20,11 +20,13 @@ _BYTE_WEIGHTS = 256.0 ** -np.arange(1, 4)
 
 class RowBuilder:
     def __init__(self, slots: Slots, generations: Mapping[int, Generation], masks: Ints) -> None:
-        """`generations` are by slot."""
+        """`generations` are by slot. `masks` ends with a row for each slot, which this class writes."""
         self._slots = slots
         self._generations = generations
         self._masks = masks
         self._settings = np.zeros(slots.size, _SETTINGS)
+        self._fixed_rows = np.full(slots.size, -1, np.int32)
+        """By slot: the row of `masks` that holds its `allowed_token_ids`, if it has any."""
         self._has_penalties = np.zeros(slots.size, np.bool_)
         self._has_redraws = np.zeros(slots.size, np.bool_)
         self._seeds: dict[int, blake2b] = {}
@@ -37,6 +39,10 @@ class RowBuilder:
         logprobs = -1 if params.logprobs is None else params.logprobs
         self._settings[slot] = temperature, max(params.top_p, 1e-9), params.min_p, max(params.top_k, 0), logprobs
         self._has_penalties[slot], self._has_redraws[slot] = rules.penalties.any, False
+        self._fixed_rows[slot] = -1
+        if rules.allowed is not None:
+            self._fixed_rows[slot] = row = len(self._masks) - 1 - slot
+            self._masks[row] = rules.allowed
         seed = secrets.randbits(64) if params.seed is None else params.seed
         self._seeds[slot] = blake2b(b"%d %d " % (seed, generation.index), digest_size=3)
 
@@ -45,7 +51,7 @@ class RowBuilder:
         self._has_redraws[slot] = True
 
     def rows(self, plan: StepPlan, batch: Batch) -> SampleRows:
-        """The rows of a span that is no longer live get no mask and no penalties, since their tokens are not used."""
+        """The rows of a span that is no longer live get no guide's mask and no penalties, since their tokens are not used."""
         live_spans = plan.live_spans(self._slots) & (plan.samples > 0)
         slots, is_live = plan.slots.repeat(plan.samples), live_spans.repeat(plan.samples)
         depths = ranges(np.zeros_like(plan.samples), plan.samples)  # how many draft tokens come before the row
@@ -63,7 +69,7 @@ class RowBuilder:
             self._masks,
             **{name: settings[name] for name in _SETTINGS.names or ()},
             uniform=uniform,
-            mask_rows=np.where(is_live & (first_masks >= 0), first_masks + depths, -1),
+            mask_rows=np.where(is_live & (first_masks >= 0), first_masks + depths, self._fixed_rows[slots]),
             **_adjustments(changes, len(slots)),
         )
 

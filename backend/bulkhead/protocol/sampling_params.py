@@ -13,18 +13,21 @@ MAX_LOGPROBS = 20
 MAX_WORDS = 64
 MAX_WORD_LENGTH = 256
 MAX_TOKEN_IDS = 4096
+MAX_ALLOWED_TOKENS = 1 << 18
 MAX_SALT_LENGTH = 1024
 
 _INT32 = 2**31 - 1
 _INTEGERS = {
     "n": (1, MAX_SAMPLES),
-    "max_tokens": (0, _INT32),
+    "best_of": (1, MAX_SAMPLES),
+    "max_tokens": (-1, _INT32),
     "min_tokens": (0, _INT32),
     "top_k": (-1, _INT32),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
     "thinking_token_budget": (-1, _INT32),
+    "truncate_prompt_tokens": (-1, _INT32),
     "priority": (-(2**63), 2**63 - 1),
 }
 _NUMBERS = {
@@ -37,13 +40,10 @@ _NUMBERS = {
 }
 _FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
 UNSUPPORTED = {
-    "best_of": 1,
     "use_beam_search": False,
     "length_penalty": 1,
     "early_stopping": False,
     "detokenize": True,
-    "truncate_prompt_tokens": None,
-    "allowed_token_ids": None,
     "logits_processors": None,
     "extra_args": None,
 }
@@ -53,6 +53,8 @@ UNSUPPORTED = {
 @dataclass(frozen=True)
 class SamplingParams:
     n: int = 1
+    best_of: int | None = None
+    """How many answers to sample, of which the `n` likeliest are given."""
     max_tokens: int | None = None
     """None is the rest of the context. With `prompt_logprobs` it may be 0."""
     min_tokens: int = 0
@@ -67,6 +69,7 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     bad_words: tuple[str, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     """How many alternatives to report beside each token's own logprob."""
@@ -77,6 +80,8 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     thinking_token_budget: int | None = None
     """After this many tokens, reasoning is ended. -1 is no limit."""
+    truncate_prompt_tokens: int | None = None
+    """The renderer applies it."""
     priority: int = 0
     """Among one tenant's requests, the lower goes first."""
     cache_salt: str | None = None
@@ -89,15 +94,24 @@ class SamplingParams:
         given = {key: _parse(key, values[key]) for key in cls.__dataclass_fields__ if values.get(key) is not None}
         if given.get("max_tokens") == 0 and "prompt_logprobs" not in given:
             raise RequestError(f"max_tokens must be between 1 and {_INT32}, not 0, unless the prompt is to be scored")
+        if given.get("max_tokens") == -1:  # llama.cpp's and LM Studio's word for no limit
+            given["max_tokens"] = None
         defaults = dict(defaults or {})
         if "max_tokens" in defaults and "min_tokens" in given:  # a default never contradicts the request
             defaults["max_tokens"] = max(defaults["max_tokens"], given["min_tokens"])
-        if "min_tokens" in defaults and "max_tokens" in given:
+        if "min_tokens" in defaults and given.get("max_tokens") is not None:
             defaults["min_tokens"] = min(defaults["min_tokens"], given["max_tokens"])
         params = cls(**defaults | given)
         if params.max_tokens is not None and params.min_tokens > params.max_tokens:
             raise RequestError(f"min_tokens is {params.min_tokens}, more than max_tokens ({params.max_tokens})")
+        if params.best_of and 1 < params.best_of < params.n:  # clients send 1 as their default, whatever n is
+            raise RequestError(f"best_of is {params.best_of}, less than n ({params.n})")
         return params
+
+    @property
+    def candidates(self) -> int:
+        """How many answers the engine samples."""
+        return max(self.best_of or 1, self.n)
 
 
 def within(value: Any, name: str, low: float, high: float) -> Any:
@@ -111,8 +125,6 @@ def _refuse_unsupported(values: Mapping[str, Any]) -> None:
         value = values.get(key)
         spelt = str(value).lower().removesuffix(".0")
         if value not in (None, "", [], {}) and spelt != str(default).lower():
-            if key == "best_of" and spelt == str(values.get("n")):
-                continue
             raise RequestError(f"{key} is not supported, and it is {shown(value)}")
 
 
@@ -129,6 +141,10 @@ def _parse(key: str, value: Any) -> Any:
         return _biases(value)
     if key == "stop_token_ids":
         return tuple(as_int(token, key) for token in _items(value, key, MAX_TOKEN_IDS))
+    if key == "allowed_token_ids":
+        if not (tokens := _items(value, key, MAX_ALLOWED_TOKENS)):
+            raise RequestError("allowed_token_ids is empty, which leaves no token to choose")
+        return tuple(as_int(token, key) for token in tokens)
     return _words(value, key)
 
 

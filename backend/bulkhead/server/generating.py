@@ -11,6 +11,7 @@ from bulkhead.fairness.executor import Lane
 from bulkhead.protocol.identity import ModelIdentity, adapter_fingerprint, system_fingerprint
 from bulkhead.protocol.request import Adapter
 from bulkhead.protocol.sampling_defaults import sampling_defaults
+from bulkhead.server.best_of import BestOfResponder, with_candidates
 from bulkhead.server.dialects import continuations, tensorrt, vllm
 from bulkhead.server.dialects.vllm_responses import VllmResponder
 from bulkhead.server.intake import render_lane
@@ -70,6 +71,8 @@ class Generating:
             jobs = [with_server_defaults(job, self._settings, wanted)]
             name = adapter.name if adapter else self._names[0]
             responder = VllmResponder(jobs[0], inputs, name, token_table, request.timeline, fingerprint)
+            if job.params.candidates > job.params.n:
+                responder, jobs = BestOfResponder(jobs[0], responder), [with_candidates(jobs[0])]
         if jobs[0].stream and not inputs.decoupled:
             raise RequestError("stream is true, but this model is not decoupled: it gives one response")
         self._adopted += jobs[0].adopted

@@ -12,6 +12,7 @@ from bulkhead_render.request.guide_fields import GuideOptions, request_guide
 from bulkhead_render.request.images import ImagePart
 from bulkhead_render.request.messages import Message, parse_messages
 from bulkhead_render.request.tools import Tool, ToolChoice, parse_tools
+from bulkhead_render.request.truncation import Truncation
 
 MAX_TEMPLATE_LENGTH = 256 << 10
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -36,6 +37,7 @@ class ChatRequest:
     add_generation_prompt: bool
     continue_final_message: bool
     reasoning_effort: str | None
+    truncation: Truncation | None = None
 
     @property
     def images(self) -> list[ImagePart]:
@@ -67,6 +69,7 @@ def parse_request(body: Mapping[str, Any] | str | bytes) -> ChatRequest:
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continuing,
         reasoning_effort=effort,
+        truncation=Truncation.of(fields),
     )
 
 

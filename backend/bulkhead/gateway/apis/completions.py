@@ -27,6 +27,7 @@ from bulkhead.protocol.unsupported import COMPLETION_FIELDS, refuse_unsupported
 from bulkhead_render import Guide
 from bulkhead_render.inputs import as_list, shown
 from bulkhead_render.request.guide_fields import request_guide
+from bulkhead_render.request.truncation import Truncation
 
 MAX_PROMPTS = 128
 
@@ -41,6 +42,8 @@ class _Completion:
     echo: bool
     guide: Guide | None
     show_schema: str | None
+    truncation: Truncation | None
+    candidates: int
 
 
 async def complete(context: Context, request: HttpRequest) -> Answer:
@@ -50,7 +53,7 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
     stream = flag(fields, "stream")
     job = await context.read(request, lambda: _read(fields))
     request.charge((len(job.prompts) - 1) * len(job.settings))
-    model.dispatcher.check_sequence_count(len(job.prompts) * job.samples)
+    model.dispatcher.check_sequence_count(len(job.prompts) * job.candidates)
     salt = model.salt(request, fields.get("cache_salt"))
     echoes, ids = await context.render(request, lambda: _prepare(job, model, salt, request.tenant.user))
     shared: InputTensors = {
@@ -90,7 +93,18 @@ def _read(fields: Json) -> _Completion:
         source = {"json" if guide.kind == "json_schema" else guide.kind: guide.source or True} if guide else {}
         settings["structured_outputs"] = source | options.as_fields()
     check_repeated_settings(len(prompts), len(text := encoded(settings)))
-    return _Completion(prompts, text, params.n, params.logprobs, prompt_logprobs, echo, guide, options.show_schema)
+    return _Completion(
+        prompts,
+        text,
+        samples=params.n,
+        logprobs=params.logprobs,
+        prompt_logprobs=prompt_logprobs,
+        echo=echo,
+        guide=guide,
+        show_schema=options.show_schema,
+        truncation=Truncation.of(fields),
+        candidates=params.candidates,
+    )
 
 
 def _prompts(value: Any) -> list[str | array]:
@@ -117,9 +131,14 @@ def _prepare(
     renderer = model.renderer
 
     def ids_of(prompt: str | array) -> Sequence[int]:
-        return renderer.complete(prompt, job.guide, job.show_schema).token_ids if isinstance(prompt, str) else prompt
+        if not isinstance(prompt, str) and not job.truncation:
+            return prompt
+        given = prompt if isinstance(prompt, str) else prompt.tolist()
+        return renderer.complete(given, job.guide, job.show_schema, truncation=job.truncation).token_ids
 
     def echo(prompt: str | array) -> Echo:
+        if job.truncation:  # what the model read
+            prompt = array("i", ids_of(prompt))
         skips_special_tokens = job.logprobs is None  # which would have no place in the text
         text = prompt if isinstance(prompt, str) else renderer.tokenizer.decode(prompt.tolist(), skips_special_tokens)
         if job.logprobs is None:

@@ -37,11 +37,12 @@ class Shared:
     """Masks are too large for a pipe. A page costs memory only once its slot has been used."""
 
     def __init__(self, setup: Setup, descriptor: int) -> None:
-        words, rows = -(-setup.vocabulary.size // 32), setup.slots * setup.masks_per_slot
+        words, rows = -(-setup.vocabulary.size // 32), setup.slots * (setup.masks_per_slot + 1)
         size = 4 * (rows * words + setup.slots)
         os.ftruncate(descriptor, size)
         cells = np.frombuffer(mmap.mmap(descriptor, size), dtype=np.int32)
         self.masks = cells[: rows * words].reshape(rows, words)
+        """The slots' masks, and then `slots` more rows, which the engine writes itself for `allowed_token_ids`."""
         self.busy = cells[rows * words :]
         """By slot: whether a helper is working on it now, which names the suspect if that helper dies."""
 

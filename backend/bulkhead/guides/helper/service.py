@@ -50,7 +50,7 @@ class HelperService:
         self._habits = LayoutHabits()
         self._compiler = compiler
         self._shared = shared
-        self._masks = shared.masks.reshape(setup.slots, setup.masks_per_slot, -1)
+        self._masks = shared.masks[: setup.slots * setup.masks_per_slot].reshape(setup.slots, setup.masks_per_slot, -1)
         self._answers: dict[int, GuidedAnswer] = {}
         # An entry counts as at most half the cache, so that one huge guide is kept and not compiled again and again.
         self._compiled: LRUCache[bytes, tuple[CompiledGuide, float]] = LRUCache(

@@ -16,11 +16,13 @@ from bulkhead.server.tensors import RequestInputs
 from bulkhead_render import ChatRequest, Guide, Renderer, parse_guide
 from bulkhead_render.inputs import as_bool, as_int, as_object, as_text, load_json, shown
 from bulkhead_render.request.guide_fields import GuideOptions, request_guide
+from bulkhead_render.request.truncation import Truncation
 
 _TEXT_MAX_TOKENS = 16  # vLLM's default
 SCHEDULING_KEYS = ("priority", "cache_salt")
 """They count as request parameters in every dialect, also beside a tensor that holds the other settings."""
 _GUIDE_KEYS = ("structured_outputs", "guided_decoding")
+_JSON_KEYS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _SECOND_GUIDE = "guided_decoding_guide_type cannot be combined with another guide or with tools"
 _GUIDE_TYPES = {
     "json": "json_object",
@@ -81,7 +83,7 @@ def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer
     stream = inputs.flag("stream", as_bool(request.body.get("stream") or False, "stream"))
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
-    adopt &= not request.images
+    adopt &= not request.images and not request.truncation
     if adopt:
         prompt = renderer.adopt(request, inputs.tensors["input_ids"].tolist())
     else:
@@ -111,9 +113,10 @@ def _with_max_tokens(values: Mapping[str, Any], inputs: RequestInputs) -> Mappin
 def _chat_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
     refuse_unsupported(body, CHAT_FIELDS)
     values = dict(body, logprobs=None)
-    if (most := body.get("max_completion_tokens")) is not None:
-        least = 1 if body.get("prompt_logprobs") is None else 0
-        values["max_tokens"] = within(as_int(most, "max_completion_tokens"), "max_completion_tokens", least, 2**31 - 1)
+    if (given := body.get("max_completion_tokens")) is not None:
+        values["max_tokens"] = most = as_int(given, "max_completion_tokens")
+        if most != -1:
+            within(most, "max_completion_tokens", 1 if body.get("prompt_logprobs") is None else 0, 2**31 - 1)
     top = within(as_int(body.get("top_logprobs") or 0, "top_logprobs"), "top_logprobs", 0, MAX_LOGPROBS)
     if as_bool(body.get("logprobs") or False, "logprobs"):
         values["logprobs"] = top
@@ -132,13 +135,13 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[st
     if given is not None and (dropped := [key for key in _GUIDE_KEYS if inputs.parameters.get(key)]):
         raise GuideError(f"{dropped[0]} would be ignored beside sampling_parameters: put it inside")
     known = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, *UNSUPPORTED, *_HARMLESS}
-    known |= {TIMING_PARAMETER, "lora_name", "continuations"}
+    known |= {TIMING_PARAMETER, "lora_name", "continuations", "truncation_side"}
     if unknown := [key for key, value in values.items() if key not in known and value is not None and key[:1] != "_"]:
         raise RequestError(f"unknown sampling parameter {shown(unknown[0])}")
 
     guide, options = text_guide(values, inputs)
     # A request parameter cannot be a list or an object, so these may come as JSON text.
-    texts = {key: values[key] for key in ("stop_token_ids", "logit_bias") if isinstance(values.get(key), str)}
+    texts = {key: values[key] for key in _JSON_KEYS if isinstance(values.get(key), str)}
     for key in ("stop", "bad_words"):
         if given is None and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', str(values.get(key)), re.DOTALL):
             texts[key] = values[key]
@@ -154,7 +157,8 @@ def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[st
         raise RequestError("exclude_input_in_output cannot be false when stream is true")
     raw = inputs.tensors["input_ids"].tolist() if text is None else text
     scope = cache_scope(inputs.tenant, params.cache_salt)
-    prompt = renderer.complete(raw, guide, options.show_schema, inputs.images(), scope)
+    truncation = Truncation.of(values)
+    prompt = renderer.complete(raw, guide, options.show_schema, inputs.images(), scope, truncation)
     job = Job(prompt, params, options, stream, echo=text if text and echoes else "")
     continuations = read_continuations(values.get("continuations"))
     return replace(job, sums_logprobs=inputs.flag("return_cumulative_logprob"), continuations=continuations)
