@@ -7,7 +7,7 @@ TORCH ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda,cpu
 # Modules are compiled when they are first imported, and not all at install. The tests' many processes need that kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install pins demo lint quick browser test
+.PHONY: install pins demo lint quick programs test
 
 install: .venv/installed
 
@@ -45,13 +45,15 @@ lint: install
 quick: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --quiet -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# For the tests of the review page.
-browser:
-	@command -v chromium >/dev/null || { test "$$(id -u)" = 0 && apt-get update -qq \
-		&& DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null; } \
-		|| { echo "The tests need Chromium: sudo apt-get install chromium"; exit 1; }
+# For the tests of the review page and of the response store. Each is also the name of its Debian package.
+programs:
+	@for name in chromium redis-server; do \
+		command -v $$name >/dev/null || { test "$$(id -u)" = 0 && apt-get update -qq \
+			&& DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$name >/dev/null; } \
+			|| { echo "The tests need $$name: sudo apt-get install $$name"; exit 1; }; \
+	done
 
 # Three processes even on two cores, since many tests wait for a server. Their idle threads must not spin.
-test: lint browser
+test: lint programs
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m serial

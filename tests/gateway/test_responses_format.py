@@ -7,7 +7,7 @@ import pytest
 from bulkhead.errors import GuideError, InternalError, RequestError
 from bulkhead.gateway.apis.responses.answers import ResponseWriter
 from bulkhead.gateway.apis.responses.requests import convert
-from bulkhead.gateway.apis.responses.store import KEPT_SECONDS, ResponseStore, Stored
+from bulkhead.gateway.apis.responses.store import Recalled
 from bulkhead.gateway.apis.turns import Turns
 from bulkhead.gateway.http.failures import HttpError
 from bulkhead.protocol.answer import Finished, Started, Usage
@@ -21,16 +21,12 @@ USAGE = Usage(9, 7, 4, 2)
 
 
 def said(takes_images=False, **fields):
-    return convert({"input": "Hi"} | fields, Turns(takes_images, counting=False), ResponseStore(1 << 20), "")
+    return convert({"input": "Hi"} | fields, Turns(takes_images, counting=False), Recalled())
 
 
 def writer(**fields):
     translation = said(**fields)
-    return ResponseWriter("llm", translation.settings, translation.callees, None)
-
-
-def turn(previous_id, text):
-    return Stored(previous_id, json.dumps([{"role": "user", "content": text}]).encode(), b"[]", b"{}")
+    return ResponseWriter("llm", translation.settings, translation.callees)
 
 
 @pytest.mark.parametrize("summary", [None, "auto"])
@@ -44,7 +40,7 @@ def test_every_kind_of_item_streams_as_typed_events_and_comes_back_as_input(summ
         [CallArguments(0, '"porch"}'), CallStart(1, "call_1", "note"), CallArguments(1, '{"input": "a \\"b\\"\\n"}')],
     ]
     stream = b"".join(answer.add(events, None) for events in parts)
-    events = checked_events(stream + answer.add([Finished("stop", None, True)], USAGE))
+    events = checked_events(stream + answer.add([Finished("stop", None, True)], USAGE) + answer.end(True))
     response = checked(json.loads(answer.response))
     assert (events[0]["type"], events[-1]["type"], events[-1]["response"]) == (
         "response.created",
@@ -75,7 +71,7 @@ def test_every_kind_of_item_streams_as_typed_events_and_comes_back_as_input(summ
 def test_a_cut_call_is_marked_incomplete(written):
     answer = writer(tools=[NOTE])
     parts = [Started(9), CallStart(0, "call_0", "note"), CallArguments(0, written), Finished("length", None, True)]
-    response = checked_events(answer.add(parts, USAGE))[-1]["response"]
+    response = checked_events(answer.add(parts, USAGE) + answer.end(True))[-1]["response"]
     assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
     assert response["output"][0]["status"] == "incomplete"
     assert "ab".startswith(response["output"][0]["input"])
@@ -136,45 +132,7 @@ def test_what_is_not_served_is_refused_by_name(fields, cause):
         said(**fields)
 
 
-def test_one_key_cannot_read_or_displace_the_responses_of_another():
-    store = ResponseStore(4000)
-    store.put("red", "resp_red", turn(None, "mine"))
-    for number in range(50):
-        assert store.put("blue", f"resp_{number}", turn(None, "x" * 500))
-    assert not store.put("blue", "resp_huge", turn(None, "x" * 4000))
-    assert store.conversation("red", "resp_red") == [{"role": "user", "content": "mine"}]
-    assert store.get("blue", "resp_49")
-    for key, response_id in (("blue", "resp_red"), ("blue", "resp_0")):
-        with pytest.raises(HttpError, match="was not found"):
-            store.get(key, response_id)
-
-
-def test_one_users_large_responses_displace_only_its_own():
-    store = ResponseStore(8000)
-    store.put("", "resp_ada", turn(None, "mine"), "ada")
-    for number in range(50):
-        assert store.put("", f"resp_{number}", turn(None, "x" * 2000), f"invented {number % 7}")
-    assert store.get("", "resp_ada")
-
-
 def test_metadata_has_a_limit():
     assert said(metadata={f"key {number}": "x" * 512 for number in range(16)})
     with pytest.raises(RequestError, match=r"metadata has \d+ bytes; the limit is 65536"):
         said(metadata={"note": "x" * 70_000})
-
-
-def test_a_conversation_lasts_while_it_is_used_and_is_never_given_in_part():
-    now = [0]
-    store = ResponseStore(1 << 20, lambda: now[0])
-    store.put("", "resp_0", turn(None, "0"))
-    for number in range(1, 4):
-        now[0] += KEPT_SECONDS - 1
-        assert len(store.conversation("", f"resp_{number - 1}")) == number
-        store.put("", f"resp_{number}", turn(f"resp_{number - 1}", str(number)))
-    assert [item["content"] for item in store.conversation("", "resp_3")] == ["0", "1", "2", "3"]
-    store.delete("", "resp_1")
-    with pytest.raises(HttpError, match="earlier response of this conversation, 'resp_1'"):
-        store.conversation("", "resp_3")
-    now[0] += KEPT_SECONDS + 1
-    with pytest.raises(HttpError, match="previous response 'resp_0'"):
-        store.conversation("", "resp_0")

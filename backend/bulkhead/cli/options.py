@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bulkhead.launch.engines import EngineSpec
 
 KEYS_VARIABLE = "BULKHEAD_API_KEYS"
+STORE_VARIABLE = "BULKHEAD_RESPONSE_STORE"
 SOME_FAILED, INTERRUPTED = 3, 130
 """Exit statuses."""
 _MAX_CONCURRENCY = 16384
@@ -140,11 +141,16 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> Any:
         help="send a keep-alive on a stream that has been silent for this long (default: %(default)s)",
     )
     group.add_argument(
+        "--response-store",
+        metavar="URL",
+        help=f"keep stored responses in Valkey or Redis, as redis://HOST:PORT (default: ${STORE_VARIABLE}, or memory)",
+    )
+    group.add_argument(
         "--response-store-mb",
         type=int,
         default=256,
         metavar="N",
-        help="memory for previous_response_id, split among the keys; 0 stores nothing (default: %(default)s)",
+        help="room for previous_response_id, split among the keys; 0 stores nothing (default: %(default)s)",
     )
     group.add_argument("--trace", action="store_true", help="export OpenTelemetry spans, as the OTEL_* variables say")
     group.add_argument(
@@ -220,6 +226,11 @@ def gateway_options(args: argparse.Namespace) -> "Options":
         raise ConfigError(f"--keep-alive-seconds must be between 0.01 and 86400, not {args.keep_alive_seconds:g}")
     if args.response_store_mb < 0:
         raise ConfigError(f"--response-store-mb must be 0 or more, not {args.response_store_mb}")
+    store_url = os.environ.get(STORE_VARIABLE, "") if args.response_store is None else args.response_store
+    if store_url:
+        from bulkhead.gateway.apis.responses.redis_storage import connection_pool
+
+        connection_pool(store_url)  # so that a wrong URL is found before the model is loaded
     if args.trace:
         try:
             importlib.import_module("bulkhead.gateway.http.tracing")
@@ -234,6 +245,7 @@ def gateway_options(args: argparse.Namespace) -> "Options":
         max_body_bytes=args.max_body_mb << 20,
         keep_alive_seconds=args.keep_alive_seconds,
         response_store_bytes=args.response_store_mb << 20,
+        response_store_url=store_url,
         trace=args.trace,
     )
 

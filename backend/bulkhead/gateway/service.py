@@ -5,11 +5,13 @@ import contextlib
 import gc
 import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from bulkhead.gateway.apis.responses.memory_storage import MemoryStorage
+from bulkhead.gateway.apis.responses.storage import Storage
 from bulkhead.gateway.apis.responses.store import ResponseStore
 from bulkhead.gateway.app import create_app
 from bulkhead.gateway.http.bodies import BodyReader
@@ -34,6 +36,8 @@ class Options:
     max_body_bytes: int
     keep_alive_seconds: float = 20
     response_store_bytes: int = 256 << 20
+    response_store_url: str = field(default="", repr=False)
+    """Empty for the gateway's own memory. It may hold a password."""
     trace: bool = False
     private_metrics: bool = False
     """Whether /metrics needs a key, where there are keys."""
@@ -61,6 +65,14 @@ class HttpServer(uvicorn.Server):
         yield  # the command has more to stop than this server, and in order
 
 
+def _storage(url: str) -> Storage:
+    if not url:
+        return MemoryStorage()
+    from bulkhead.gateway.apis.responses.redis_storage import RedisStorage  # its client is slow to import
+
+    return RedisStorage(url)
+
+
 @contextlib.asynccontextmanager
 async def serving(options: Options, models: Sequence[ServedModel]) -> AsyncIterator[None]:
     """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
@@ -72,7 +84,8 @@ async def serving(options: Options, models: Sequence[ServedModel]) -> AsyncItera
         tracer = Tracer()
     bodies = BodyReader(options.max_body_bytes, keys)
     front = Front(options.api_keys, bodies, options.keep_alive_seconds, tracer.record if tracer else None)
-    store = ResponseStore(options.response_store_bytes // keys)
+    storage = _storage(options.response_store_url)
+    store = ResponseStore(storage, lambda: options.response_store_bytes // max(1, len(options.api_keys)))
     app = create_app(models, front, store, options.private_metrics)
     server = HttpServer(app, options.host, options)
     running = asyncio.create_task(server.serve([listener]))
@@ -88,6 +101,7 @@ async def serving(options: Options, models: Sequence[ServedModel]) -> AsyncItera
         finally:
             await asyncio.gather(*(model.pool.close() for model in models))
             await asyncio.wait([running], timeout=_LAST_WORDS_SECONDS)
+            await storage.close()
             for model in models:
                 if model.renderer:
                     model.renderer.close()

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from bulkhead.gateway.apis.responses.output import CustomCall, Events, FunctionCall, Item, Message, Reasoning
 from bulkhead.gateway.apis.responses.store import item_id
@@ -13,29 +13,27 @@ from bulkhead.protocol.answer import AnswerEvent, Finished, Usage
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead_render import CallArguments, CallStart, Content, Thought
 
-Keep = Callable[[str, bytes, bytes], bool]
-"""Stores a response, given its id, its output and itself, and says whether it fitted."""
-
 
 class ResponseWriter:
-    def __init__(self, model: str, settings: Json, callees: Mapping[str, Callee], keep: Keep | None) -> None:
+    def __init__(self, model: str, settings: Json, callees: Mapping[str, Callee]) -> None:
         self.response = b""
         """Once the answer has finished."""
-        self._id = f"resp_{uuid.uuid4().hex}"
-        head = {"id": self._id, "object": "response", "created_at": int(time.time()), "model": model}
+        self.stores: bool = settings["store"]
+        self.id = f"resp_{uuid.uuid4().hex}"
+        head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
         # Written once, since the tools may be large and a stream repeats them three times.
         self._head = encoded(head | {name: value for name, value in settings.items() if name != "store"})[:-1]
         self._as_summary = settings["reasoning"]["summary"] is not None
         self._callees = callees
-        self._keep = keep
-        self._output: list[Json] = []
+        self._ending: tuple[str, Json] = ("", {})
+        self.output: list[Json] = []
         self._item: Item | None = None
         self._texts: list[str] = []
         self._sequence_number = 0
         self._events: list[bytes] = []
 
     def add(self, events: Sequence[AnswerEvent], usage: Usage | None) -> bytes:
-        """Returns the stream's events for them."""
+        """Returns the stream's events for them, all but the last one, which `end` gives."""
         self._start()
         for each in events:
             match each:
@@ -50,6 +48,14 @@ class ResponseWriter:
                     self._write(text, None)
                 case Finished() if usage:
                     self._finish(each, usage)
+        return self._take()
+
+    def end(self, is_stored: bool) -> bytes:
+        """The last event. It waits for the store, since the client may continue at once on another gateway."""
+        status, state = self._ending
+        if self.stores and not is_stored:
+            self.response = self._response(status, state | {"store": False})
+        self._emit_response(status, self.response)
         return self._take()
 
     def fail(self, error: HttpError) -> bytes:
@@ -76,16 +82,16 @@ class ResponseWriter:
     def _begin(self, item: Item) -> None:
         self._end("completed")
         self._item, self._texts = item, []
-        item.fields |= {"id": item_id(item.id_prefix, self._id, len(self._output)), "status": "in_progress"}
-        self._emit("response.output_item.added", {"output_index": len(self._output), "item": item.fields})
+        item.fields |= {"id": item_id(item.id_prefix, self.id, len(self.output)), "status": "in_progress"}
+        self._emit("response.output_item.added", {"output_index": len(self.output), "item": item.fields})
         self._emit_for_item(item.begin())
 
     def _end(self, status: str) -> None:
         if item := self._item:
             self._emit_for_item(item.end("".join(self._texts)))
             item.fields["status"] = status
-            self._emit("response.output_item.done", {"output_index": len(self._output), "item": item.fields})
-            self._output.append(item.fields)
+            self._emit("response.output_item.done", {"output_index": len(self.output), "item": item.fields})
+            self.output.append(item.fields)
             self._item = None
 
     def _finish(self, end: Finished, usage: Usage) -> None:
@@ -99,17 +105,15 @@ class ResponseWriter:
         else:
             state["incomplete_details"] = {"reason": "max_output_tokens"}
         self.response = self._response(status, state)
-        if self._keep and not self._keep(self._id, encoded(self._output), self.response):
-            self.response = self._response(status, state | {"store": False})
-        self._emit_response(status, self.response)
+        self._ending = status, state
 
     def _response(self, status: str, state: Json) -> bytes:
-        nothing = {"error": None, "incomplete_details": None, "usage": None, "store": self._keep is not None}
-        return b"%b,%b" % (self._head, encoded({"status": status, "output": self._output, **nothing, **state})[1:])
+        nothing = {"error": None, "incomplete_details": None, "usage": None, "store": self.stores}
+        return b"%b,%b" % (self._head, encoded({"status": status, "output": self.output, **nothing, **state})[1:])
 
     def _emit_for_item(self, events: Events) -> None:
         assert self._item
-        place = {"item_id": self._item.fields["id"], "output_index": len(self._output)}
+        place = {"item_id": self._item.fields["id"], "output_index": len(self.output)}
         for kind, fields in events:
             self._emit(f"response.{kind}", place | fields)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.responses.items import Conversation
-from bulkhead.gateway.apis.responses.store import ResponseStore
+from bulkhead.gateway.apis.responses.store import Recalled
 from bulkhead.gateway.apis.responses.tools import Callee, Tools, chat_choice
 from bulkhead.gateway.apis.turns import CHAT_EXTRAS, SpanMapper, Turns
 from bulkhead.gateway.http.failures import Json
@@ -39,15 +39,15 @@ class Converted:
     map_spans: SpanMapper = field(compare=False)
 
 
-def convert(fields: Json, turns: Turns, store: ResponseStore, key: str) -> Converted:
+def convert(fields: Json, turns: Turns, recalled: Recalled) -> Converted:
     _refuse_unsupported(fields)
     tools = Tools(fields)
     settings: Json = _settings(fields) | {"tools": tools.given}
-    items, previous_id = _items(fields, store, key), settings["previous_response_id"]
+    items = _items(fields, recalled)
     conversation = Conversation(tools, turns)
     if settings["instructions"]:
         conversation.add({"role": "system", "content": settings["instructions"]}, "instructions")
-    for index, item in enumerate(store.conversation(key, previous_id) if previous_id else ()):
+    for index, item in enumerate(recalled.conversation()):
         conversation.add(item, f"previous_response[{index}]")
     for index, item in enumerate(items):
         turns.origin = index
@@ -74,10 +74,10 @@ def _refuse_unsupported(fields: Json) -> None:
         raise RequestError("include asks for message.output_text.logprobs; for logprobs, use /v1/chat/completions")
 
 
-def _items(fields: Json, store: ResponseStore, key: str) -> list[Json]:
+def _items(fields: Json, recalled: Recalled) -> list[Json]:
     if isinstance(given := fields.get("input"), str):
         return [{"role": "user", "content": given}]
-    items, stored_item = [], store.item_reader(key)
+    items, stored_item = [], recalled.item_reader()
     for index, value in enumerate(as_list(given, "input", MAX_MESSAGES)):
         if not isinstance(value, dict):
             raise RequestError(f"input[{index}] must be an object with a role or a type, not {shown(value)}")
