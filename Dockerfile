@@ -18,6 +18,7 @@ RUN /src/environment.sh /opt/bulkhead /src/constraints.txt
 COPY . /src
 RUN /opt/bulkhead/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[engine,documents]" \
     && ln -s /opt/bulkhead/bin/bulkhead /usr/local/bin/ \
+    && bulkhead init --backend-directory /opt/tritonserver/backends \
     && useradd --uid 10001 --user-group --create-home bulkhead \
     && install -d -o bulkhead -g bulkhead /home/bulkhead/.cache
 
@@ -34,7 +35,9 @@ WORKDIR /home/bulkhead
 EXPOSE 8000 8001 8002 9000
 
 # Before release 26.03, Triton calls a model ready whose engine has stopped. An answer to this needs a live one.
+# With a repository of your own, name one of its models.
+ENV PROBE_MODEL=llm
 HEALTHCHECK --interval=10s --timeout=10s --start-period=15m \
-    CMD ["curl", "-fsS", "-o", "/dev/null", "-d", "{\"probe\": true}", "http://127.0.0.1:8000/v2/models/llm/generate"]
+    CMD ["sh", "-c", "curl -fsS -o /dev/null -d '{\"probe\": true}' http://127.0.0.1:8000/v2/models/$PROBE_MODEL/generate"]
 
-CMD ["tritonserver", "--model-repository=/models", "--disable-auto-complete-config"]
+CMD ["tritonserver", "--model-repository=/models"]

@@ -7,7 +7,7 @@ TORCH ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda,cpu
 # Modules are compiled when they are first imported, and not all at install. The tests' many processes need that kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install pins demo lint quick programs test
+.PHONY: install pins demo lint quick programs helm test
 
 install: .venv/installed
 
@@ -53,7 +53,13 @@ programs:
 			|| { echo "The tests need $$name: sudo apt-get install $$name"; exit 1; }; \
 	done
 
+# For the tests of the chart.
+helm: install
+	@command -v helm >/dev/null || test -x .venv/helm/bin/helm \
+		|| micromamba create --yes --quiet --prefix "$$PWD/.venv/helm" --channel conda-forge kubernetes-helm \
+		|| { echo "The tests need helm on the PATH, or micromamba to install it"; exit 1; }
+
 # Three processes even on two cores, since many tests wait for a server. Their idle threads must not spin.
-test: lint programs
+test: lint programs helm
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not serial" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m serial

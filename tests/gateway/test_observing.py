@@ -126,7 +126,8 @@ def test_every_metric_is_in_the_reference_and_no_other(gateway, server):
     with gateway.open("/metrics") as own, urllib.request.urlopen(url) as workers:
         names = re.findall(r"^# TYPE ((?:bulkhead|vllm)\S+)", (own.read() + workers.read()).decode(), re.MULTILINE)
     documented = {name for name in row_names("monitoring.md", "## Metrics") if name.startswith(("bulkhead", "vllm"))}
-    assert {name for name in names if not name.endswith("_created")} == documented
+    served = {re.sub("_(bucket|sum|count)$", "", name) for name in names if not name.endswith("_created")}
+    assert served == documented - {"vllm:lora_requests_info"}  # tests/launch has a server with adapters
 
 
 @pytest.mark.parametrize(

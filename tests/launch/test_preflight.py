@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 
 import pytest
 
-from bulkhead.cli.options import add_gateway_arguments, gateway_options
+from bulkhead.cli.listening import add_gateway_arguments, gateway_options
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.launch import preflight

@@ -10,10 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from support import SMOL, eventually
-from support.server import free_ports
+from support.server import free_ports, samples_of
 
 BULKHEAD = [sys.executable, "-P", "-m", "bulkhead"]
 
@@ -73,13 +72,14 @@ class Command:
     def chat(self, body):
         return self.call("/v1/chat/completions", body)
 
-    def metric(self, name, **labels):
+    def samples(self):
         with self.open("/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
-        samples = [sample for family in families for sample in family.samples]
+            return samples_of(response)
+
+    def metric(self, name, **labels):
         return sum(
             sample.value
-            for sample in samples
+            for sample in self.samples()
             if sample.name == f"bulkhead_gateway_{name}" and labels.items() <= sample.labels.items()
         )
 

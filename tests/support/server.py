@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import psutil
 import tritonclient.grpc as grpc
+from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
 from bulkhead.launch.endpoints import Endpoints
@@ -32,6 +33,10 @@ def inputs_of(tensors):
     return inputs
 
 
+def samples_of(page):
+    return [sample for family in text_string_to_metric_families(page.read().decode()) for sample in family.samples]
+
+
 class Server:
     def __init__(self, triton, endpoints):
         self.triton = triton
@@ -41,7 +46,7 @@ class Server:
 
     def post(self, path, body):
         """The status and the text of the answer."""
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
             with urllib.request.urlopen(self.url + path, data, timeout=120) as answer:
                 return answer.status, answer.read().decode()
@@ -60,10 +65,12 @@ class Server:
     def status(self):
         return json.loads(self.generate({"probe": True})[1]["status"])
 
-    def metric(self, name):
+    def samples(self):
         with urllib.request.urlopen(f"http://127.0.0.1:{self.endpoints.metrics}/metrics") as page:
-            lines = page.read().decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+            return samples_of(page)
+
+    def metric(self, name):
+        return sum(sample.value for sample in self.samples() if sample.name == name)
 
     def is_idle(self):
         status = self.status()

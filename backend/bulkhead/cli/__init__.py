@@ -55,17 +55,23 @@ def _advice(word: str, args: argparse.Namespace) -> str:
     if not word.startswith("-") and "--model" in flags and not args.model:
         return f"did you mean --model {word}?"
     close = difflib.get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.8)
-    return f"did you mean {close[0]}?" if close else "add --help to see the flags"
+    if close:
+        return f"did you mean {close[0]}?"
+    return "add --help to see the flags" + ("; Triton's own go after --" if "--http-port" in flags else "")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    args, unknown = parser.parse_known_args(argv)
+    words, triton_flags = list(sys.argv[1:] if argv is None else argv), []
+    if words[:1] == ["serve"] and "--" in words:
+        words, triton_flags = words[: words.index("--")], words[words.index("--") + 1 :]
+    args, unknown = parser.parse_known_args(words)
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}; {_advice(unknown[0], args)}")
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
+    args.triton_flags = triton_flags
     try:
         return int(args.run(args))
     except ConfigError as error:

@@ -3,9 +3,10 @@
 import argparse
 import asyncio
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from bulkhead.cli import options
+from bulkhead.cli import listening, options, tls
 from bulkhead.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    options.add_gateway_arguments(parser).add_argument(
+    listening.add_gateway_arguments(parser).add_argument(
         "--worker",
         type=_target,
         action="append",
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:GRPC_PORT",
         help="a Triton server, or a name for many; give it once for each",
     )
+    tls.add_worker_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
     process.prepare(args.log_level)
 
     from bulkhead.config.settings import with_environment
+    from bulkhead.gateway.reloading import WatchedFiles
     from bulkhead.gateway.routing.models import ServedModel
     from bulkhead.gateway.routing.pool import WorkerPool
     from bulkhead.gateway.service import serving
@@ -44,7 +47,9 @@ def run(args: argparse.Namespace) -> int:
     if not args.model_repository and not with_environment(overrides[0]).get("model"):
         raise ConfigError("name the workers' model with --model, or give their --model-repository")
     engines = engine_specs(args.model_repository, args.worker_model, overrides, warn=True)
-    gateway = options.gateway_options(args)
+    gateway = listening.gateway_options(args)
+    if (worker_tls := tls.worker_tls(args)) and args.enable_ssl_refresh:
+        gateway = replace(gateway, watched=[*gateway.watched, WatchedFiles(worker_tls.files.paths, worker_tls.reload)])
     preflight.check_ports({"--port": (args.host, args.port)})
 
     async def main() -> None:
@@ -52,14 +57,15 @@ def run(args: argparse.Namespace) -> int:
         for engine, renderer in zip(engines, await process.load_renderers(engines), strict=True):
             # A worker has the model as `llm` if it serves it first or alone, and otherwise under its own name.
             names = [engine.name] if args.worker_model else [engine.name, "llm", triton_name(engine.settings.model)]
-            pool = WorkerPool(args.worker, list(dict.fromkeys(names)), ModelIdentity.of(engine.settings, renderer))
+            identity = ModelIdentity.of(engine.settings, renderer)
+            pool = WorkerPool(args.worker, list(dict.fromkeys(names)), identity, worker_tls)
             models.append(ServedModel(engine.aliases, renderer, pool))
         try:
             await asyncio.gather(*(model.pool.open() for model in models))
             _warn_of_workers(models)
             healthy = {worker.address for model in models for worker in model.pool.healthy}
             async with serving(gateway, models):
-                options.announce(gateway, engines, f"{len(healthy)} of {len(models[0].pool.workers)} workers healthy")
+                listening.announce(gateway, engines, f"{len(healthy)} of {len(models[0].pool.workers)} workers healthy")
                 await asyncio.Event().wait()
         finally:
             await asyncio.gather(*(model.pool.close() for model in models))

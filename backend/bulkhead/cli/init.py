@@ -17,6 +17,7 @@ from bulkhead.launch.repository import (
     set_decoupled,
     triton_name,
     use_one_instance,
+    write_backend,
 )
 
 if TYPE_CHECKING:
@@ -27,7 +28,14 @@ _MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folder", type=Path, metavar="DIR", help="the repository to write; no model in it is overwritten"
+        "folder", nargs="?", type=Path, metavar="DIR", help="the repository to write; no model in it is overwritten"
+    )
+    parser.add_argument(
+        "--backend-directory",
+        type=Path,
+        metavar="DIR",
+        help='write the backend that serves models with backend: "vllm" into this folder of a Triton, such as '
+        "/opt/tritonserver/backends",
     )
     parser.add_argument("--model", action="append", help="a Hugging Face name or a folder; give it once for each model")
     parser.add_argument(
@@ -59,6 +67,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.folder and (args.model or args.model_json or not args.backend_directory):
+        raise ConfigError("name the folder of the repository to write, or give only --backend-directory")
+    try:
+        if args.folder:
+            _write_repository(args)
+        if args.backend_directory:
+            file = write_backend(args.backend_directory)
+            print(f"Wrote {file}. A Triton with that backend directory now serves vLLM's models with Bulkhead.")
+    except OSError as error:
+        raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None
+    return 0
+
+
+def _write_repository(args: argparse.Namespace) -> None:
     from bulkhead.config.settings import load_settings
 
     if not args.model and not args.model_json:
@@ -75,25 +97,21 @@ def run(args: argparse.Namespace) -> int:
     if len(set(written)) < len(written):
         raise ConfigError(f"two of the models would have one name: {', '.join(written)}")
     copied = {name: _copy_weights(engines[name], args.folder / name / "1") for name in engines if args.weights}
-    try:
-        for name, original in models.items():
-            copy_folder(REPOSITORY / original, args.folder / name)
-            if original == "ensemble":
-                set_decoupled(args.folder / name, args.tensorrt_decoupled)
-            elif name != original:
-                set_decoupled(args.folder / name, True)
-        if len(names) > 1:
-            add_engines(args.folder, names)
-        # Clients of Triton's OpenAI frontend name the Triton model, so the gateway answers to those names too.
-        fronts = [name for name, original in models.items() if name != original]
-        for name, settings in engines.items():
-            _write_settings(args.folder / name, settings, copied.get(name, {}), fronts if name == "llm" else [])
-    except OSError as error:
-        raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None
+    for name, original in models.items():
+        copy_folder(REPOSITORY / original, args.folder / name)
+        if original == "ensemble":
+            set_decoupled(args.folder / name, args.tensorrt_decoupled)
+        elif name != original:
+            set_decoupled(args.folder / name, True)
+    if len(names) > 1:
+        add_engines(args.folder, names)
+    # Clients of Triton's OpenAI frontend name the Triton model, so the gateway answers to those names too.
+    fronts = [name for name, original in models.items() if name != original]
+    for name, settings in engines.items():
+        _write_settings(args.folder / name, settings, copied.get(name, {}), fronts if name == "llm" else [])
     files = " and ".join(f"{name}/1/model.json" for name in engines)
     print(f"Wrote {', '.join(written)} to {args.folder}. The settings are in {files}.")
     print(f"Next, give it to your Triton, or run: bulkhead serve --model-repository {shlex.quote(str(args.folder))}")
-    return 0
 
 
 def _write_settings(engine: Path, settings: "Settings", copied: dict[str, Any], fronts: list[str]) -> None:

@@ -3,13 +3,14 @@
 import argparse
 from dataclasses import replace
 
-from bulkhead.cli import options
+from bulkhead.cli import listening, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_engine_arguments(parser)
-    options.add_gateway_arguments(parser)
-    triton = parser.add_argument_group("Triton's own ports", "They take the gateway's API keys and origins.")
+    listening.add_gateway_arguments(parser)
+    parser.epilog = "Flags after -- go to tritonserver, as in: bulkhead serve -- --log-verbose=1"
+    triton = parser.add_argument_group("Triton's own ports", "They take the gateway's API keys, origins and TLS.")
     triton.add_argument(
         "--triton-host",
         metavar="HOST",
@@ -34,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
     from bulkhead.launch.endpoints import Endpoints
     from bulkhead.launch.local import LocalServer
 
-    server = LocalServer(args.model_repository, args.worker_model, options.overrides(args))
-    gateway = replace(options.gateway_options(args), private_metrics=True)
+    server = LocalServer(args.model_repository, args.worker_model, options.overrides(args), args.triton_flags)
+    gateway = replace(listening.gateway_options(args), has_own_worker=True)
     triton_host = args.triton_host or ("127.0.0.1" if gateway.api_keys else args.host)
     endpoints = Endpoints(triton_host, args.http_port, args.grpc_port, args.metrics_port)
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": args.metrics_port}
@@ -47,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
 
     async def main() -> None:
         async with server.running(endpoints, gateway, on_stopping) as keep_alive:
-            http, grpc = (options.with_port(endpoints.local_host, port) for port in (args.http_port, args.grpc_port))
-            options.announce(gateway, server.engines, f"Triton: HTTP {http}, gRPC {grpc}")
+            http, grpc = (listening.with_port(endpoints.local_host, port) for port in (args.http_port, args.grpc_port))
+            listening.announce(gateway, server.engines, f"Triton: HTTP {http}, gRPC {grpc}")
             await keep_alive()
 
     process.run(main)

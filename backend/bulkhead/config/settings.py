@@ -238,14 +238,19 @@ def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]
         adapters = _json_object(adapters, "lora_modules")
     if isinstance(adapters, dict):
         values["lora_modules"] = {
-            name: os.path.abspath(folder / os.path.expanduser(path)) if isinstance(path, str) else path
-            for name, path in adapters.items()
+            name: _adapter_folder(path, folder) if isinstance(path, str) else path for name, path in adapters.items()
         }
     if isinstance(template := values.get("chat_template"), str) and "{" not in template:
         values["chat_template"] = read_text(file := folder / os.path.expanduser(template))
         if not values["chat_template"].strip():
             raise ConfigError(f"the chat template {file} is empty")
     return values
+
+
+def _adapter_folder(path: str, folder: Path) -> str:
+    """A relative path starts at `folder` or, as in the vLLM backend, at the working directory."""
+    places = [os.path.abspath(start / os.path.expanduser(path)) for start in (folder, Path.cwd())]
+    return next(filter(os.path.isdir, places), places[0])
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ IDLE_SECONDS = 600
 class AdapterStore:
     def __init__(self, folders: Mapping[str, str], most_idle: int, load: Callable[[str, str], Adapter]) -> None:
         """`folders` are by name, and `load` takes both."""
+        self.most_idle = most_idle
         self._folders = folders
         self._load = load
         self._alive: WeakValueDictionary[str, Adapter] = WeakValueDictionary()

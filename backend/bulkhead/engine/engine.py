@@ -122,14 +122,19 @@ class Engine:
 
     def stats(self) -> Stats:
         outputs, scheduler, drafter = self._loop.outputs, self._loop.scheduler, self._loop.drafter
+        running = set(scheduler.running.copy())
+        sequences = [each.sequence for each in self._requests.generations.copy().values()] if self.adapters else []
         return Stats(
             waiting=scheduler.num_waiting,
-            running=len(scheduler.running),
+            running=len(running),
             blocks_used=scheduler.cache.pool.size - scheduler.cache.pool.free,
             blocks=scheduler.cache.pool.size,
             matchers=self.guides.matchers,
             image_cache_bytes=self._images.cached_bytes if self._images else 0,
             adapters=self.adapters.loaded if self.adapters else 0,
+            max_adapters=self.adapters.most_idle if self.adapters else 0,
+            running_adapters=sorted({each.adapter.name for each in running if each.adapter}),
+            waiting_adapters=sorted({each.adapter.name for each in sequences if each.adapter and each not in running}),
             preemptions=scheduler.preemptions,
             prompt_tokens=outputs.prompt_tokens,
             cached_tokens=outputs.cached_tokens,

@@ -51,7 +51,7 @@ class RowBuilder:
         self._has_redraws[slot] = True
 
     def rows(self, plan: StepPlan, batch: Batch) -> SampleRows:
-        """The rows of a span that is no longer live get no guide's mask and no penalties, since their tokens are not used."""
+        """The rows of a span that is no longer live get no guide's mask and no penalties: nothing uses their tokens."""
         live_spans = plan.live_spans(self._slots) & (plan.samples > 0)
         slots, is_live = plan.slots.repeat(plan.samples), live_spans.repeat(plan.samples)
         depths = ranges(np.zeros_like(plan.samples), plan.samples)  # how many draft tokens come before the row

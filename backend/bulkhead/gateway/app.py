@@ -23,7 +23,7 @@ from bulkhead.gateway.http.failures import HttpError, Json
 from bulkhead.gateway.http.metrics import GatewayMetrics
 from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.labels.cache import ClassifierCache
-from bulkhead.gateway.routing.collector import WorkerCollector
+from bulkhead.gateway.routing.collector import collectors
 from bulkhead.gateway.routing.dispatch import Dispatcher
 from bulkhead.gateway.routing.models import Catalogue, ServedModel
 from bulkhead.gateway.routing.router import Router
@@ -46,9 +46,9 @@ _ROUTES = (
 
 
 def create_app(
-    models: Sequence[ServedModel], front: Front, store: ResponseStore, private_metrics: bool = False
+    models: Sequence[ServedModel], front: Front, store: ResponseStore, has_own_worker: bool = False
 ) -> Starlette:
-    metrics = GatewayMetrics(WorkerCollector({model.names[0]: model.pool for model in models}))
+    metrics = GatewayMetrics(collectors({model.names[0]: model.pool for model in models}, has_own_worker))
     catalogue = Catalogue({model: Dispatcher(model.pool, Router(model.fingerprint), metrics) for model in models})
     context = Context(catalogue, RenderExecutors(), store, ClassifierCache(), DocumentReader())
     started = int(time.time())
@@ -75,7 +75,7 @@ def create_app(
 
     def refusal(request: Request) -> Response | None:
         try:
-            if private_metrics:
+            if has_own_worker:
                 front.keys.name(dict(request.scope["headers"]))
         except HttpError as error:
             return error.response(request.scope["path"], {"WWW-Authenticate": "Bearer"})

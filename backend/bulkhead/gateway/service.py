@@ -19,6 +19,8 @@ from bulkhead.gateway.http.endpoint import Front
 from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.gateway.http.listener import LimitedProtocol, listen
 from bulkhead.gateway.http.origins import OriginGuard, is_loopback
+from bulkhead.gateway.http.tls import ServerTls
+from bulkhead.gateway.reloading import WatchedFiles
 from bulkhead.gateway.routing.models import ServedModel
 
 log = logging.getLogger(__name__)
@@ -39,12 +41,14 @@ class Options:
     response_store_url: str = field(default="", repr=False)
     """Empty for the gateway's own memory. It may hold a password."""
     trace: bool = False
-    private_metrics: bool = False
-    """Whether /metrics needs a key, where there are keys."""
+    tls: ServerTls | None = None
+    watched: Sequence[WatchedFiles] = ()
+    has_own_worker: bool = False
+    """Whether it is one server with its worker. Then /metrics has the engine's load, and needs a key like Triton's."""
 
 
 class HttpServer(uvicorn.Server):
-    """With the limits on headers, and the guard against web pages."""
+    """With TLS, the limits on headers, and the guard against web pages."""
 
     def __init__(self, app: ASGIApp, host: str, options: Options) -> None:
         config = uvicorn.Config(
@@ -58,6 +62,8 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, so that they close first
         )
+        config.load()
+        config.ssl = options.tls.context if options.tls else None
         super().__init__(config)
 
     @contextlib.contextmanager
@@ -77,23 +83,26 @@ def _storage(url: str) -> Storage:
 async def serving(options: Options, models: Sequence[ServedModel]) -> AsyncIterator[None]:
     """At the block's end, open requests may finish. Cancelling that wait ends them with an error."""
     listener = listen(options.host, options.port, "--port")
-    keys, tracer = max(1, len(options.api_keys)), None
+    tracer = None
     if options.trace:
         from bulkhead.gateway.http.tracing import Tracer  # it needs the extra `otel`
 
         tracer = Tracer()
-    bodies = BodyReader(options.max_body_bytes, keys)
+    bodies = BodyReader(options.max_body_bytes, options.api_keys)
     front = Front(options.api_keys, bodies, options.keep_alive_seconds, tracer.record if tracer else None)
     storage = _storage(options.response_store_url)
     store = ResponseStore(storage, lambda: options.response_store_bytes // max(1, len(options.api_keys)))
-    app = create_app(models, front, store, options.private_metrics)
+    app = create_app(models, front, store, options.has_own_worker)
     server = HttpServer(app, options.host, options)
     running = asyncio.create_task(server.serve([listener]))
+    watching = [asyncio.create_task(files.watch()) for files in options.watched]
     gc.freeze()  # or each full collection would walk every imported module
     try:
         yield
     finally:
         server.should_exit = True
+        for task in watching:
+            task.cancel()
         try:
             if count := len(server.server_state.tasks):
                 log.warning("Finishing %d open requests; a second Ctrl-C ends them now", count)

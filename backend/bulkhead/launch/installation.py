@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import bulkhead
 import bulkhead_render
 from bulkhead.errors import ConfigError
+from bulkhead.launch.repository import write_backend
 
 _VERSION = sysconfig.get_python_version()
 _INSTALL = "install the extra: pip install 'triton-bulkhead[local]'"
@@ -38,12 +40,17 @@ class Installation:
         self._library_folder = _libpython_folder()
 
     def link_backends(self, folder: Path) -> None:
-        """Triton wants the stub beside the backend. Links keep each binary's relative library path intact."""
+        """Triton wants the stub beside the backend. A link keeps the stub's relative library path intact."""
         (python := folder / "python").mkdir(parents=True)
-        for file in (*(self._root / "backends" / "python").glob("*.*"), self._stub):
-            (python / file.name).symlink_to(file)
+        (python / _STUB).symlink_to(self._stub)
+        for file in (self._root / "backends" / "python").glob("*.*"):
+            if file.name == "libtriton_python.so":  # for another backend's models, Triton refuses a link
+                shutil.copy(file, python)
+            else:
+                (python / file.name).symlink_to(file)
+        write_backend(folder)
         for backend in (self._root / "backends").iterdir():
-            if backend.name != "python":
+            if not (folder / backend.name).exists():
                 (folder / backend.name).symlink_to(backend)
 
     def environment(self) -> dict[str, str]:

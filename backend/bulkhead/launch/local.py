@@ -27,9 +27,15 @@ from bulkhead_render.inputs import MAX_JSON_LENGTH
 
 class LocalServer:
     def __init__(
-        self, repository: Path | None, worker_model: str | None, overrides: Sequence[Mapping[str, Any]]
+        self,
+        repository: Path | None,
+        worker_model: str | None,
+        overrides: Sequence[Mapping[str, Any]],
+        flags: Sequence[str] = (),
     ) -> None:
-        """`overrides` are as for `engine_specs`."""
+        """`overrides` are as for `engine_specs`, and `flags` are tritonserver's own."""
+        preflight.check_triton_flags(flags)
+        self._flags = flags
         self._repository = repository if repository or len(overrides) > 1 else REPOSITORY
         self.engines = engine_specs(self._repository, worker_model, overrides)
 
@@ -51,7 +57,8 @@ class LocalServer:
         print(f"Loading {names}. This takes from seconds to minutes, by its size.", flush=True)
         async with contextlib.AsyncExitStack() as outlasting_triton:
             folder = outlasting_triton.enter_context(contextlib.closing(RunFolder()))
-            sockets = PrivateSockets(folder.path, restricted_calls(gateway, loads_models=len(self.engines) > 1))
+            loads_models = len(self.engines) > 1 or any(flag.startswith("--model-control") for flag in self._flags)
+            sockets = PrivateSockets(folder.path, restricted_calls(gateway, loads_models))
             supervisor = Supervisor(self._launcher(folder.path, sockets))
             pools = {engine.name: WorkerPool([sockets.grpc_target], [engine.name]) for engine in self.engines}
             try:
@@ -93,12 +100,12 @@ class LocalServer:
     def _launcher(self, folder: Path, sockets: PrivateSockets) -> Callable[[], Triton]:
         repository = self._repository or self._write_repository(folder / "models")
         if len(self.engines) == 1:
-            return partial(Triton, repository, sockets, self.engines[0].overrides)
+            return partial(Triton, repository, sockets, self.engines[0].overrides, self._flags)
         shares, by_engine = preflight.memory_shares([engine.settings for engine in self.engines]), {}
         for engine, share in zip(self.engines, shares, strict=True):
             is_given = "memory_share" in engine.settings.model_fields_set
             by_engine[engine.name] = {**engine.overrides, **({} if is_given else {"memory_share": share})}
-        return partial(Triton, repository, sockets, {}, by_engine=by_engine)
+        return partial(Triton, repository, sockets, {}, self._flags, by_engine)
 
     def _write_repository(self, repository: Path) -> Path:
         copy_folder(REPOSITORY, repository)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,12 +14,21 @@ from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.gateway.http.listener import listen
+from bulkhead.launch.installation import TRITON_VARIABLE
 from bulkhead_render.child import PythonChild
 from bulkhead_render.hub import cached_folder, model_files, model_folder
 
 log = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 1 << 30
+_OUR_TRITON_FLAGS = {
+    r"(http|grpc|metrics)-port|model-repository|model-store": "give it before the --",
+    r"(http|grpc|metrics)-address": "use --triton-host",
+    r"grpc-(use-ssl|use-ssl-mutual|server-cert|server-key|root-cert)": "use --ssl-certfile and its kin",
+    r"backend-directory": f"put the backends in a Triton, and name that with {TRITON_VARIABLE}",
+    r"allow-(http|grpc)|(http|grpc)-header-forward-pattern": "`serve` needs it as it is",
+}
+"""`serve` stands between Triton and its clients, and these would break that."""
 
 
 def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
@@ -30,6 +40,13 @@ def check_ports(places: Mapping[str, tuple[str, int]]) -> None:
         if flags.setdefault(port, flag) != flag:
             raise ConfigError(f"{flags[port]} and {flag} are both {port}")
         listen(host, port, flag).close()
+
+
+def check_triton_flags(flags: Sequence[str]) -> None:
+    for flag in (each.partition("=")[0] for each in flags):
+        for names, advice in _OUR_TRITON_FLAGS.items():
+            if re.fullmatch(f"--({names})", flag):
+                raise ConfigError(f"{flag} cannot be passed on to Triton; {advice}")
 
 
 def free_ports(count: int) -> list[int]:

@@ -5,12 +5,17 @@ import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from bulkhead.config.settings import versions_of
+from google.protobuf import text_format
+
+from bulkhead.config.settings import read_text, versions_of
 from bulkhead.errors import ConfigError
 
 REPOSITORY = (Path(__file__).parents[1] / "model_repository").resolve()
 _ENGINE_MODULE = b"bulkhead.server.llm"
+_BACKEND = "vllm"
+_BACKEND_SOURCE = "from bulkhead.server.vllm_backend import TritonPythonModel  # noqa: F401\n"
 
 
 def find_engines(repository: Path, name: str | None) -> dict[str, Path]:
@@ -21,7 +26,7 @@ def find_engines(repository: Path, name: str | None) -> dict[str, Path]:
     if not repository.is_dir():
         raise ConfigError(f"the model repository {repository} is not a folder")
     found = {model.name: files[-1] for model in sorted(repository.iterdir()) if (files := versions_of(model))}
-    engines = {each: file for each, file in found.items() if each == "llm" or _imports_engine(file.parent)}
+    engines = {each: file for each, file in found.items() if each == "llm" or _is_engine(file.parent)}
     if not name and not engines and len(found) > 1:
         raise ConfigError(f"{repository} has several models ({', '.join(found)}); choose with --worker-model")
     if name not in (None, *found) or not found:
@@ -33,7 +38,35 @@ def find_engines(repository: Path, name: str | None) -> dict[str, Path]:
     return dict(sorted((engines or found).items(), key=lambda each: each[0] != "llm"))
 
 
-def _imports_engine(version: Path) -> bool:
+def needs_auto_complete(repository: Path) -> bool:
+    """Whether a model leaves its tensors to its backend."""
+    models = (folder for folder in repository.iterdir() if folder.is_dir() and not folder.name.startswith("."))
+    return any(config.backend == _BACKEND or not (config.input and config.output) for config in map(_config, models))
+
+
+def write_backend(backends: Path) -> Path:
+    """Into Triton's backend directory. Returns the file, with which Bulkhead serves the models of the vLLM backend."""
+    file = backends / _BACKEND / "model.py"
+    if file.exists() and file.read_bytes() != _BACKEND_SOURCE.encode():
+        raise ConfigError(f"{file.parent} holds another backend; move it away, or choose another folder")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(_BACKEND_SOURCE)
+    return file
+
+
+def _config(model: Path) -> Any:
+    """Empty if it is missing or unreadable, which is for Triton to judge."""
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+    try:
+        return text_format.Parse(read_text(model / "config.pbtxt"), ModelConfig(), allow_unknown_field=True)
+    except (ConfigError, text_format.ParseError):
+        return ModelConfig()
+
+
+def _is_engine(version: Path) -> bool:
+    if _config(version.parent).backend == _BACKEND:
+        return True
     return (version / "model.py").is_file() and _ENGINE_MODULE in (version / "model.py").read_bytes()
 
 

@@ -18,7 +18,7 @@ from bulkhead.config.settings import MODEL_OVERRIDES_VARIABLE, OVERRIDES_VARIABL
 from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, ConfigError
 from bulkhead.launch.endpoints import Endpoints, PrivateSockets
 from bulkhead.launch.installation import Installation
-from bulkhead.launch.repository import REPOSITORY, copy_folder, use_one_instance
+from bulkhead.launch.repository import REPOSITORY, copy_folder, needs_auto_complete, use_one_instance
 from bulkhead.launch.run_folder import RunFolder, remove_leftovers
 from bulkhead_render.child import Child
 
@@ -66,9 +66,10 @@ class Triton:
             f"--backend-config=python,shm-region-prefix-name={self._folder.path.name}",
             *listening,
             f"--exit-timeout-secs={DRAIN_SECONDS + 2 * _EXIT_SECONDS}",
-            "--disable-auto-complete-config",  # it would start every stub twice
             "--log-info=false",
         ]
+        if not needs_auto_complete(repository):
+            options.append("--disable-auto-complete-config")  # it would start every stub twice
         environment = installation.environment() | variables
         if by_engine:
             options += ["--model-control-mode=explicit", "--load-model=*"]
@@ -96,6 +97,8 @@ class Triton:
             lines = self._early_lines or []
             if reasons := [line.partition(LOAD_ERROR_PREFIX)[2] for line in lines if LOAD_ERROR_PREFIX in line]:
                 raise ConfigError(reasons[0].strip())
+            if any(line.startswith("Usage: tritonserver") for line in lines):  # hundreds of lines follow
+                raise ConfigError(f"Triton refuses its flags: {lines[0].split(': ', 1)[-1].strip()}")
             sys.stderr.writelines(lines)
             raise ConfigError(f"Triton exited with status {self.process.returncode}; its log is above")
         with contextlib.closing(self._endpoints.http_connection()) as server:

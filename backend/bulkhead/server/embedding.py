@@ -19,7 +19,7 @@ from bulkhead.protocol.identity import ModelIdentity, system_fingerprint
 from bulkhead.protocol.request import Update
 from bulkhead.protocol.sampling_params import within
 from bulkhead.protocol.timing import Timeline, timing_report, wants_timing
-from bulkhead.server.metrics import EngineMetrics, Record
+from bulkhead.server.metrics import EngineMetrics
 from bulkhead.server.open_request import Built, OpenRequest
 from bulkhead.server.request_log import RequestLog
 from bulkhead.server.tensors import RequestInputs, Tensors, strings
@@ -38,7 +38,7 @@ class Embedding:
         self._batcher = Batcher(self._model.embed, self._model.batch_tokens, timeout)
         self._identity = ModelIdentity.of(settings, None)
         self._system_fingerprint = system_fingerprint(settings, None)
-        self._metrics = metrics
+        self._traffic = metrics.traffic
         metrics.start(self._batcher.stats)
 
     @property
@@ -68,8 +68,7 @@ class Embedding:
                     final=True,
                     responses=[self._tensors(outcome, inputs, tokens, request.timeline if is_timed else None)],
                 )
-                seconds = time.monotonic() - request.timeline.arrived
-                self._metrics.finished.append(Record(tokens, 1, first_seconds=seconds, last_seconds=seconds))
+                self._traffic.note_embedding(tokens, time.monotonic() - request.timeline.arrived)
             else:
                 update = Update(final=True, error=outcome, cancelled=outcome is None)
             if log:

@@ -40,7 +40,7 @@ class Generating:
         }
         self._names = [*settings.served_model_name, settings.model, args["model_name"], "llm"]
         self._adopted = 0
-        self._metrics = metrics
+        self._traffic = metrics.traffic
         metrics.start(self._engine.stats, self._engine.guides.compile_cache.compile_seconds)
 
     @property
@@ -79,7 +79,7 @@ class Generating:
         request.respond_with(responder, jobs[0].stream)
         prompt_tokens = sum(len(job.prompt.token_ids) for job in jobs)
         log = RequestLog(request, inputs.tenant, prompt_tokens) if self._settings.log_requests else None
-        Submission(jobs, request, self._engine, self._metrics, log).submit(inputs.tenant, adapter)
+        Submission(jobs, request, self._engine, self._traffic, log).submit(inputs.tenant, adapter)
 
     def status(self) -> dict[str, Any]:
         return {

@@ -28,7 +28,7 @@ _DRAIN_SECONDS = 20
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         self._outbox = Outbox()
-        self._metrics = EngineMetrics({"model": args["model_name"], "version": args["model_version"]}, self._outbox)
+        self._metrics = EngineMetrics(args, self._outbox)
         with loading():
             written = load_settings(settings_file(args), model_overrides(args["model_name"]), warn=True)
             self._settings = written.on_instance(args["model_instance_kind"])

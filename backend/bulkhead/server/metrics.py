@@ -4,32 +4,39 @@ Each update is a blocking round trip to the server, so a thread of its own sends
 """
 
 import ctypes
+import json
 import logging
 import threading
-from collections import Counter, deque
+import time
+import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import TIERS
 from bulkhead.protocol.adjustments import ACTIONS
-from bulkhead.protocol.request import Update
-from bulkhead.protocol.stats import Stats
+from bulkhead.protocol.stats import ADAPTERS_INFO, CACHE_INFO, LOAD_GAUGES, Stats
 from bulkhead.server.outbox import Outbox
+from bulkhead.server.traffic import SECONDS, Traffic
 
 log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 1.0
-_SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5, 7.5)]
+_PROCESS = uuid.uuid4().hex[:8]
 _COUNTS = [10**power * step for power in range(6) for step in (1, 2, 5)]
+_FRACTION_STEPS = 1 << 20
+"""A fraction is rounded to these, so that its changes add up exactly."""
 
-# The `vllm:` series have the names and labels that Triton's vLLM backend gives them.
-_STATS = {
-    "prompt_tokens": ("vllm:prompt_tokens_total", "Prompt tokens of the requests that have ended."),
-    "generated_tokens": ("vllm:generation_tokens_total", "Tokens generated for the requests that have ended."),
+# The `vllm:` series have the labels that Triton's vLLM backend gives them.
+_TRAFFIC = {
+    "prompt_tokens": ("vllm:prompt_tokens_total", "Prompt tokens that have been read."),
+    "generated_tokens": ("vllm:generation_tokens_total", "Tokens that have been generated."),
     "cached_tokens": ("bulkhead:cached_prompt_tokens_total", "Prompt tokens found in the prefix cache."),
+}
+_STATS = {
     "drafted_tokens": ("bulkhead:draft_tokens_total", "Draft tokens verified."),
     "accepted_tokens": ("bulkhead:accepted_draft_tokens_total", "Draft tokens accepted."),
     "preemptions": ("bulkhead:preemptions_total", "Sequences that gave up their place and cache blocks to others."),
@@ -43,54 +50,35 @@ _STATS = {
     "blocks": ("bulkhead:kv_cache_blocks", "KV cache blocks in all."),
 }
 _HISTOGRAMS = {
-    "first_token": ("vllm:time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
-    "per_token": ("vllm:time_per_output_token_seconds", "A request's mean time for each later token.", _SECONDS),
-    "latency": ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS),
+    "first_token": ("vllm:time_to_first_token_seconds", "From arrival to the first token.", SECONDS),
+    "per_token": ("vllm:request_time_per_output_token_seconds", "A request's mean time for a later token.", SECONDS),
+    "latency": ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", SECONDS),
     "prompt": ("vllm:request_prompt_tokens", "A request's prompt tokens.", _COUNTS),
     "generated": ("vllm:request_generation_tokens", "A request's generated tokens.", _COUNTS),
     "samples": ("vllm:request_params_n", "A request's n.", [1, 2, 5, 10, 20]),
-    "compile": ("bulkhead:guide_compile_seconds", "Until a guide that was not cached is ready or refused.", _SECONDS),
+    "compile": ("bulkhead:guide_compile_seconds", "Until a guide that was not cached is ready or refused.", SECONDS),
 }
+_TOKEN_GAPS = "vllm:time_per_output_token_seconds", "For each token after a request's first, the time since the last."
+"""Triton's histograms take one value a round trip, which a GPU's tokens outrun. So this one is made of plain series."""
 
-
-@dataclass
-class Record:
-    """What the histograms need of one request."""
-
-    prompt_tokens: int
-    samples: int
-    generated_tokens: int = 0
-    first_seconds: float = 0.0
-    last_seconds: float = 0.0
-    actions: Counter[str] = field(default_factory=Counter)
-
-    def note(self, update: Update, seconds: float) -> None:
-        for output in update.outputs:
-            self.generated_tokens += output.generated
-            if output.adjustments:
-                self.actions.update(each.action for each in output.adjustments)
-        self.first_seconds = self.first_seconds or seconds
-        self.last_seconds = seconds
-
-    def observations(self) -> Iterator[tuple[str, float]]:
-        yield "first_token", self.first_seconds
-        yield "latency", self.last_seconds
-        yield "prompt", self.prompt_tokens
-        yield "generated", self.generated_tokens
-        yield "samples", self.samples
-        if (later_tokens := self.generated_tokens / self.samples - 1) > 0:
-            yield "per_token", (self.last_seconds - self.first_seconds) / later_tokens
+_Series = tuple[str, tuple[tuple[str, str], ...]]
+"""A name, and labels beside the model's."""
 
 
 class EngineMetrics:
-    def __init__(self, labels: Mapping[str, str], outbox: Outbox) -> None:
-        self.finished: deque[Record] = deque(maxlen=4096)
-        """Any thread may append."""
-        self._labels = labels
+    def __init__(self, args: Mapping[str, str], outbox: Outbox) -> None:
+        """`args` are those of `initialize`."""
+        self.traffic = Traffic()
+        self._labels = {"model": args["model_name"], "version": args["model_version"]}
+        groups = json.loads(args["model_config"])["instance_group"]
+        self._instances = sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
         self._outbox = outbox
         self._families: dict[str, Any] = {}
-        self._series: dict[str, Any] = {}
-        self._published: dict[str, int] = {}
+        self._histograms: dict[str, Any] = {}
+        self._series: dict[_Series, Any] = {}
+        self._published: dict[_Series, float] = {}
+        self._adapters: tuple[dict[str, str], Any] | None = None
+        """The labels of the adapters' series, and its family. A series lasts until its family is freed."""
         self._closing = threading.Event()
 
     def start(self, stats: Callable[[], Stats], compile_seconds: deque[float] | None = None) -> None:
@@ -98,7 +86,10 @@ class EngineMetrics:
         self._stats = stats
         self._compile_seconds = deque[float]() if compile_seconds is None else compile_seconds
         try:
-            self._create_all()
+            for key, (name, description, buckets) in _HISTOGRAMS.items():
+                family = self._family(name, description, pb_utils.MetricFamily.HISTOGRAM)
+                self._histograms[key] = _never_freed(family.Metric(labels=self._labels, buckets=buckets))
+            self._publish()
         except pb_utils.TritonModelException as error:
             log.warning("Metrics are off: %s", error)
             self._closing.set()
@@ -109,31 +100,10 @@ class EngineMetrics:
         """The series outlive this instance, so it takes its part out of the gauges."""
         self._closing.set()
         self._thread.join()
-        for key, (name, _) in _STATS.items():
-            if not name.endswith("_total") and (part := self._published.pop(key, 0)):
-                self._series[key].increment(-part)
-
-    def _create_all(self) -> None:
-        kinds = pb_utils.MetricFamily
-        for key, (name, description) in _STATS.items():
-            self._create(key, name, description, kinds.COUNTER if name.endswith("_total") else kinds.GAUGE)
-        for key, (name, description, buckets) in _HISTOGRAMS.items():
-            self._create(key, name, description, kinds.HISTOGRAM, buckets=[round(bound, 4) for bound in buckets])
-        for key, tier in TIERS.items():
-            self._create(key, "bulkhead:failed_requests_total", "Requests that failed.", kinds.COUNTER, tier=tier.label)
-        for action in ACTIONS:
-            description = "Values that a guide converted or replaced, in the requests that have ended."
-            self._create(action, "bulkhead:adjusted_values_total", description, kinds.COUNTER, action=action)
-        self._create("cancelled", "bulkhead:cancelled_requests_total", "Requests cancelled or stopped.", kinds.COUNTER)
-
-    def _create(
-        self, key: str, name: str, description: str, kind: Any, buckets: list[float] | None = None, **labels: str
-    ) -> None:
-        if name not in self._families:
-            self._families[name] = _never_freed(pb_utils.MetricFamily(name=name, description=description, kind=kind))
-        self._series[key] = _never_freed(
-            self._families[name].Metric(labels={**self._labels, **labels}, buckets=buckets)
-        )
+        self._adapters = None
+        for series, part in self._published.items():
+            if part and not series[0].endswith(("_total", "_bucket", "_sum", "_count")):
+                self._series[series].increment(-part)
 
     def _run(self) -> None:
         closing = self._closing.is_set()
@@ -145,23 +115,67 @@ class EngineMetrics:
                 log.exception("The metrics could not be updated")
 
     def _publish(self) -> None:
-        stats = self._stats()
-        values = {key: getattr(stats, key) for key in _STATS}
-        values |= {prefix: self._outbox.failures[prefix] for prefix in TIERS}
-        values["cancelled"] = self._outbox.cancellations
-        for key, value in values.items():
-            # Gauges too move by differences: `set` would hold the GIL, and this way several instances add up.
-            if change := value - self._published.get(key, 0):
-                self._series[key].increment(change)
-                self._published[key] = value
-        for _ in range(len(self.finished)):
-            record = self.finished.popleft()
-            for key, observed in record.observations():
-                self._series[key].observe(observed)
-            for action, count in record.actions.items():
-                self._series[action].increment(count)
+        stats, observations = self._stats(), self.traffic.observations
+        for name, description, labels, value in self._values(stats):
+            self._move(name, description, labels, value)
+        if stats.max_adapters:
+            self._name_adapters(stats)
+        for _ in range(len(observations)):
+            key, observed = observations.popleft()
+            self._histograms[key].observe(observed)
         for _ in range(len(self._compile_seconds)):
-            self._series["compile"].observe(self._compile_seconds.popleft())
+            self._histograms["compile"].observe(self._compile_seconds.popleft())
+
+    def _values(self, stats: Stats) -> Iterator[tuple[str, str, dict[str, str], float]]:
+        """This instance's part of each counter and gauge."""
+        for source, table in ((self.traffic, _TRAFFIC), (stats, _STATS)):
+            for key, (name, description) in table.items():
+                yield name, description, {}, getattr(source, key)
+        for key, (name, description) in LOAD_GAUGES.items():
+            value = getattr(stats, key)
+            yield name, description, {}, self._share(value) if key == "cache_usage" else value
+        if stats.blocks:
+            yield *CACHE_INFO, stats.cache_labels(), self._share(1)
+        for prefix, tier in TIERS.items():
+            failures = self._outbox.failures[prefix]
+            yield "bulkhead:failed_requests_total", "Requests that failed.", {"tier": tier.label}, failures
+        for action in ACTIONS:
+            description = "Values that a guide converted or replaced."
+            yield "bulkhead:adjusted_values_total", description, {"action": action}, self.traffic.actions[action]
+        yield "bulkhead:cancelled_requests_total", "Requests cancelled or stopped.", {}, self._outbox.cancellations
+        (name, description), counts = _TOKEN_GAPS, list(accumulate(self.traffic.token_gaps))
+        for bound, count in zip([*(f"{bound:g}" for bound in SECONDS), "+Inf"], counts, strict=True):
+            yield f"{name}_bucket", description, {"le": bound}, count
+        yield f"{name}_count", description, {}, counts[-1]
+        yield f"{name}_sum", description, {}, self.traffic.gap_seconds
+
+    def _share(self, value: float) -> float:
+        """The instances' shares add up to their mean."""
+        return round(value / self._instances * _FRACTION_STEPS) / _FRACTION_STEPS
+
+    def _move(self, name: str, description: str, labels: dict[str, str], value: float) -> None:
+        """Gauges too move by differences: `set` would hold the GIL, and this way several instances add up."""
+        if (series := (name, tuple(labels.items()))) not in self._series:
+            kinds = pb_utils.MetricFamily
+            family = self._family(name, description, kinds.COUNTER if name.endswith("_total") else kinds.GAUGE)
+            self._series[series] = _never_freed(family.Metric(labels=self._labels | labels))
+        if change := value - self._published.get(series, 0):
+            self._series[series].increment(change)
+            self._published[series] = value
+
+    def _name_adapters(self, stats: Stats) -> None:
+        """Each set of names is a new series. A label of its own keeps it from other instances, so it can be freed."""
+        labels = stats.adapter_labels()
+        if not self._adapters or self._adapters[0] != labels:
+            name, description = ADAPTERS_INFO
+            family = pb_utils.MetricFamily(name=name, description=description, kind=pb_utils.MetricFamily.GAUGE)
+            family.Metric(labels=self._labels | labels | {"engine": _PROCESS}).increment(time.time())
+            self._adapters = labels, family
+
+    def _family(self, name: str, description: str, kind: Any) -> Any:
+        if name not in self._families:
+            self._families[name] = _never_freed(pb_utils.MetricFamily(name=name, description=description, kind=kind))
+        return self._families[name]
 
 
 def _never_freed(metric: Any) -> Any:

@@ -11,22 +11,22 @@ from bulkhead.fairness.tenant import Tenant
 from bulkhead.protocol.prompt import TokenPrompt, cache_scope, prefix_salt
 from bulkhead.protocol.request import Adapter, Request, Update
 from bulkhead.server.job import Job
-from bulkhead.server.metrics import EngineMetrics, Record
 from bulkhead.server.open_request import OpenRequest
 from bulkhead.server.request_log import RequestLog
+from bulkhead.server.traffic import RequestRecord, Traffic
 
 
 class Submission:
     """Samples are numbered through all the jobs. The request ends with the last job, or with the first that fails."""
 
     def __init__(
-        self, jobs: Sequence[Job], origin: OpenRequest, engine: Engine, metrics: EngineMetrics, log: RequestLog | None
+        self, jobs: Sequence[Job], origin: OpenRequest, engine: Engine, traffic: Traffic, log: RequestLog | None
     ) -> None:
         self._log = log
         self._jobs = jobs
         self._origin = origin
         self._engine = engine
-        self._metrics = metrics
+        self._traffic = traffic
         self._requests: list[Request] = []
         self._unfinished = len(jobs)
         self._failed = False
@@ -37,7 +37,7 @@ class Submission:
             self._engine.check_sequence_count(sum(job.params.n for job in self._jobs))
             first_indices = accumulate((job.params.n for job in self._jobs), initial=0)
             for job, first_index in zip(self._jobs, first_indices, strict=False):
-                emit = partial(self._emit, Record(len(job.prompt.token_ids), job.params.n), first_index)
+                emit = partial(self._emit, RequestRecord(self._traffic, len(job.prompt.token_ids)), first_index)
                 request = self._request(job, tenant, adapter, emit)
                 self._engine.submit(request)
                 requests.append(request)
@@ -71,7 +71,7 @@ class Submission:
         for request in requests:
             self._engine.cancel(request)
 
-    def _emit(self, record: Record, first_index: int, update: Update) -> None:
+    def _emit(self, record: RequestRecord, first_index: int, update: Update) -> None:
         if update.error or update.cancelled:
             self._failed = True
             self._cancel(self._requests)
@@ -79,7 +79,6 @@ class Submission:
             record.note(update, time.monotonic() - self._origin.timeline.arrived)
             if update.final:
                 self._unfinished -= 1
-                self._metrics.finished.append(record)
             if len(self._jobs) > 1:
                 outputs = tuple(replace(output, index=first_index + output.index) for output in update.outputs)
                 update = replace(update, outputs=outputs, final=not self._unfinished)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sized
 from contextlib import asynccontextmanager
 
 from starlette.types import Receive
@@ -44,7 +44,7 @@ class Upload:
 
 
 class BodyReader:
-    def __init__(self, max_body_bytes: int, keys: int) -> None:
+    def __init__(self, max_body_bytes: int, keys: Sized) -> None:
         self.memory = MemoryBudget(_HELD_BODIES * max_body_bytes)
         """For the requests that have been read, whose users are known."""
         self._limit = max_body_bytes
@@ -83,5 +83,5 @@ class BodyReader:
             message = f"Invalid request: the body is too large: the limit is {self._limit} bytes (--max-body-mb)"
             raise HttpError(413, "request_too_large", message)
         room = _HELD_BODIES * self._limit
-        if size > SMALL_BYTES and self._held.total() > room and self._held[key] > room // self._keys:
+        if size > SMALL_BYTES and self._held.total() > room and self._held[key] > room // max(1, len(self._keys)):
             raise BusyError("too many large requests are open; try again later")

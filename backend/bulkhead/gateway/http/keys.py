@@ -14,7 +14,11 @@ _NAME = re.compile(r"[\w.@-]{1,64}")
 class ApiKeys:
     def __init__(self, keys: Mapping[str, object]) -> None:
         """By name. With none, every request is let in. Raises ConfigError, which never quotes a key."""
-        self._names: dict[bytes, str] = {}
+        self.replace(keys)
+
+    def replace(self, keys: Mapping[str, object]) -> None:
+        """If it raises, the old keys stay. Requests that are open go on."""
+        names: dict[bytes, str] = {}
         for position, (name, key) in enumerate(keys.items(), 1):
             if not _NAME.fullmatch(name):
                 raise ConfigError(f"the name of API key number {position} must be 1 to 64 letters, digits or _.@-")
@@ -23,8 +27,9 @@ class ApiKeys:
             if not (secret := str(key).strip().encode()):  # an unset shell variable must not leave the server open
                 which = "" if name == "default" else f" {shown(name)}"
                 raise ConfigError(f"the API key{which} is empty")
-            if self._names.setdefault(secret, name) != name:
-                raise ConfigError(f"the API keys {shown(self._names[secret])} and {shown(name)} are the same")
+            if names.setdefault(secret, name) != name:
+                raise ConfigError(f"the API keys {shown(names[secret])} and {shown(name)} are the same")
+        self._names = names
 
     def __len__(self) -> int:
         return len(self._names)

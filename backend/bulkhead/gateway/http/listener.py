@@ -100,5 +100,6 @@ class LimitedProtocol(HttpToolsProtocol):
         body = encoded(HttpError(status, code, f"Invalid request: {reason}").for_openai())
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
         self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot close one direction
+            self.transport.write_eof()
         self._timer = self.loop.call_later(LINGER_SECONDS, self.transport.close)

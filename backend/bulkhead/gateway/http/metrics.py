@@ -1,5 +1,6 @@
 """The gateway's Prometheus metrics."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -9,9 +10,10 @@ _SECONDS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class GatewayMetrics:
-    def __init__(self, workers: Collector) -> None:
+    def __init__(self, collectors: Iterable[Collector]) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(workers)
+        for collector in collectors:
+            registry.register(collector)
         counter = partial(Counter, namespace="bulkhead_gateway", registry=registry)
         by_route = partial(Histogram, labelnames=["route"], namespace="bulkhead_gateway", registry=registry)
         self.requests = counter("requests", "Finished requests", ["route", "status", "error", "model"])

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 
+from bulkhead.gateway.http.tls import WorkerTls
 from bulkhead.gateway.routing.worker import Worker
 from bulkhead.protocol.identity import ModelIdentity
 
@@ -19,10 +20,14 @@ Target = tuple[str, int] | str
 
 class WorkerPool:
     def __init__(
-        self, targets: Sequence[Target], engines: Sequence[str], identity: ModelIdentity | None = None
+        self,
+        targets: Sequence[Target],
+        engines: Sequence[str],
+        identity: ModelIdentity | None = None,
+        tls: WorkerTls | None = None,
     ) -> None:
-        """`engines` and `identity` are as for `Worker`."""
-        self._new_worker = partial(Worker, engines=engines, identity=identity)
+        """`engines`, `identity` and `tls` are as for `Worker`."""
+        self._new_worker = partial(Worker, engines=engines, identity=identity, tls=tls)
         self._addresses: dict[Target, list[str]] = {target: [] for target in targets}
         self._unresolved: set[Target] = set()
         self._workers: dict[str, Worker] = {}
@@ -53,9 +58,12 @@ class WorkerPool:
 
     async def refresh(self) -> None:
         await asyncio.gather(*map(self._resolve, self._addresses))
-        current = dict.fromkeys(address for addresses in self._addresses.values() for address in addresses)
+        current = {address: target for target, addresses in self._addresses.items() for address in addresses}
         self._leaving += [worker for worker in self.workers if worker.address not in current]
-        self._workers = {address: self._workers.get(address) or self._new_worker(address) for address in current}
+        self._workers = {
+            address: self._workers.get(address) or self._new_worker(address, host=_host_of(target))
+            for address, target in current.items()
+        }
         for worker in [worker for worker in self._leaving if not worker.open_requests]:
             self._leaving.remove(worker)
             log.info("Worker %s is gone: its name no longer resolves to it", worker.address)
@@ -83,3 +91,7 @@ class WorkerPool:
         # A host with both kinds of address is one worker.
         ipv4 = [f"{host}:{port}" for host, port in places if ":" not in host]
         self._addresses[target] = ipv4 or [f"[{host}]:{port}" for host, port in places]
+
+
+def _host_of(target: Target) -> str:
+    return "localhost" if isinstance(target, str) else target[0]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 import time
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import grpc
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
 from bulkhead.errors import Failure, ServerError, StoppedError, parse_failure
+from bulkhead.gateway.http.tls import WorkerTls
 from bulkhead.gateway.routing.prefixes import PrefixIndex
 from bulkhead.gateway.routing.tensors import InputTensors, OutputTensors, infer_request
 from bulkhead.protocol.identity import ModelIdentity
@@ -32,6 +34,8 @@ CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.default_authority", "triton"),  # by default it is the address, which for a socket's path is no valid one
 ]
+_AUTHORITY_OPTIONS = ("grpc.default_authority", "grpc.ssl_target_name_override")
+_TLS_FAILURE = re.compile("handshake|peer name|certificate|hostname", re.IGNORECASE)
 
 
 class _Silence(StoppedError):
@@ -43,8 +47,18 @@ class _UnknownModel(StoppedError):
 
 
 class Worker:
-    def __init__(self, address: str, engines: Sequence[str], identity: ModelIdentity | None = None) -> None:
-        """`engines` are the names that its engine may have in Triton. With `identity`, that must run this model."""
+    def __init__(
+        self,
+        address: str,
+        engines: Sequence[str],
+        identity: ModelIdentity | None = None,
+        tls: WorkerTls | None = None,
+        host: str = "",
+    ) -> None:
+        """`engines` are the names that its engine may have in Triton. With `identity`, that must run this model.
+
+        With `tls`, its certificate must be for `host`.
+        """
         self.address = address
         self.status: dict[str, Any] = {}
         """The answer to the last probe that got one, if that was of the right model."""
@@ -60,14 +74,9 @@ class Worker:
         self._heard_at = time.monotonic()
         self._calls: set[grpc.aio.UnaryStreamCall] = set()
         self._doubt = asyncio.Event()
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        # A stream for each request, since only a whole stream can be cancelled. On the wire, a call with one
-        # request is a two-way stream that was half-closed at once.
-        self._call = self._channel.unary_stream(
-            "/inference.GRPCInferenceService/ModelStreamInfer",
-            ModelInferRequest.SerializeToString,
-            ModelStreamInferResponse.FromString,
-        )
+        self._tls = tls
+        self._host = host
+        self._connect()
         self._watch = asyncio.create_task(self._keep_probing())
 
     @property
@@ -114,6 +123,29 @@ class Worker:
         self.fail(reason)
         await self._channel.close()
 
+    def _connect(self) -> None:
+        if self._tls:
+            self._credentials = self._tls.credentials
+            authority = f"[{self._host}]" if ":" in self._host else self._host
+            options = dict(CHANNEL_OPTIONS) | dict.fromkeys(_AUTHORITY_OPTIONS, authority)
+            self._channel = grpc.aio.secure_channel(self.address, self._credentials, list(options.items()))
+        else:
+            self._channel = grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+        # A stream for each request, since only a whole stream can be cancelled. On the wire, a call with one
+        # request is a two-way stream that was half-closed at once.
+        self._call = self._channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            ModelInferRequest.SerializeToString,
+            ModelStreamInferResponse.FromString,
+        )
+
+    async def _renew_channel(self) -> None:
+        """A channel keeps its certificates, which may be why it cannot connect again."""
+        if self.trouble and not self._calls and self._tls and self._tls.credentials is not self._credentials:
+            old = self._channel
+            self._connect()
+            await old.close()
+
     def _start(self, request: ModelInferRequest, timeout: float | None = None) -> grpc.aio.UnaryStreamCall:
         call = self._call(request, timeout=timeout)
         self._calls.add(call)
@@ -126,7 +158,10 @@ class Worker:
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise _Silence("the worker does not answer") from None
-            raise StoppedError(f"the connection to the worker failed ({error.code().name})") from None
+            cause = error.code().name
+            if self._tls and _TLS_FAILURE.search(error.details() or ""):
+                cause = f"TLS: it must speak TLS, with a trusted certificate for {self._host}"
+            raise StoppedError(f"the connection to the worker failed ({cause})") from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -150,6 +185,7 @@ class Worker:
         while True:
             self._doubt.clear()
             try:
+                await self._renew_channel()
                 await self._probe()
             except _Silence as error:
                 # A probe waits in line with the requests. While those get answers, the worker is only busy.

@@ -8,6 +8,7 @@ import grpc
 from bulkhead.errors import ConfigError
 from bulkhead.gateway.http.failures import HttpError
 from bulkhead.gateway.http.keys import ApiKeys
+from bulkhead.gateway.http.tls import ServerTls
 from bulkhead.launch.ports.upstream import Upstream, passed_on
 
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]
@@ -21,9 +22,13 @@ class GrpcProxy(grpc.GenericRpcHandler):
         self._keys = keys
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
 
-    async def start(self, host: str, port: int) -> None:
+    async def start(self, host: str, port: int, tls: ServerTls | None) -> None:
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
-            self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            if tls:
+                self._server.add_secure_port(address, tls.grpc_credentials())
+            else:
+                self._server.add_insecure_port(address)
         except RuntimeError:
             raise ConfigError(f"cannot listen on {host}:{port}; choose another port with --grpc-port") from None
         await self._server.start()

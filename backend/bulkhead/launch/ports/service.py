@@ -26,7 +26,7 @@ def restricted_calls(gateway: Options, loads_models: bool) -> tuple[str, ...]:
 
 @contextlib.asynccontextmanager
 async def triton_ports(ports: Endpoints, sockets: PrivateSockets, engine: str, gateway: Options) -> AsyncIterator[None]:
-    """They take the gateway's keys and origins. End the block after Triton, which drains its own requests."""
+    """They take the gateway's keys, origins and TLS. End the block after Triton, which drains its own requests."""
     async with contextlib.AsyncExitStack() as stack:
         upstream = Upstream(sockets, engine)
         stack.push_async_callback(upstream.close)
@@ -38,6 +38,6 @@ async def triton_ports(ports: Endpoints, sockets: PrivateSockets, engine: str, g
             stack.push_async_callback(asyncio.wait, [running], timeout=_LAST_WORDS_SECONDS)
             stack.callback(setattr, server, "should_exit", True)
         grpc_proxy = GrpcProxy(upstream, gateway.api_keys)
-        await grpc_proxy.start(ports.host, ports.grpc)
+        await grpc_proxy.start(ports.host, ports.grpc, gateway.tls)
         stack.push_async_callback(grpc_proxy.close, _LAST_WORDS_SECONDS)
         yield
