@@ -30,7 +30,7 @@ from bulkhead_render.options import RenderOptions
 from bulkhead_render.prompt import Prompt, PromptImage
 from bulkhead_render.request.chat import ChatRequest, parse_request
 from bulkhead_render.request.images import IMAGE_TYPES, ImageSource
-from bulkhead_render.request.messages import Message
+from bulkhead_render.request.messages import Message, check_results_have_calls
 from bulkhead_render.request.schema_listing import full_listing, missing_listing, with_listing
 from bulkhead_render.request.truncation import ANSWER_TOKENS, Truncation
 from bulkhead_render.templates.templated import TemplatedChat
@@ -61,7 +61,7 @@ class Renderer:
         self.options = options
         self.tokenizer = Tokenizer.from_str(checkpoint.tokenizer_json)
         self._context_length = checkpoint.context_length
-        self._served_context = min(filter(None, [checkpoint.context_length, options.max_model_len]), default=math.inf)
+        self.served_context = min(filter(None, [checkpoint.context_length, options.max_model_len]), default=math.inf)
         self.generation_config = checkpoint.generation_config
         self._profile = (
             PROFILES[options.family] if options.family else choose_profile(checkpoint.model_type, checkpoint.multimodal)
@@ -148,7 +148,7 @@ class Renderer:
         ids = list(token_ids)
         if not ids or min(ids) < 0 or max(ids) >= 1 << 31:
             raise RequestError(f"input_ids must be one or more token ids, not {shown(ids)}")
-        return self._prompt(request, self._decoded(ids), ids)
+        return self._prompt(request, self.decode(ids), ids)
 
     def shared_length(self, request: ChatRequest, token_ids: Sequence[int]) -> int:
         """How many of a prompt's first ids follow from only its tools and leading system and developer messages."""
@@ -196,13 +196,17 @@ class Renderer:
             whole = Prompt(text, ids, exact=True, reasoning=self._templated.reasoning_after(text))
         return self._truncated(whole, truncation)
 
-    def encode(self, text: str, may_overflow: bool = False) -> list[int]:
+    def encode(self, text: str, may_overflow: bool = False, add_special_tokens: bool = True) -> list[int]:
         """The ids of a raw completion prompt. The tokenizer adds its special tokens, but never a second BOS."""
         self._check_fit(len(text), may_overflow)
-        ids = self._encoder.encode(clean_text(text), add_special_tokens=True)
-        if len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._bos:
+        ids = self._encoder.encode(clean_text(text), add_special_tokens)
+        if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and ids[:1] == self._bos:
             return ids[1:]
         return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """With the special tokens."""
+        return self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
 
     def close(self) -> None:
         """End the processes in which requests' own templates run."""
@@ -233,7 +237,7 @@ class Renderer:
     def _truncated(self, prompt: Prompt, truncation: Truncation | None) -> Prompt:
         if not truncation:
             return prompt
-        kept = truncation.apply(prompt.token_ids, self._served_context, self._bos)
+        kept = truncation.apply(prompt.token_ids, self.served_context, self._bos)
         if prompt.images and len(kept) < len(prompt.token_ids):
             raise RequestError(
                 f"truncate_prompt_tokens cannot cut a prompt with images, and this has {len(prompt.token_ids)} tokens"
@@ -242,10 +246,7 @@ class Renderer:
 
     def _truncated_chat(self, prompt: Prompt, request: ChatRequest) -> Prompt:
         cut = self._truncated(prompt, request.truncation)
-        return replace(cut, text=self._decoded(cut.token_ids)) if len(cut.token_ids) < len(prompt.token_ids) else prompt
-
-    def _decoded(self, ids: list[int]) -> str:
-        return self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
+        return replace(cut, text=self.decode(cut.token_ids)) if len(cut.token_ids) < len(prompt.token_ids) else prompt
 
     def _prompt(self, request: ChatRequest, text: str, token_ids: list[int]) -> Prompt:
         prompt = (self._harmony or self._templated).prompt(request, text, token_ids)
@@ -262,7 +263,7 @@ class Renderer:
             listing = missing_listing(request.guide, said)
         if listing:
             written = write(replace(request, messages=with_listing(request.messages, listing)))
-            if mode == "always" or len(written.token_ids) + ANSWER_TOKENS <= self._served_context:
+            if mode == "always" or len(written.token_ids) + ANSWER_TOKENS <= self.served_context:
                 return written
         return write(request)
 
@@ -306,6 +307,8 @@ class Renderer:
         self._profile.check(request, has_processor=self.images is not None)
         if self._harmony:
             self._harmony.check(request)
+        else:  # Harmony's conversion has a stricter check
+            check_results_have_calls(request.messages)
         served, takes = (IMAGE_TYPES, "text and images") if self.images else ((), "text")
         for index, message in enumerate(request.messages):
             if others := [kind for kind in message.media if kind not in served]:
@@ -321,7 +324,8 @@ class Renderer:
             for position, call in enumerate(message.tool_calls):
                 if isinstance(call.arguments, str):
                     path = f"messages[{index}].tool_calls[{position}].function.arguments"
-                    raise RequestError(f"{path} must be a JSON object, not {shown(call.arguments)}")
+                    advice = "if max_tokens cut that call, leave it out"
+                    raise RequestError(f"{path} must be a JSON object, not {shown(call.arguments)}; {advice}")
 
     def _check_fit(self, length: int, may_overflow: bool) -> None:
         """Refuse, without the cost of tokenising it, a text that even the longest tokens could not fit."""

@@ -39,7 +39,7 @@ def test_every_route_and_no_other():
     routes = [f"{method} {route.path}" for route in app.routes for method in route.methods - {"HEAD"}]
     served = {re.sub(r"\{.*\}", "X", route) for route in routes}
     rows = (row for row in row_names("gateway.md", "## Routes") if " /" in row)
-    assert served == {re.sub("(ID|NAME)$", "X", row) for row in rows}
+    assert served == {re.sub(r"\b(ID|NAME)\b", "X", row) for row in rows}
 
 
 def prose_of(page):

@@ -3,8 +3,10 @@
 import pytest
 
 from bulkhead.errors import RequestError
-from bulkhead.gateway.apis.anthropic_requests import chat_body
+from bulkhead.gateway.apis.anthropic_answers import MessageWriter
+from bulkhead.gateway.apis.anthropic_requests import convert
 from bulkhead.gateway.apis.turns import Turns
+from bulkhead.protocol.answer import Finished, Started, Usage
 from bulkhead_render import parse_request
 
 HI = {"role": "user", "content": "Hi"}
@@ -24,7 +26,7 @@ def result(content, **fields):
 
 def parsed(*messages, **fields):
     turns = Turns(takes_images=False, counting=False)
-    return parse_request(chat_body({"max_tokens": 5, "messages": list(messages)} | fields, turns))
+    return parse_request(convert({"max_tokens": 5, "messages": list(messages)} | fields, turns).body)
 
 
 def test_a_changed_billing_line_leaves_the_prompt_cached(anthropic_client):
@@ -99,6 +101,31 @@ def test_a_failed_result_reads_as_an_error():
     assert texts == ["Error:\nNo.", "No."]
 
 
+def test_a_search_result_is_its_title_its_source_and_its_text():
+    found = {"type": "search_result", "title": "Gate", "source": "wiki/7", "content": [{"type": "text", "text": "58"}]}
+    for message in (result([found]), {"role": "user", "content": [found]}):
+        assert parsed(HI, use("a"), message).messages[-1].text == "Gate (wiki/7)\n58"
+    with pytest.raises(RequestError, match=r"content\[0\].citations is not supported"):
+        parsed(HI, use("a"), result([found | {"citations": {"enabled": True}}]))
+
+
+def test_a_document_of_text_counts_as_that_text(anthropic_client):
+    def count(*blocks):
+        messages = [{"role": "user", "content": list(blocks)}]
+        return anthropic_client.messages.count_tokens(model="llm", messages=messages).input_tokens
+
+    text = {"type": "text", "text": "The gate code is 58."}
+    plain = {"type": "text", "media_type": "text/plain", "data": text["text"]}
+    for source in (plain, {"type": "content", "content": [text]}, {"type": "content", "content": text["text"]}):
+        assert count({"type": "document", "source": source}) == count(text)
+
+
+@pytest.mark.parametrize(("room", "reason"), [(9, "max_tokens"), (8, "model_context_window_exceeded")])
+def test_the_stop_reason_says_which_limit_came_first(room, reason):
+    writer = MessageWriter("llm", reports_cache=False, prompt_room=room)
+    assert writer.whole([Started(9), Finished("length", None, False)], Usage(9, 2, 0))["stop_reason"] == reason
+
+
 def test_a_tools_examples_are_shown():
     (shown,) = parsed(HI, tools=[tool("mail", description="Send.", input_examples=[{"to": "Ada"}])]).tools
     assert shown.function["description"] == 'Send.\nExample input: {"to": "Ada"}'
@@ -107,7 +134,6 @@ def test_a_tools_examples_are_shown():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         ({"container": "c"}, "container is not supported"),
         ({"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
         ({"context_management": {"edits": [{"type": "clear_thinking_20251015"}, {"type": "compact"}]}}, r"edits\[1\]"),

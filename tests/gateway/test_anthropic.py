@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from bulkhead.gateway.apis.anthropic_answers import MessageWriter
-from bulkhead.gateway.apis.anthropic_requests import chat_body
+from bulkhead.gateway.apis.anthropic_requests import convert
 from bulkhead.gateway.apis.turns import Turns
 from bulkhead.protocol.answer import Finished, Started, Usage
 from bulkhead_render import CallArguments, CallStart, Content, Thought
@@ -97,7 +97,7 @@ def test_count_tokens_equals_the_served_prompt_and_skips_media(anthropic_client,
         ({"chat_template": "{{ 1 +"}, "Chat template error: "),
         (ask([IMAGE], system="Look."), r"messages\[0\].content\[0\] is a block of type 'image'"),
         ({"max_tokens": None}, "max_tokens is required"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, r"tools\[0\].type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, r"tools\[0\].type"),
         ({"tool_choice": {"type": ["any"]}}, "tool_choice.type"),
         ({"messages": [{"role": "tool", "content": "x"}]}, r"messages\[0\].role"),
         (ask([{"type": "tool_use", "name": "light"}]), "belongs in a message of the assistant"),
@@ -120,7 +120,7 @@ def test_thinking_goes_to_the_template():
     blocks = [{"type": "thinking", "thinking": "Hm.", "signature": ""}, {"type": "text", "text": "Red."}]
     request = ask(max_tokens=9, thinking={"type": "enabled", "budget_tokens": 1024})
     request["messages"] += [{"role": "assistant", "content": blocks}, {"role": "user", "content": "Why?"}]
-    body = chat_body(request, Turns(takes_images=False, counting=False))
+    body = convert(request, Turns(takes_images=False, counting=False)).body
     assert body["chat_template_kwargs"] == {"enable_thinking": True}
     assert (body["messages"][1]["reasoning"], body["messages"][1]["content"]) == ("Hm.", "Red.")
 

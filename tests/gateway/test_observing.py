@@ -61,7 +61,7 @@ def test_a_long_prompt_has_the_code_and_the_words_that_clients_act_on(openai_cli
 
 
 def test_a_field_that_would_change_the_answer_is_refused_by_name(gateway):
-    for fields in ({"modalities": ["text", "audio"]}, {"web_search_options": {}}, {"max_new_tokens": 3}):
+    for fields in ({"modalities": ["text", "audio"]}, {"moderation": {}}, {"max_new_tokens": 3}):
         status, body = gateway.chat(chat(**fields))
         assert (status, f"{next(iter(fields))} is not supported" in body["error"]["message"]) == (400, True)
     assert gateway.chat(chat(modalities=["text"], verbosity="medium", store=True, echo="false"))[0] == 200

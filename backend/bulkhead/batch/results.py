@@ -108,4 +108,5 @@ class Results:
 
 def _is_cut(body: Json) -> bool:
     by_choice = any(choice["finish_reason"] == "length" for choice in body.get("choices", ()))
-    return by_choice or body.get("status") == "incomplete" or body.get("stop_reason") == "max_tokens"
+    by_stop_reason = body.get("stop_reason") in ("max_tokens", "model_context_window_exceeded")
+    return by_choice or by_stop_reason or body.get("status") == "incomplete"

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from bulkhead.documents.helper import DocumentReader
 from bulkhead.fairness.executor import RenderExecutors
-from bulkhead.gateway.apis import chat, classify, completions, embeddings, messages
+from bulkhead.gateway.apis import chat, classify, completions, embeddings, messages, tokenize
 from bulkhead.gateway.apis.context import Context
 from bulkhead.gateway.apis.responses import routes as responses
 from bulkhead.gateway.apis.responses.store import ResponseStore
@@ -42,6 +42,9 @@ _ROUTES = (
     ("POST", "/v1/responses/input_tokens", responses.count_tokens),
     ("GET", "/v1/responses/{id}", responses.retrieve),
     ("DELETE", "/v1/responses/{id}", responses.delete),
+    ("GET", "/v1/responses/{id}/input_items", responses.list_input_items),
+    ("POST", "/tokenize", tokenize.tokenize),
+    ("POST", "/detokenize", tokenize.detokenize),
 )
 
 
@@ -126,6 +129,8 @@ def _advice(path: str, error: HTTPException) -> str:
         return f"use {allowed}"
     if path.startswith("/v1/v1/"):
         return "leave /v1 out of this client's base URL"
+    if path in ("/v1/tokenize", "/v1/detokenize"):
+        return "that route is not under /v1"
     if path.startswith("/v2"):
         return "this is the gateway, so send that to Triton's own HTTP port"
     if not path.startswith("/v1/"):

@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import reduce
-from typing import Protocol, get_args
+from typing import Any, Protocol, cast, get_args
 
 from bulkhead.protocol.adjustments import CHANGES_OF_MEANING, Adjustment
 from bulkhead.protocol.confidence import ConfidenceMeter, PointerRoom
+from bulkhead.protocol.content_logprobs import ContentTokens
 from bulkhead.protocol.grounding import Grounds
 from bulkhead.protocol.request import FinishReason, Logprobs, Output
 from bulkhead.protocol.spans import AnswerValue, Locate, Span
@@ -100,11 +102,12 @@ class AnswerReader:
         reporting: Reporting,
         grounds: Grounds,
         locate: Locate | None = None,
+        only_content_logprobs: bool = False,
     ) -> None:
+        """With `only_content_logprobs`, each `Content` is followed by its own logprobs, and other tokens have none."""
         self._locate = locate
         self._grounds = grounds
         self._parser = prompt.parser()
-        self._markers = prompt.markers
         self._prefill = prompt.guide.prefill if prompt.guide else ""
         self._token_table = token_table
         self._reporting = reporting
@@ -118,6 +121,11 @@ class AnswerReader:
         self._adjustments: list[Adjustment] = []
         self._pointer_room = PointerRoom(reporting.samples)
         self._characters = 0
+        self._hidden = token_table.specials_except(prompt.markers) if reporting.skips_special_tokens else frozenset()
+        self._content_tokens: ContentTokens | None = None
+        if only_content_logprobs and reporting.logprobs is not None:
+            self._content_tokens = ContentTokens(token_table.pieces, self._hidden)
+            self._parser.content_sources = deque()
 
     @property
     def reasoning_tokens(self) -> int:
@@ -137,13 +145,28 @@ class AnswerReader:
         self._calls += sum(isinstance(event, CallStart) for event in events)
         if self._reporting.confidence or self._locate:
             self._keep(output, events)
-        if logprobs := self._reporting.trimmed(output).logprobs:
+        logprobs = self._reporting.trimmed(output).logprobs
+        if self._content_tokens:
+            self._content_tokens.add(output.token_ids, logprobs)
+            events = list(self._with_content_logprobs(events, self._content_tokens))
+        elif logprobs:
             ends_with_eos = output.finish_reason == "stop" and output.token_ids[-1] in self._token_table.eos_ids
             end = -1 if ends_with_eos else None
             events.append(TokenLogprobs(output.token_ids[:end], logprobs[:end]))
         if output.finish_reason:
             events.append(self._finished(output.finish_reason, output.stop_reason))
         return events
+
+    def _with_content_logprobs(self, events: Sequence[AnswerEvent], tokens: ContentTokens) -> Iterator[AnswerEvent]:
+        sources, openings = self._parser.content_sources, self._parser.openings
+        assert sources is not None
+        next_calls = deque(openings[event.index].start for event in events if isinstance(event, CallStart))
+        for event in events:
+            yield event
+            if isinstance(event, CallStart):
+                next_calls.popleft()
+            elif isinstance(event, Content):
+                yield TokenLogprobs(*tokens.take(sources, before=next_calls[0] if next_calls else math.inf))
 
     def _finished(self, reason: FinishReason, stop_reason: str | int | None) -> Finished:
         adjustments = self._adjustments_by_pointer()
@@ -193,8 +216,8 @@ class AnswerReader:
             return self._grounds.has(json.loads(text) if text.startswith('"') and "\\" in text else text)
 
         table, parser, reporting = self._token_table, self._parser, self._reporting
-        hidden = table.specials_except(self._markers) if reporting.skips_special_tokens else ()
-        meter = ConfidenceMeter(table.pieces, self._whole.token_ids, self._whole.logprobs, hidden, reporting.samples)
+        whole = self._whole
+        meter = ConfidenceMeter(table.pieces, whole.token_ids, whole.logprobs, self._hidden, reporting.samples)
         if self._calls:
             confidence: dict[str, float] = {}
             for call, parts in self._arguments.items():
@@ -235,4 +258,10 @@ class EventWriter:
 def read_events(text: bytes) -> tuple[list[AnswerEvent], Usage | None]:
     """Of a request with one sample."""
     body = json.loads(text)
-    return [_EVENTS[kind](**fields) for _, kind, fields in body["events"]], body["usage"] and Usage(**body["usage"])
+    return [_event(kind, fields) for _, kind, fields in body["events"]], body["usage"] and Usage(**body["usage"])
+
+
+def _event(kind: str, fields: dict[str, Any]) -> AnswerEvent:
+    if "logprobs" in fields:
+        fields["logprobs"] = [Logprobs(*each) for each in fields["logprobs"]]
+    return cast(AnswerEvent, _EVENTS[kind](**fields))

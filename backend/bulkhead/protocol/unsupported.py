@@ -34,17 +34,17 @@ _OTHER_SAMPLERS = {
         ("lora", "lora_path", "stop_regex", "vllm_xargs", "repetition_detection"), Unsupported(harmless=_EMPTY)
     ),
 }
-_THINKING = 'use reasoning_effort, or chat_template_kwargs: {"enable_thinking": ...}'
+VERBOSITY = Unsupported("use low, medium or high", ("low", "medium", "high"))
+"""A hint: an answer of any length is right under it."""
 
 COMPLETION_FIELDS = _OTHER_SAMPLERS
 CHAT_FIELDS = {
     **_OTHER_SAMPLERS,
     "modalities": Unsupported("answers are text", (["text"], [])),
     "audio": Unsupported("answers are text"),
-    "web_search_options": Unsupported(_CLIENT_TOOLS),
     "mcp_servers": Unsupported(_CLIENT_TOOLS, _EMPTY),
     "moderation": Unsupported(),
-    "verbosity": Unsupported("ask for the length in the prompt", ("medium",)),
+    "verbosity": VERBOSITY,
     "function_call": Unsupported("use tool_choice", ("none", "auto")),
     "max_output_tokens": Unsupported("use max_completion_tokens"),
     "stop_sequences": Unsupported("use stop", _EMPTY),
@@ -52,7 +52,7 @@ CHAT_FIELDS = {
     "echo": Unsupported(harmless=(False,)),
     "images": Unsupported("put each in a message, as a part of type image_url", _EMPTY),
     "mm_processor_kwargs": Unsupported("it is a setting of the server", _EMPTY),
-    **dict.fromkeys(("reasoning", "thinking"), Unsupported(_THINKING, _EMPTY)),
+    "reasoning": Unsupported("use reasoning_effort or thinking", _EMPTY),
 }
 EMBEDDING_FIELDS = {
     "messages": Unsupported("use input"),
@@ -67,7 +67,6 @@ EMBEDDING_FIELDS = {
 }
 MESSAGES_FIELDS = {
     **_OTHER_SAMPLERS,
-    "mcp_servers": Unsupported(_CLIENT_TOOLS, _EMPTY),
     "container": Unsupported(_CLIENT_TOOLS, _EMPTY),
     "compaction": Unsupported("shorten the conversation in the client"),
     "resumption": Unsupported("nothing is stored"),
@@ -78,9 +77,9 @@ RESPONSES_FIELDS = {
     "conversation": Unsupported("use previous_response_id", _EMPTY),
     "prompt": Unsupported("no prompts are stored; use instructions and input", _EMPTY),
     "context_management": Unsupported("shorten the conversation in the client", _EMPTY),
-    "truncation": Unsupported("shorten the conversation in the client", ("disabled",)),
+    "truncation": Unsupported("use auto or disabled", ("auto", "disabled")),
     "moderation": Unsupported(),
-    "top_logprobs": Unsupported("use /v1/chat/completions", (0,)),
+    "logprobs": Unsupported('use include: ["message.output_text.logprobs"]', (False,)),
     "messages": Unsupported("use input"),
     "response_format": Unsupported("use text.format"),
     "reasoning_effort": Unsupported("use reasoning.effort"),

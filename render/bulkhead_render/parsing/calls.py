@@ -106,7 +106,8 @@ class CallParser:
         self._in_markup = not self._free_text
 
     def _say(self, text: str) -> None:
-        self._add_content(self._prose.feed(text))
+        passed, held_back = self._prose.feed(text), len(text) - len(text.rstrip())
+        self._parsed.append(Parsed(Content(passed), len(passed), self._stream.unread_length + held_back))
 
     def _add_content(self, text: str) -> None:
         self._parsed.append(Parsed(Content(text), len(text), self._stream.unread_length))

@@ -1,5 +1,6 @@
 """From one sample's text to the deltas that its client gets."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -23,6 +24,8 @@ class AnswerParser:
         """For each call."""
         self.openings: list[range] = []
         """For each call: the part of the model's text that names it."""
+        self.content_sources: deque[range] | None = None
+        """A reader that sets this gets each part of the model's text that is content."""
         self._parser = parser
         self._new_arguments = new_arguments
         self._repeats = RepeatDropper() if drops_repeats else None
@@ -45,6 +48,8 @@ class AnswerParser:
     def _translated(self, delta: Delta, length: int, unread: int) -> Delta:
         source = range(self._length - unread - length, self._length - unread)
         if isinstance(delta, Content):
+            if self.content_sources is not None and source:
+                self.content_sources.append(source)
             return Content(self.content.feed(delta.text, source))
         if isinstance(delta, CallArguments):
             return CallArguments(delta.index, self.arguments[delta.index].feed(delta.text, source))

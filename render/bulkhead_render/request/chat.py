@@ -7,7 +7,7 @@ from typing import Any
 
 from bulkhead_render.errors import RequestError, TemplateError
 from bulkhead_render.guide import Guide
-from bulkhead_render.inputs import as_bool, as_object, as_text, load_object, shown
+from bulkhead_render.inputs import as_bool, as_int, as_object, as_text, load_object, shown
 from bulkhead_render.request.guide_fields import GuideOptions, request_guide
 from bulkhead_render.request.images import ImagePart
 from bulkhead_render.request.messages import Message, parse_messages
@@ -18,6 +18,7 @@ MAX_TEMPLATE_LENGTH = 256 << 10
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _TOP_LEVEL_SWITCHES = ("enable_thinking", "think")  # as DashScope's and Ollama's clients send them
+_THINKING_TYPES = ("enabled", "disabled", "adaptive", "auto", "between_tools")
 
 _RESERVED_KWARGS = ("chat_template", "messages", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
 
@@ -54,6 +55,11 @@ def parse_request(body: Mapping[str, Any] | str | bytes) -> ChatRequest:
     add_generation_prompt = _flag(fields, "add_generation_prompt", default=not continuing)
     if continuing and add_generation_prompt:
         raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+    if continuing and messages[-1].tool_calls:
+        raise RequestError(
+            "continue_final_message cannot continue a tool call; leave the call out, and the model writes it anew"
+        )
+    fields |= _thinking_fields(fields)
     effort = fields.get("reasoning_effort")
     if effort is not None and effort not in EFFORTS:
         raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {shown(effort)}")
@@ -75,6 +81,23 @@ def parse_request(body: Mapping[str, Any] | str | bytes) -> ChatRequest:
 
 def _flag(fields: dict[str, Any], name: str, default: bool) -> bool:
     return default if fields.get(name) is None else as_bool(fields[name], name)
+
+
+def _thinking_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Our own fields for `thinking`, as Anthropic's, DeepSeek's and GLM's clients send it."""
+    if (thinking := fields.get("thinking")) in (None, "", [], {}):
+        return {}
+    if not isinstance(thinking, dict):
+        thinking = {"type": "enabled" if as_bool(thinking, "thinking") else "disabled"}
+    if (kind := thinking.get("type", "enabled")) not in _THINKING_TYPES:
+        raise RequestError(f"thinking.type must be one of {', '.join(_THINKING_TYPES)}, not {shown(kind)}")
+    ours: dict[str, Any] = {"enable_thinking": kind != "disabled"}
+    if thinking.get("budget_tokens") is not None:
+        ours["thinking_token_budget"] = as_int(thinking["budget_tokens"], "thinking.budget_tokens")
+    for name, value in ours.items():
+        if fields.get(name) is not None and str(fields[name]).lower() != str(value).lower():
+            raise RequestError(f"thinking contradicts {name}; give only one of them")
+    return ours
 
 
 def _template(value: Any) -> str | None:

@@ -1,11 +1,13 @@
 """A request's messages as typed values."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bulkhead_render.errors import RequestError
 from bulkhead_render.inputs import as_list, as_object, as_text, load_json, shown
+from bulkhead_render.request.custom_tools import CUSTOM_INPUT
 from bulkhead_render.request.images import IMAGE_TYPES, ImagePart
 
 MAX_MESSAGES = 10_000
@@ -53,6 +55,21 @@ def parse_messages(value: Any) -> tuple[Message, ...]:
     if not messages:
         raise RequestError("messages must hold at least one message")
     return tuple(_message(message, f"messages[{index}]") for index, message in enumerate(messages))
+
+
+def check_results_have_calls(messages: Sequence[Message]) -> None:
+    """Most templates write no ids, so the model would take a stray result for that of another call."""
+    ids: set[str | None] = set()
+    for index, message in enumerate(messages):
+        ids.update(call.id or None for call in message.tool_calls)
+        if message.role != "tool":
+            continue
+        if message.tool_call_id and ids.isdisjoint((message.tool_call_id, None)):
+            raise RequestError(
+                f"a tool result has the call id {shown(message.tool_call_id)}, which no earlier call has"
+            )
+        if not ids:
+            raise RequestError(f"messages[{index}] is a tool result, but no tool call comes before it")
 
 
 def _message(fields: Any, path: str) -> Message:
@@ -130,6 +147,10 @@ def _reasoning(parts: list[Any], path: str) -> str:
 
 def _tool_call(value: Any, path: str) -> ToolCall:
     call = as_object(value, path)
+    if call.get("custom") is not None:
+        custom = as_object(call["custom"], f"{path}.custom")
+        name, text = (as_text(custom.get(key), f"{path}.custom.{key}") for key in ("name", "input"))
+        return ToolCall(_label(call, "id", path), name, {CUSTOM_INPUT: text})
     function = as_object(call.get("function"), f"{path}.function")
     name = as_text(function.get("name"), f"{path}.function.name")
     return ToolCall(_label(call, "id", path), name, _arguments(function.get("arguments")))

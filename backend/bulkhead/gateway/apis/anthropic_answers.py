@@ -1,23 +1,35 @@
 """An answer's events as an Anthropic message, or as the events of its stream."""
 
 import json
+import math
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bulkhead.gateway.http.failures import Json
 from bulkhead.protocol.answer import AnswerEvent, Finished, Started, Usage
+from bulkhead.protocol.openai import ignored_tools
 from bulkhead_render import CallArguments, CallStart, Content, Thought
 
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
 class MessageWriter:
-    def __init__(self, model: str, reports_cache: bool, only_warms_cache: bool = False) -> None:
+    def __init__(
+        self,
+        model: str,
+        reports_cache: bool,
+        only_warms_cache: bool = False,
+        hosted_tools: Sequence[str] = (),
+        prompt_room: float = math.inf,
+    ) -> None:
         """Anthropic takes cached tokens out of `input_tokens`, but only for a request that has `cache_control`.
 
-        With `only_warms_cache`, the one token that the engine had to generate is left out.
+        With `only_warms_cache`, the one token that the engine had to generate is left out. After a prompt of more than
+        `prompt_room` tokens, the context ends before `max_tokens` does.
         """
+        self._ignored_tools = ignored_tools(hosted_tools)
+        self._prompt_room = prompt_room
         self._only_warms_cache = only_warms_cache
         self._model = model
         self._reports_cache = reports_cache
@@ -62,7 +74,7 @@ class MessageWriter:
                     yield self._delta("input_json_delta", text)
                 case Finished() if usage:
                     yield from self._close()
-                    ending = _ending(event) | event.reports
+                    ending = _ending(event, usage.prompt_tokens > self._prompt_room) | event.reports
                     yield {"type": "message_delta", "delta": ending, "usage": self._usage(usage)}
                     yield {"type": "message_stop"}
 
@@ -90,6 +102,7 @@ class MessageWriter:
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(usage),
+            **self._ignored_tools,
         }
 
     def _usage(self, usage: Usage) -> Json:
@@ -111,9 +124,10 @@ def _filled(block: Json, text: str) -> Json:
         return block  # max_tokens cut the call, and the stop reason says so
 
 
-def _ending(end: Finished) -> Json:
+def _ending(end: Finished, context_ends_first: bool) -> Json:
     if end.reason == "length":
-        return {"stop_reason": "max_tokens", "stop_sequence": None}
+        reason = "model_context_window_exceeded" if context_ends_first else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": None}
     if not end.called_tools and isinstance(end.stop_reason, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_reason}
     return {"stop_reason": "tool_use" if end.called_tools else "end_turn", "stop_sequence": None}

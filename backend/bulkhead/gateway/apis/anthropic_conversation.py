@@ -6,6 +6,8 @@ from typing import Any
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.anthropic_tools import Tools
 from bulkhead.gateway.apis.context import flag
+from bulkhead.gateway.apis.documents import refuse_citations
+from bulkhead.gateway.apis.hosted_history import as_history_text
 from bulkhead.gateway.apis.turns import Turns
 from bulkhead.gateway.http.failures import Json
 from bulkhead_render.inputs import as_list, as_object, as_text, shown
@@ -13,6 +15,7 @@ from bulkhead_render.request.messages import MAX_MESSAGES, MAX_PARTS
 
 _ROLES = ("user", "assistant", "system")
 _OWNERS = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
+_HOSTED_BLOCK = re.compile(r"(server|mcp)_tool_use|[a-z_]{1,64}_tool_result|mcp_tool_listing")
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 """Agents put it first in the system prompt, for Anthropic's accounts. It changes each turn, which spoils the cache."""
 
@@ -71,16 +74,28 @@ class Conversation:
                 turns.reason(as_text(block.get("thinking"), f"{where}.thinking"))
             elif kind == "redacted_thinking":
                 turns.current(role)
+            elif _HOSTED_BLOCK.fullmatch(kind):
+                turns.note(as_history_text(block))
             else:
-                turns.current(role)["content"].append(self._part(block, where))
+                turns.current(role)["content"] += self._parts(block, where)
 
     def _add_result(self, block: Json, path: str) -> None:
         if (status := block.get("status")) not in (None, "completed", "failed"):
             raise RequestError(f"{path}.status must be completed or failed, not {shown(status)}")
-        parts = [self._part(inner, where) for where, inner in _blocks(block.get("content"), f"{path}.content")]
+        inner = _blocks(block.get("content"), f"{path}.content")
+        parts = [part for where, each in inner for part in self._parts(each, where)]
         if status == "failed" or flag(block, "is_error"):  # chat templates have no field for it
             parts.insert(0, {"type": "text", "text": "Error:"})
         self._turns.result(as_text(block.get("tool_use_id"), f"{path}.tool_use_id"), parts)
+
+    def _parts(self, block: Json, path: str) -> list[Json]:
+        if block["type"] != "search_result":
+            return [self._part(block, path)]
+        if not self._turns.counting:
+            refuse_citations(block, path)
+        title, source = (as_text(block.get(key), f"{path}.{key}") for key in ("title", "source"))
+        texts = [self._part(inner, where) for where, inner in _blocks(block.get("content"), f"{path}.content")]
+        return [{"type": "text", "text": f"{title} ({source})"}, *texts]
 
     def _part(self, block: Json, path: str) -> Json:
         if block["type"] == "text":

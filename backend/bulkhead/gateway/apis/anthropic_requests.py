@@ -1,5 +1,7 @@
 """An Anthropic Messages request, said again as the OpenAI chat body that the renderer and the worker read."""
 
+from typing import NamedTuple
+
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.anthropic_conversation import Conversation
 from bulkhead.gateway.apis.anthropic_tools import Tools
@@ -13,12 +15,18 @@ from bulkhead_render.request.messages import MAX_PARTS
 _AS_THEY_ARE = ("max_tokens", "temperature", "top_p", "stream", *CHAT_EXTRAS)
 
 
+class Converted(NamedTuple):
+    body: Json
+    hosted_tools: list[str]
+    """The types of those that it leaves out."""
+
+
 def only_warms_cache(fields: Json) -> bool:
     most = fields.get("max_tokens")
     return most is not None and within(as_int(most, "max_tokens"), "max_tokens", 0, 2**31 - 1) == 0
 
 
-def chat_body(fields: Json, turns: Turns) -> Json:
+def convert(fields: Json, turns: Turns) -> Converted:
     if fields.get("thread"):  # given these details, Anthropic's SDK sends the whole conversation each turn
         details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
         message = f"{RequestError.prefix}thread is not supported: nothing is stored"
@@ -46,7 +54,7 @@ def chat_body(fields: Json, turns: Turns) -> Json:
             body["thinking_token_budget"] = within(budget, "thinking.budget_tokens", 0, 2**31 - 1)
         switch = {"enable_thinking": thinking.get("type") != "disabled"}
         body["chat_template_kwargs"] = switch | as_object(body.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    return body | tools.chat_fields() | _output(fields, conversation.effort)
+    return Converted(body | tools.chat_fields() | _output(fields, conversation.effort), list(tools.hosted.values()))
 
 
 def _refuse_context_edits(fields: Json) -> None:

@@ -14,7 +14,9 @@ from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.dispatch import only
 from bulkhead.gateway.routing.models import ChosenModel
 from bulkhead.gateway.routing.tensors import OutputTensors
+from bulkhead.protocol.chat_params import chat_params
 from bulkhead.protocol.json_text import encoded
+from bulkhead.protocol.openai import ignored_tools
 from bulkhead.protocol.prompt import cache_scope
 from bulkhead_render import ChatRequest
 
@@ -38,9 +40,11 @@ async def render(context: Context, request: HttpRequest) -> Answer:
     model = context.language_model(request, fields)
 
     def rendered(chat: ChatRequest) -> bytes:
+        chat_params(chat.body, {})  # to refuse what serving would
         prompt = model.renderer.render(chat, cache_scope(request.tenant, chat.body.get("cache_salt")))
         tokens = {"text": prompt.text, "token_ids": prompt.token_ids, "num_input_tokens": len(prompt.token_ids)}
-        return encoded(tokens | {"exact": prompt.exact, "fingerprint": model.renderer.fingerprint})
+        details = {"exact": prompt.exact, "fingerprint": model.renderer.fingerprint}
+        return encoded(tokens | details | ignored_tools(chat.tool_choice.ignored))
 
     body = await _body(context, request, model, fields)
     return await context.render_chat(request, model, lambda: body, rendered)

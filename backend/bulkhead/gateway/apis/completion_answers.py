@@ -3,11 +3,11 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.echo import Echo, likeliest, logprobs_table
+from bulkhead.gateway.apis.text_offsets import TextOffsets
 from bulkhead.gateway.http.failures import Json
 from bulkhead.gateway.routing.tensors import OutputTensors
 from bulkhead.protocol.answer import REPORTS, Usage
@@ -22,7 +22,9 @@ MAX_PROMPT_LOGPROBS_BYTES = 32 << 20
 @dataclass
 class _Choice:
     echo: Echo
-    offset: int
+    offsets: TextOffsets
+    unplaced: list[Json] = field(default_factory=list)
+    """The logprobs of the tokens whose text has not come yet."""
     has_begun: bool = False
     finished: bool = False
 
@@ -31,12 +33,19 @@ class ChoiceWriter:
     """From the worker's tensors to OpenAI's choices."""
 
     def __init__(
-        self, samples: int, echoes: Sequence[Echo], eos_ids: Collection[int], prompt_logprobs: int | None
+        self,
+        samples: int,
+        echoes: Sequence[Echo],
+        eos_ids: Collection[int],
+        pieces: Sequence[bytes],
+        prompt_logprobs: int | None,
     ) -> None:
+        """`pieces` are the bytes of each token id, if logprobs are wanted."""
+        self._pieces = pieces
         self._prompt_logprobs = prompt_logprobs
         self._samples = samples
         self._eos_ids = eos_ids
-        self._choices = [_Choice(echo, len(echo.text)) for echo in echoes for _ in range(samples)]
+        self._choices = [_Choice(echo, TextOffsets(len(echo.text))) for echo in echoes for _ in range(samples)]
         self._counts = dict.fromkeys(COUNTS, 0)
 
     def choices(self, position: int, response: OutputTensors) -> list[Json]:
@@ -56,7 +65,7 @@ class ChoiceWriter:
                 {
                     "index": index,
                     "text": text if choice.has_begun else choice.echo.text + text,
-                    "logprobs": logprobs and self._logprobs(choice, scored, json.loads(logprobs[sample]), reason),
+                    "logprobs": logprobs and self._logprobs(choice, scored, json.loads(logprobs[sample]), text, reason),
                     "finish_reason": reason if choice.finished else None,
                     **{name: json.loads(each[sample]) for name, each in reports.items() if each[sample] != "null"},
                 }
@@ -78,11 +87,17 @@ class ChoiceWriter:
             )
         return list(json.loads(text)[1:])
 
-    def _logprobs(self, choice: _Choice, scored: list[Json], positions: list[Json], reason: str) -> Json:
+    def _logprobs(self, choice: _Choice, scored: list[Json], positions: list[Json], text: str, reason: str) -> Json:
         """After an echo the EOS stays, since those who score a prompt with `max_tokens` of 1 cut off one position."""
         ends_with_eos = reason == "stop" and positions and int(next(iter(positions[-1]))) in self._eos_ids
-        table = logprobs_table(positions[:-1] if ends_with_eos and not choice.echo.offsets else positions)
-        *table["text_offset"], choice.offset = accumulate(map(len, table["tokens"]), initial=choice.offset)
+        if ends_with_eos and not choice.echo.offsets:
+            positions = positions[:-1]
+        ids = (int(next(iter(ranked))) for ranked in positions)
+        tokens = [self._pieces[token] if token < len(self._pieces) else b"" for token in ids]
+        offsets = choice.offsets.add(text, tokens, is_last=choice.finished)
+        positions = choice.unplaced + positions
+        choice.unplaced = positions[len(offsets) :]
+        table = logprobs_table(positions[: len(offsets)]) | {"text_offset": offsets}
         if choice.echo.offsets and not choice.has_begun:
             return {name: column + table[name] for name, column in choice.echo.table(scored).items()}
         return table

@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +49,7 @@ class _Completion:
 async def complete(context: Context, request: HttpRequest) -> Answer:
     fields = await context.fields(request)
     model = context.language_model(request, fields)
-    head = completion_head("cmpl", "text_completion", model.name)
+    fixed_head = completion_head("cmpl", "text_completion", model.name)
     stream = flag(fields, "stream")
     job = await context.read(request, lambda: _read(fields))
     request.charge((len(job.prompts) - 1) * len(job.settings))
@@ -68,14 +68,20 @@ async def complete(context: Context, request: HttpRequest) -> Answer:
         model.send(request, {**shared, **_prompt_tensor(prompt)}, own)
         for prompt, own in zip(job.prompts, ids, strict=True)
     ]
-    writer = ChoiceWriter(job.samples, echoes, model.renderer.eos_token_ids, job.prompt_logprobs)
+    pieces = () if job.logprobs is None else await context.render(request, lambda: model.served.token_bytes)
+    writer = ChoiceWriter(job.samples, echoes, model.renderer.eos_token_ids, pieces, job.prompt_logprobs)
+
+    def head() -> Json:
+        """Once a worker has answered."""
+        return fixed_head | {"system_fingerprint": request.system_fingerprint}
+
     if stream:
         return _events(_merged(calls), writer, head, wants_usage(fields))
     whole = WholeAnswer()
     async with aclosing(_merged(calls)) as responses:
         async for position, response in responses:
             whole.add(writer.choices(position, response))
-    return b"".join(with_field(head | {"usage": writer.usage()}, "choices", whole.pieces()))
+    return b"".join(with_field(head() | {"usage": writer.usage()}, "choices", whole.pieces()))
 
 
 def _read(fields: Json) -> _Completion:
@@ -178,12 +184,15 @@ async def _merged(
 
 
 async def _events(
-    responses: AsyncGenerator[tuple[int, OutputTensors], None], writer: ChoiceWriter, head: Json, with_usage: bool
+    responses: AsyncGenerator[tuple[int, OutputTensors], None],
+    writer: ChoiceWriter,
+    head: Callable[[], Json],
+    with_usage: bool,
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
         async for position, response in responses:
             # A chunk for each choice, since many clients read only a chunk's first.
-            yield b"".join(event(encoded(head | {"choices": [each]})) for each in writer.choices(position, response))
+            yield b"".join(event(encoded(head() | {"choices": [each]})) for each in writer.choices(position, response))
     if with_usage:
-        yield event(encoded(head | {"choices": [], "usage": writer.usage()}))
+        yield event(encoded(head() | {"choices": [], "usage": writer.usage()}))
     yield DONE

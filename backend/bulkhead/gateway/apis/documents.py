@@ -15,8 +15,9 @@ from bulkhead.gateway.http.request import HttpRequest
 from bulkhead.gateway.routing.models import ChosenModel
 from bulkhead_render.images.reader import MAX_IMAGES
 from bulkhead_render.images.sources import from_base64
-from bulkhead_render.inputs import as_object, as_text
+from bulkhead_render.inputs import as_list, as_object, as_text
 from bulkhead_render.request.images import ImageSource
+from bulkhead_render.request.messages import MAX_PARTS
 
 MAX_DOCUMENTS = 32
 MAX_PAGES = 1000
@@ -46,6 +47,11 @@ async def read_documents(
     await context.render(request, partial(reading.replace_all, holders), "documents")
     request.charge(reading.size)
     return True
+
+
+def refuse_citations(block: Json, path: str) -> None:
+    if as_object(block.get("citations") or {}, f"{path}.citations").get("enabled"):
+        raise RequestError(f"{path}.citations is not supported; for a JSON answer, set structured_outputs.spans")
 
 
 def _is_document(part: Any) -> bool:
@@ -84,11 +90,16 @@ class _Reading:
             raise
 
     def _parts(self, part: Json, path: str) -> list[Json]:
-        if as_object(part.get("citations") or {}, f"{path}.citations").get("enabled"):
-            raise RequestError(f"{path}.citations is not supported; for a JSON answer, set structured_outputs.spans")
+        refuse_citations(part, path)
         given = as_object(part.get("source") or part.get("file") or part, path)
         title = part.get("title") or given.get("filename")
         heading = [as_text(each, f"{path}'s title and context") for each in (title, part.get("context")) if each]
+        if given.get("type") == "content":  # Anthropic's, of text and image blocks
+            blocks = given.get("content")
+            if isinstance(blocks, str):
+                blocks = [{"type": "text", "text": blocks}]
+            headings = [{"type": "text", "text": each} for each in heading]
+            return [*headings, *as_list(blocks, f"{path}.source.content", MAX_PARTS)]
         if given.get("type") == "text":
             content = Content(as_text(given.get("data"), f"{path}.source.data"))
         elif isinstance(data := given.get("file_data") or given.get("data"), str):

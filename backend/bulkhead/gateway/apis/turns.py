@@ -1,7 +1,7 @@
 """Chat messages under construction, for the APIs that give a turn as a list of blocks or items."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,6 +66,14 @@ class Turns:
     def result(self, call_id: Any, parts: list[Json]) -> None:
         self.begin("tool").update(tool_call_id=call_id, content=parts)
 
+    def note(self, text: str) -> None:
+        """Text that is neither the user's nor the model's. It goes in a user's turn, where it cannot forge markup."""
+        part = {"type": "text", "text": text}
+        if self._messages and self._messages[-1].get("tool_calls"):  # their results must follow them
+            self._messages.insert(-1, {"role": "user", "content": [part]})
+        else:
+            self.current("user")["content"].append(part)
+
     def media(self, part: Json, path: str, noun: str, is_image: bool) -> Json:
         """What the model cannot take is refused here, where the path is still the client's own."""
         if is_image and self._takes_images:
@@ -87,6 +95,12 @@ class Turns:
                 message["content"] = message["content"][0]["text"]
             if "reasoning" in message:
                 message["reasoning"] = "".join(message["reasoning"])
+        return self._messages
+
+    def keep_only(self, indices: Sequence[int]) -> list[Json]:
+        """After `finish`."""
+        self._messages = [self._messages[index] for index in indices]
+        self._texts = [self._texts[index] for index in indices]
         return self._messages
 
     def span_mapper(self) -> SpanMapper:

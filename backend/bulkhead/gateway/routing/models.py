@@ -1,6 +1,7 @@
 """The models behind the gateway, and which of them a request names."""
 
 import difflib
+import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,6 +38,13 @@ class ServedModel:
     @property
     def fingerprint(self) -> str:
         return self.renderer.fingerprint if self.renderer else ""
+
+    @property
+    def context_length(self) -> int | None:
+        """The least of its healthy workers', or else what its config and settings say."""
+        if lengths := [worker.status["max_model_len"] for worker in self.pool.healthy]:
+            return int(min(lengths))
+        return int(self.renderer.served_context) if self.renderer and self.renderer.served_context < math.inf else None
 
     def system_fingerprints(self, name: str) -> list[str]:
         """Of its healthy workers, for one of its names or adapters."""

@@ -33,7 +33,11 @@ class SampleReader:
 
 
 def sample_readers(
-    job: Job, token_table: TokenTable, wants_text: bool = True, wants_events: bool = False
+    job: Job,
+    token_table: TokenTable,
+    wants_text: bool = True,
+    wants_events: bool = False,
+    only_content_logprobs: bool = False,
 ) -> list[SampleReader]:
     new_translator = translator_factory(job.prompt.guide) if wants_text and job.prompt.guide else None
     reads_answer = wants_events or job.reporting.outputs
@@ -42,7 +46,9 @@ def sample_readers(
     return [
         SampleReader(
             new_translator() if new_translator else None,
-            AnswerReader(job.prompt, token_table, job.reporting, grounds, locate) if reads_answer else None,
+            AnswerReader(job.prompt, token_table, job.reporting, grounds, locate, only_content_logprobs)
+            if reads_answer
+            else None,
         )
         for _ in range(job.params.n)
     ]

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from bulkhead.errors import GuideError, RequestError
+from bulkhead.protocol.chat_params import chat_params
 from bulkhead.protocol.prompt import cache_scope
-from bulkhead.protocol.sampling_params import MAX_LOGPROBS, UNSUPPORTED, SamplingParams, within
+from bulkhead.protocol.sampling_params import UNSUPPORTED, SamplingParams
 from bulkhead.protocol.timing import TIMING_PARAMETER
-from bulkhead.protocol.unsupported import CHAT_FIELDS, refuse_unsupported
 from bulkhead.server.dialects.continuations import read_continuations
 from bulkhead.server.job import Job
 from bulkhead.server.tensors import RequestInputs
@@ -79,7 +79,7 @@ def _decode_chat(request: ChatRequest, inputs: RequestInputs, renderer: Renderer
     inside = {*SamplingParams.__dataclass_fields__, *_GUIDE_KEYS, "sampling_parameters"} - {*SCHEDULING_KEYS}
     if stray := [name for name in (*inputs.tensors, *inputs.parameters) if name in inside]:
         raise RequestError(f"{stray[0]} cannot stand beside chat_request: put the settings inside it")
-    params = _chat_params(_with_scheduling(request.body, inputs), defaults)
+    params = chat_params(_with_scheduling(request.body, inputs), defaults)
     stream = inputs.flag("stream", as_bool(request.body.get("stream") or False, "stream"))
     # Ids from another renderer than ours are dropped, which covers a worker that restarted with other settings.
     adopt = "input_ids" in inputs.tensors and inputs.text("fingerprint") in (None, renderer.fingerprint)
@@ -108,21 +108,6 @@ def _with_max_tokens(values: Mapping[str, Any], inputs: RequestInputs) -> Mappin
     if values.get("max_tokens") is not None and as_int(values["max_tokens"], "max_tokens") != most:
         raise RequestError("max_tokens is given twice, with different values")
     return {**values, "max_tokens": most}
-
-
-def _chat_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
-    refuse_unsupported(body, CHAT_FIELDS)
-    values = dict(body, logprobs=None)
-    if (given := body.get("max_completion_tokens")) is not None:
-        values["max_tokens"] = most = as_int(given, "max_completion_tokens")
-        if most != -1:
-            within(most, "max_completion_tokens", 1 if body.get("prompt_logprobs") is None else 0, 2**31 - 1)
-    top = within(as_int(body.get("top_logprobs") or 0, "top_logprobs"), "top_logprobs", 0, MAX_LOGPROBS)
-    if as_bool(body.get("logprobs") or False, "logprobs"):
-        values["logprobs"] = top
-    elif top:
-        raise RequestError("top_logprobs needs logprobs to be true")
-    return SamplingParams.parse(values, defaults)
 
 
 def _decode_text(inputs: RequestInputs, renderer: Renderer, defaults: Mapping[str, Any]) -> Job:

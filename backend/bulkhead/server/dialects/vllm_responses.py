@@ -53,10 +53,19 @@ class VllmResponder:
         self._system_fingerprint = system_fingerprint
         self._first = True
         self._writer: AnswerWriter | None = None
+        as_events = inputs.parameters.get(FORMAT_PARAMETER) == "events"
         if "chat_response" in inputs.wanted and job.chat:
-            as_events = inputs.parameters.get(FORMAT_PARAMETER) == "events"
-            self._writer = EventWriter() if as_events else ChatCompletionWriter(job.stream, model, token_table)
-        self._readers = sample_readers(job, token_table, "text_output" in self._names, self._writer is not None)
+            if as_events:
+                self._writer = EventWriter()
+            else:
+                self._writer = ChatCompletionWriter(job.chat, job.stream, model, system_fingerprint, token_table)
+        self._readers = sample_readers(
+            job,
+            token_table,
+            wants_text="text_output" in self._names,
+            wants_events=self._writer is not None,
+            only_content_logprobs=as_events,
+        )
         self._begin_response()
 
     def add(self, updates: Sequence[Update]) -> None:

@@ -3,19 +3,23 @@
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
-from bulkhead.gateway.apis.responses.output import CustomCall, Events, FunctionCall, Item, Message, Reasoning
+from bulkhead.gateway.apis.responses.logprobs import LogprobsWriter, with_logprobs
+from bulkhead.gateway.apis.responses.output import CALLS, Events, Item, Message, Reasoning
 from bulkhead.gateway.apis.responses.store import item_id
 from bulkhead.gateway.apis.responses.tools import Callee
 from bulkhead.gateway.http.failures import HttpError, Json
 from bulkhead.gateway.http.replies import event
-from bulkhead.protocol.answer import AnswerEvent, Finished, Usage
+from bulkhead.protocol.answer import AnswerEvent, Finished, TokenLogprobs, Usage
 from bulkhead.protocol.json_text import encoded, with_field
 from bulkhead_render import CallArguments, CallStart, Content, Thought
 
 
 class ResponseWriter:
-    def __init__(self, model: str, settings: Json, callees: Mapping[str, Callee]) -> None:
+    def __init__(self, model: str, settings: Json, callees: Mapping[str, Callee], pieces: Sequence[bytes] = ()) -> None:
+        """`pieces` are the bytes of each token id, if logprobs are wanted."""
+        self._logprobs = LogprobsWriter(pieces)
         self.response = b""
         """Once the answer has finished."""
         self.stores: bool = settings["store"]
@@ -35,15 +39,15 @@ class ResponseWriter:
     def add(self, events: Sequence[AnswerEvent], usage: Usage | None) -> bytes:
         """Returns the stream's events for them, all but the last one, which `end` gives."""
         self._start()
-        for each in events:
+        for each, following in zip_longest(events, events[1:]):
             match each:
                 case Thought(text) if text:
                     self._write(text, None if isinstance(self._item, Reasoning) else Reasoning(self._as_summary))
                 case Content(text) if text:
-                    self._write(text, None if isinstance(self._item, Message) else Message())
+                    self._say(text, self._logprobs.entries(following) if isinstance(following, TokenLogprobs) else ())
                 case CallStart(_, call_id, name):
                     callee = self._callees.get(name, Callee(name))
-                    self._begin((CustomCall if callee.is_custom else FunctionCall)(call_id, callee))
+                    self._begin(CALLS[callee.type](call_id, callee))
                 case CallArguments(_, text):
                     self._write(text, None)
                 case Finished() if usage:
@@ -71,6 +75,12 @@ class ResponseWriter:
         if not self._sequence_number:
             for kind in ("created", "in_progress"):
                 self._emit_response(kind, self._response("in_progress", {}))
+
+    def _say(self, text: str, logprobs: Sequence[bytes]) -> None:
+        if not isinstance(message := self._item, Message):
+            self._begin(message := Message())
+        self._texts.append(text)
+        self._emit_for_item(message.add(text, logprobs))
 
     def _write(self, text: str, new_item: Item | None) -> None:
         if new_item:
@@ -109,7 +119,8 @@ class ResponseWriter:
 
     def _response(self, status: str, state: Json) -> bytes:
         nothing = {"error": None, "incomplete_details": None, "usage": None, "store": self.stores}
-        return b"%b,%b" % (self._head, encoded({"status": status, "output": self.output, **nothing, **state})[1:])
+        rest = with_logprobs({"status": status, "output": self.output, **nothing, **state})
+        return b"%b,%b" % (self._head, rest[1:])
 
     def _emit_for_item(self, events: Events) -> None:
         assert self._item
@@ -122,7 +133,7 @@ class ResponseWriter:
         self._events.append(event(b"".join(with_field(head, "response", [response])), head["type"]))
 
     def _emit(self, kind: str, fields: Json) -> None:
-        self._events.append(event(encoded(self._numbered(kind) | fields), kind))
+        self._events.append(event(with_logprobs(self._numbered(kind) | fields), kind))
 
     def _numbered(self, kind: str) -> Json:
         self._sequence_number += 1

@@ -1,11 +1,11 @@
 """The items of a response's output, each with the stream events that build it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from pydantic_core import from_json
-
-from bulkhead.gateway.apis.responses.tools import CUSTOM_INPUT, Callee
+from bulkhead.gateway.apis.responses.tools import TOOL_SEARCH, Callee
 from bulkhead.gateway.http.failures import Json
+from bulkhead.protocol.arguments import custom_input, written_arguments
+from bulkhead.protocol.json_text import JsonArray
 
 Events = Iterator[tuple[str, Json]]
 """Each type, less its `response.`, and the fields other than those that place it in the stream."""
@@ -31,17 +31,21 @@ class Message(Item):
 
     def __init__(self) -> None:
         self.fields = {"type": "message", "role": "assistant", "content": []}
+        self._logprobs = JsonArray()
 
     def begin(self) -> Events:
-        yield "content_part.added", {"content_index": 0, "part": _output_text("")}
+        yield "content_part.added", {"content_index": 0, "part": _output_text("", JsonArray())}
 
-    def add(self, text: str) -> Events:
-        yield "output_text.delta", {"content_index": 0, "delta": text, "logprobs": []}
+    def add(self, text: str, logprobs: Sequence[bytes] = ()) -> Events:
+        new = JsonArray()
+        new.extend(logprobs)
+        self._logprobs.extend(logprobs)
+        yield "output_text.delta", {"content_index": 0, "delta": text, "logprobs": new}
 
     def end(self, text: str) -> Events:
-        self.fields["content"] = [_output_text(text)]
-        yield "output_text.done", {"content_index": 0, "text": text, "logprobs": []}
-        yield "content_part.done", {"content_index": 0, "part": _output_text(text)}
+        self.fields["content"] = [part := _output_text(text, self._logprobs)]
+        yield "output_text.done", {"content_index": 0, "text": text, "logprobs": self._logprobs}
+        yield "content_part.done", {"content_index": 0, "part": part}
 
 
 class Reasoning(Item):
@@ -91,14 +95,32 @@ class CustomCall(Item):
         self.fields = {"type": "custom_tool_call", **_call_fields(call_id, callee), "input": ""}
 
     def end(self, text: str) -> Events:
-        arguments = from_json(text.strip() or "{}", allow_partial="trailing-strings")  # max_output_tokens may cut it
-        self.fields["input"] = given = arguments.get(CUSTOM_INPUT, "")
+        self.fields["input"] = given = custom_input(text)
         yield "custom_tool_call_input.delta", {"delta": given}
         yield "custom_tool_call_input.done", {"input": given}
 
 
-def _output_text(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+class ToolSearchCall(Item):
+    id_prefix = "tsc"
+
+    def __init__(self, call_id: str, callee: Callee) -> None:
+        self.fields = {"type": "tool_search_call", "call_id": call_id, "execution": "client", "arguments": {}}
+
+    def end(self, text: str) -> Events:
+        self.fields["arguments"] = written_arguments(text)
+        yield from ()
+
+
+CALLS: dict[str, Callable[[str, Callee], Item]] = {
+    "function": FunctionCall,
+    "custom": CustomCall,
+    TOOL_SEARCH: ToolSearchCall,
+}
+"""By the type of their tool."""
+
+
+def _output_text(text: str, logprobs: JsonArray) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
 
 def _call_fields(call_id: str, callee: Callee) -> Json:

@@ -1,25 +1,27 @@
 """A Responses request, said again as the OpenAI chat body that the renderer and the worker read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from bulkhead.errors import RequestError
 from bulkhead.gateway.apis.responses.items import Conversation
 from bulkhead.gateway.apis.responses.store import Recalled
-from bulkhead.gateway.apis.responses.tools import Callee, Tools, chat_choice
-from bulkhead.gateway.apis.turns import CHAT_EXTRAS, SpanMapper, Turns
+from bulkhead.gateway.apis.responses.tools import Callee, Tools
+from bulkhead.gateway.apis.turns import CHAT_EXTRAS, Turns
 from bulkhead.gateway.http.failures import Json
 from bulkhead.protocol.json_text import encoded
-from bulkhead.protocol.sampling_params import within
-from bulkhead.protocol.unsupported import RESPONSES_FIELDS, Unsupported, refuse_unsupported
+from bulkhead.protocol.openai import ignored_tools
+from bulkhead.protocol.sampling_params import MAX_LOGPROBS, within
+from bulkhead.protocol.unsupported import RESPONSES_FIELDS, VERBOSITY, Unsupported, refuse_unsupported
 from bulkhead_render.inputs import as_bool, as_float, as_int, as_list, as_object, as_text, shown
 from bulkhead_render.request.chat import EFFORTS
 from bulkhead_render.request.messages import MAX_MESSAGES, MAX_PARTS
 
 MAX_METADATA_BYTES = 64 << 10
 """OpenAI takes 16 values of 512 characters."""
+_LOGPROBS = "message.output_text.logprobs"
 _SUMMARIES = ("auto", "concise", "detailed")
 _NESTED_FIELDS = {
-    "text": {"verbosity": Unsupported("ask for the length in the prompt", ("medium",))},
+    "text": {"verbosity": VERBOSITY},
     "reasoning": {
         "mode": Unsupported(harmless=("standard",)),
         "context": Unsupported("the chat template decides which earlier reasoning is shown", ("auto",)),
@@ -36,7 +38,6 @@ class Converted:
     settings: Json
     """What the response repeats of the request."""
     callees: dict[str, Callee]
-    map_spans: SpanMapper = field(compare=False)
 
 
 def convert(fields: Json, turns: Turns, recalled: Recalled) -> Converted:
@@ -58,20 +59,21 @@ def convert(fields: Json, turns: Turns, recalled: Recalled) -> Converted:
     body = {name: fields[name] for name in (*CHAT_EXTRAS, "stop", "stream") if fields.get(name) is not None}
     body |= {name: settings[name] for name in ("temperature", "top_p", "parallel_tool_calls")}
     body.pop("text", None)  # its format becomes the response_format
-    body |= {"messages": messages, "tools": tools.functions, "tool_choice": chat_choice(settings["tool_choice"])}
+    body |= {"messages": messages, "tools": tools.functions, "tool_choice": tools.chat_choice(settings["tool_choice"])}
     body |= {"max_tokens": settings["max_output_tokens"], "reasoning_effort": settings["reasoning"]["effort"]}
+    if settings["top_logprobs"] or _LOGPROBS in as_list(fields.get("include"), "include", MAX_PARTS):
+        # They come as a stream even for a whole answer, so that no one response takes long to read.
+        body |= {"logprobs": True, "top_logprobs": settings["top_logprobs"], "stream": True}
     if (form := settings["text"]["format"])["type"] != "text":
         details = {name: value for name, value in form.items() if name != "type"}
         body["response_format"] = {"type": form["type"], **({"json_schema": details} if "schema" in details else {})}
-    return Converted(body, items, settings, tools.callees, turns.span_mapper())
+    return Converted(body, items, settings | ignored_tools(tools.hosted), tools.callees)
 
 
 def _refuse_unsupported(fields: Json) -> None:
     refuse_unsupported(fields, RESPONSES_FIELDS)
     for name, table in _NESTED_FIELDS.items():
         refuse_unsupported(as_object(fields.get(name) or {}, name), table, f"{name}.")
-    if "message.output_text.logprobs" in as_list(fields.get("include"), "include", MAX_PARTS):
-        raise RequestError("include asks for message.output_text.logprobs; for logprobs, use /v1/chat/completions")
 
 
 def _items(fields: Json, recalled: Recalled) -> list[Json]:
@@ -102,6 +104,7 @@ def _settings(fields: Json) -> Json:
         **dict.fromkeys(("instructions", "previous_response_id"), as_text),
         **dict.fromkeys(("temperature", "top_p"), as_float),
         "max_output_tokens": lambda value, name: within(as_int(value, name), name, 1, 2**31 - 1),
+        "top_logprobs": lambda value, name: within(as_int(value, name), name, 0, MAX_LOGPROBS),
     }
     settings: Json = {
         name: None if fields.get(name) in (None, "") else read(fields[name], name) for name, read in readers.items()
@@ -111,10 +114,12 @@ def _settings(fields: Json) -> Json:
     metadata = as_object(fields.get("metadata") or {}, "metadata")
     if (size := len(encoded(metadata))) > MAX_METADATA_BYTES:
         raise RequestError(f"metadata has {size} bytes; the limit is {MAX_METADATA_BYTES}")
+    text = as_object(fields.get("text") or {}, "text")
     return settings | {
         "metadata": {name: str(value) for name, value in metadata.items()},
         "tool_choice": fields.get("tool_choice") or "auto",
-        "text": {"format": _format(as_object(fields.get("text") or {}, "text"))},
+        "truncation": str(fields.get("truncation") or "disabled").lower(),
+        "text": {"format": _format(text), "verbosity": str(text.get("verbosity") or "medium").lower()},
         "reasoning": _reasoning(as_object(fields.get("reasoning") or {}, "reasoning")),
     }
 

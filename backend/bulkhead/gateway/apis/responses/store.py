@@ -16,9 +16,9 @@ _RESPONSE_ID = re.compile(r"resp_[0-9a-z]{1,32}")
 _TOO_MANY_ITEMS = f"the items that input refers to are larger than {MAX_JSON_LENGTH >> 20} MiB"
 
 
-def item_id(prefix: str, response_id: str, place: int | str) -> str:
+def item_id(prefix: str, response_id: str, index: int) -> str:
     """It says where the item is stored."""
-    return f"{prefix}_{response_id.removeprefix('resp_')}_{place}"
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ class ResponseStore:
     async def response(self, key: str, response_id: str, charge: Callable[[int], None]) -> bytes:
         found = await self._storage.read(key, [response_id], "response") if _is_id(response_id) else [None]
         if not (response := found[0]):
-            raise not_found(response_id)
+            raise _not_found(response_id)
         charge(len(response))
         return response
 
     async def delete(self, key: str, response_id: str) -> None:
         if not _is_id(response_id) or not await self._storage.remove(key, response_id):
-            raise not_found(response_id)
+            raise _not_found(response_id)
 
     async def recall(
         self, key: str, previous_id: str | None, item_ids: Iterable[str], charge: Callable[[int], None]
@@ -97,6 +97,12 @@ class ResponseStore:
         turns = await self._turns(key, previous_id) if previous_id else []
         return Recalled(turns, extent, {each: text for each, text in zip(holders, outputs, strict=True) if text})
 
+    async def conversation(self, key: str, response_id: str, charge: Callable[[int], None]) -> Sequence[StoredTurn]:
+        """The turns up to a response, the first one first."""
+        if not await self._sizes(key, [response_id]):
+            raise _not_found(response_id)
+        return (await self.recall(key, response_id, (), charge)).turns
+
     async def _sizes(self, key: str, response_ids: Iterable[str]) -> dict[str, Sizes]:
         wanted = list(filter(_is_id, response_ids))
         found = await self._storage.sizes(key, wanted) if wanted else []
@@ -110,7 +116,7 @@ class ResponseStore:
         return turns[::-1]
 
 
-def not_found(response_id: str) -> HttpError:
+def _not_found(response_id: str) -> HttpError:
     return HttpError(404, "response_not_found", _missing("The response", response_id))
 
 
