@@ -23,7 +23,7 @@ def said(role, text):
 
 def test_every_cut_keeps_the_instructions_the_question_and_each_call_with_its_result():
     def call(name):
-        return said("assistant", "") | {"tool_calls": [{"id": name}]}
+        return said("assistant", "") | {"tool_calls": [{"id": name, "function": {}}]}
 
     def result(name):
         return said("tool", "") | {"tool_call_id": name}
@@ -37,6 +37,15 @@ def test_every_cut_keeps_the_instructions_the_question_and_each_call_with_its_re
 
     kept = [asyncio.run(Cuts(messages).least(count, room)) for room in (14, 13, 8, 6, 0)]
     assert kept == [list(range(14)), [0, *range(6, 14)], [0, 7, *range(9, 14)], *[[0, 7, 9, 12, 13]] * 2]
+
+
+def test_more_than_the_renderer_takes_is_cut_without_being_rendered():
+    async def count(indices):
+        assert len(indices) == 1
+        return 1
+
+    huge = said("assistant", "") | {"tool_calls": [{"id": "a", "function": {"arguments": "x" * (9 << 20)}}]}
+    assert asyncio.run(Cuts([huge, said("user", "Hi")]).least(count, 10)) == [1]
 
 
 def test_truncation_drops_the_oldest_turns_and_says_how_many(gateway):

@@ -9,6 +9,8 @@ from bulkhead_render.request.messages import MAX_MESSAGES
 from bulkhead_render.request.truncation import ANSWER_TOKENS
 
 _INSTRUCTIONS = ("system", "developer")
+_MAX_CHARACTERS = MAX_PROMPT_LENGTH * 3 // 4
+"""The renderer refuses a longer prompt, and the template and the tools need the rest."""
 
 
 def prompt_room(context: int, max_output_tokens: int | None) -> int:
@@ -20,7 +22,7 @@ class Cuts:
     """The ways to shorten a conversation. The instructions, the user's last message and the last step always stay."""
 
     def __init__(self, messages: Sequence[Json]) -> None:
-        self._messages = messages
+        self._lengths = list(map(_length, messages))
         roles = [message["role"] for message in messages]
         question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
         self._pinned = {index for index, role in enumerate(roles) if role in _INSTRUCTIONS or index == question}
@@ -45,10 +47,10 @@ class Cuts:
 
     def _kept(self, cut: int) -> list[int]:
         start = self._starts[cut]
-        return [*sorted(index for index in self._pinned if index < start), *range(start, len(self._messages))]
+        return [*sorted(index for index in self._pinned if index < start), *range(start, len(self._lengths))]
 
     async def _fits(self, kept: list[int], count_tokens: Callable[[list[int]], Awaitable[int]], room: int) -> bool:
-        if len(kept) > MAX_MESSAGES or sum(_length(self._messages[index]) for index in kept) > MAX_PROMPT_LENGTH // 2:
+        if len(kept) > MAX_MESSAGES or sum(self._lengths[index] for index in kept) > _MAX_CHARACTERS:
             return False
         try:
             return await count_tokens(kept) <= room
@@ -74,4 +76,6 @@ def _between_calls(messages: Sequence[Json]) -> list[int]:
 
 def _length(message: Json) -> int:
     content = message["content"]
-    return len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
+    texts += [str(call["function"]) for call in message.get("tool_calls", ())]
+    return sum(map(len, texts)) + len(message.get("reasoning", ""))
