@@ -56,13 +56,14 @@ class Installation:
     def environment(self) -> dict[str, str]:
         """The stub embeds Python, which takes the first `python3` on the PATH for its own."""
         ours = [str(Path(package.__file__ or "").parents[1]) for package in (bulkhead, bulkhead_render)]
+        paths = sys.path if sys.flags.safe_path else sys.path[1:]  # without the script's own folder
         in_front = {
             "PATH": [os.path.dirname(sys.executable)],
-            "PYTHONPATH": [*(entry for entry in sys.path[1:] if entry), *ours],
+            "PYTHONPATH": [*filter(None, paths), *ours],
             "LD_LIBRARY_PATH": [self._library_folder],
         }
         joined = {
-            name: os.pathsep.join(filter(None, [*paths, os.environ.get(name)])) for name, paths in in_front.items()
+            name: os.pathsep.join(filter(None, [*first, os.environ.get(name)])) for name, first in in_front.items()
         }
         return os.environ | joined | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
