@@ -113,7 +113,7 @@ def test_a_request_passes_another_tenants_that_are_no_longer_than_itself(server,
     with server.stream(cancel=True) as (client, _):
         for _ in range(70):
             client.async_stream_infer("llm", inputs_of({"chat_request": endless}), parameters=name.get("parameters"))
-        eventually(lambda: server.status()["waiting"] == 6)
+        eventually(lambda: server.status().items() >= {"running": 64, "waiting": 6}.items())
         before = server.status()["preemptions"]
         assert server.chat(chat(max_tokens=None, structured_outputs={"choice": ["Yes"]}))[0] == 200
         assert server.status()["preemptions"] == before + 1
