@@ -204,6 +204,9 @@ class Renderer:
             return ids[1:]
         return ids
 
+    def truncate(self, ids: list[int], truncation: Truncation) -> list[int]:
+        return truncation.apply(ids, self.served_context, self._bos)
+
     def decode(self, ids: list[int]) -> str:
         """With the special tokens."""
         return self._harmony.decode(ids) if self._harmony else self.tokenizer.decode(ids, skip_special_tokens=False)
@@ -237,7 +240,7 @@ class Renderer:
     def _truncated(self, prompt: Prompt, truncation: Truncation | None) -> Prompt:
         if not truncation:
             return prompt
-        kept = truncation.apply(prompt.token_ids, self.served_context, self._bos)
+        kept = self.truncate(prompt.token_ids, truncation)
         if prompt.images and len(kept) < len(prompt.token_ids):
             raise RequestError(
                 f"truncate_prompt_tokens cannot cut a prompt with images, and this has {len(prompt.token_ids)} tokens"

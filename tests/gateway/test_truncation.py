@@ -13,3 +13,9 @@ def test_the_echo_of_a_truncated_prompt_is_what_the_model_read(openai_client):
     )
     assert answer.usage.prompt_tokens == 2 and answer.choices[0].text.startswith(" three four")
     assert answer.choices[0].logprobs.tokens[:2] == [" three", " four"] and len(answer.choices[0].logprobs.tokens) == 3
+
+
+def test_tokenize_counts_what_is_kept_of_a_prompt(openai_client):
+    url, body = openai_client.base_url.join("/tokenize"), {"prompt": "one two three", "truncate_prompt_tokens": 2}
+    answer = openai_client.post(str(url), body=body | {"return_token_strs": True}, cast_to=object)
+    assert answer["token_strs"] == ["Ġtwo", "Ġthree"]

@@ -1,14 +1,18 @@
 """TLS to clients and to workers, and the files that are reloaded."""
 
+import asyncio
 import http.client
 import json
 import ssl
 
+import aiohttp
 import pytest
 import tritonclient.grpc as grpc
 import trustme
 from tritonclient.utils import InferenceServerException
 
+from bulkhead.batch.client import Client
+from bulkhead.errors import ConfigError
 from support import eventually
 from support.commands import chat, started
 from support.server import running
@@ -112,6 +116,19 @@ def test_a_gateway_checks_its_workers_name_and_reloads_keys_and_certificates(ser
         eventually(lambda: statuses() == [200, 401, 200])
     with started("gateway", f"--worker=127.0.0.1:{serve.ports[2]}", *workers[1:]) as gateway:
         assert "trusted certificate for 127.0.0.1" in gateway.wait_until_ready().log
+    with started("gateway", workers[0]) as gateway:
+        assert "give --worker-ssl" in gateway.wait_until_ready().log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "advice"), [("https", "SSL_CERT_FILE"), ("http", "or with https")])
+def test_a_batch_says_why_tls_failed(serve, scheme, advice):
+    async def connect():
+        async with aiohttp.ClientSession() as session:
+            await Client(session, f"{scheme}://localhost:{serve.port}").models()
+
+    with pytest.raises(ConfigError, match=advice):
+        asyncio.run(connect())
 
 
 @pytest.mark.slow

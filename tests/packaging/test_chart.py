@@ -101,8 +101,13 @@ def test_the_gateway_understands_its_flags_and_has_the_workers_settings(resource
 
 @pytest.mark.parametrize(
     ("mistake", "cause"),
-    [({"gateway": {"apiKeySecret": "k"}}, "apiKeySecret"), ({"gateway": {"serviceType": "NodePort"}}, "apiKeysSecret")],
+    [
+        ({"gateway": {"apiKeySecret": "k"}}, "apiKeySecret"),
+        ({"gateway": {"serviceType": "NodePort"}}, "apiKeysSecret"),
+        ({"settings": {"tensor_parallel_size": 2}}, "worker.gpus"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "maxReplicas"),
+    ],
 )
-def test_a_mistake_that_would_leave_it_open_is_refused(mistake, cause):
+def test_a_mistake_that_would_leave_it_open_or_broken_is_refused(mistake, cause):
     rendered = helm(["template"], mistake)
     assert rendered.returncode and cause in rendered.stderr

@@ -77,6 +77,10 @@ class Client:
                 status, listing = response.status, _parsed(await response.read())
         except (aiohttp.ClientError, TimeoutError) as error:
             advice = "start one with bulkhead serve, or give --model"
+            if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                advice = "to trust an authority of your own, put its certificate's path in SSL_CERT_FILE"
+            elif isinstance(error, aiohttp.ClientSSLError | aiohttp.ServerDisconnectedError):
+                advice = "check whether its URL begins with http or with https"
             raise ConfigError(f"no gateway answers at {self.url} ({first_line(error)}); {advice}") from None
         self._check_access(status)
         if status != 200 and status not in _RETRIED:

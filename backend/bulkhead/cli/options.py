@@ -45,7 +45,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Any:
         "--max-model-len", metavar="TOKENS", help="the most tokens of prompt plus answer (default: the model's)"
     )
     group.add_argument("--model-repository", type=Path, metavar="DIR", help="your own Triton model repository")
-    group.add_argument("--worker-model", metavar="NAME", help="the engine's name in Triton (default: llm)")
+    group.add_argument(
+        "--worker-model", metavar="NAME", help="serve only the model of this name in Triton (default: all)"
+    )
     group.add_argument(
         "--set",
         action=_Setting,

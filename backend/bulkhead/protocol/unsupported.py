@@ -93,4 +93,6 @@ def refuse_unsupported(fields: Mapping[str, Any], table: Mapping[str, Unsupporte
     for name, (advice, harmless) in table.items():
         value = fields.get(name)
         if value is not None and value not in harmless and str(value).lower() not in map(str.lower, map(str, harmless)):
-            raise RequestError(f"{path}{name} is not supported, and it is {shown(value)}{advice and '; '}{advice}")
+            has_choices = sum(isinstance(each, str) for each in harmless) > 1
+            fault = "cannot be" if has_choices else "is not supported, and it is"
+            raise RequestError(f"{path}{name} {fault} {shown(value)}{advice and '; '}{advice}")

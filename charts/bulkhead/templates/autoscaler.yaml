@@ -1,4 +1,7 @@
 {{- if .Values.autoscaling.enabled }}
+{{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) }}
+{{- fail "autoscaling.minReplicas is more than autoscaling.maxReplicas" }}
+{{- end }}
 {{- $name := printf "%s-worker" (include "bulkhead.name" .) }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

@@ -4,6 +4,9 @@
 {{- $probe := list "curl" "-fsS" "-d" "{\"probe\": true}" (printf "http://127.0.0.1:8000/v2/models/%s/generate" $worker.probeModel) }}
 {{- $resources := deepCopy $worker.resources }}
 {{- if $worker.gpus }}
+{{- if gt (int .Values.settings.tensor_parallel_size) (int $worker.gpus) }}
+{{- fail "worker.gpus is less than settings.tensor_parallel_size" }}
+{{- end }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $worker.gpus)) }}
 {{- end }}
 apiVersion: v1

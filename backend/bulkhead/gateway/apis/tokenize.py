@@ -14,6 +14,7 @@ from bulkhead.protocol.json_text import encoded
 from bulkhead.protocol.prompt import cache_scope
 from bulkhead_render import ChatRequest
 from bulkhead_render.inputs import as_list, as_text, shown
+from bulkhead_render.request.truncation import Truncation
 
 
 async def tokenize(context: Context, request: HttpRequest) -> Answer:
@@ -25,6 +26,8 @@ async def tokenize(context: Context, request: HttpRequest) -> Answer:
     def of_prompt() -> bytes:
         special = fields.get("add_special_tokens") is None or flag(fields, "add_special_tokens")
         ids = model.renderer.encode(as_text(fields["prompt"], "prompt"), may_overflow=True, add_special_tokens=special)
+        if truncation := Truncation.of(fields):
+            ids = model.renderer.truncate(ids, truncation)
         return _tokenized(model, ids, fields)
 
     def of_chat(chat: ChatRequest) -> bytes:

@@ -161,6 +161,10 @@ class Worker:
             cause = error.code().name
             if self._tls and _TLS_FAILURE.search(error.details() or ""):
                 cause = f"TLS: it must speak TLS, with a trusted certificate for {self._host}"
+            elif error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                cause = "it asks for an API key; keep the keys on the gateway, and guard the worker with mutual TLS"
+            elif self._host and not self._tls and not self.status and "refused" not in (error.details() or ""):
+                cause += "; if it speaks TLS, give --worker-ssl"
             raise StoppedError(f"the connection to the worker failed ({cause})") from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
