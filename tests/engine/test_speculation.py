@@ -10,12 +10,15 @@ import pytest
 from bulkhead.config.settings import Settings
 from bulkhead.engine.slots import MaskState
 from bulkhead.model.loading import load_draft_runner, load_runner
+from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.tokens import TokenTable
+from bulkhead.speculation import suffix
 from bulkhead.speculation.chain import DraftBudget, Lookups, propose
+from bulkhead.speculation.ngram import as_text
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead_render import Guide, Reasoning
 from support import SMOL
-from support.engines import Call, assert_nothing_left, make_engine, smol_renderer
+from support.engines import Call, assert_nothing_left, chat_ids, make_engine, smol_renderer
 from support.models import VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -84,6 +87,40 @@ def test_each_proposer_leaves_the_answers_as_they_are(runner, undrafted, propose
         assert_nothing_left(engine)
     finally:
         engine.close()
+
+
+def test_earlier_answers_leave_the_answers_as_they_are(runner, undrafted):
+    engine = make_engine(runner=runner, proposers=("suffix",))
+    try:
+        assert answers(engine) == undrafted
+        drafted = engine.stats().accepted_tokens
+        assert answers(engine) == undrafted and engine.stats().accepted_tokens >= drafted + 10
+    finally:
+        engine.close()
+
+
+@pytest.mark.parametrize("guide", [None, Guide("regex", "[A-Za-z ,.]{200}")], ids=["plain", "guided"])
+def test_earlier_answers_are_drafted_only_for_those_who_share_the_prefix_cache(runner, guide):
+    engine = make_engine(runner=runner, proposers=("suffix",))
+
+    def drafted(**scope):
+        before = engine.stats().drafted_tokens
+        Call(engine, TokenPrompt(chat_ids("Why is the sky blue?"), **scope), guide, max_tokens=12).tokens()
+        return engine.stats().drafted_tokens - before
+
+    try:
+        assert [drafted(user="ada"), drafted(user="eve"), drafted(user="ada", salt=b"other")] == [0, 0, 0]
+        assert drafted(user="ada") >= 8
+    finally:
+        engine.close()
+
+
+def test_the_longest_suffix_gives_its_commonest_follower():
+    earlier = suffix.EarlierAnswers()
+    for tokens in ([1, 2, 3, 4, 5], [9, 9, 3, 4, 6], [8, 3, 4, 6], [3, 4, 7]):
+        earlier.add("ada", tokens)
+    guesses = [suffix.guess(earlier.of("ada"), as_text(tail)) for tail in ([1, 2, 3, 4], [0, 3, 4], [4, 7], [4])]
+    assert guesses == [(5, 4), (6, 2), None, None]
 
 
 def test_the_chained_proposers_leave_the_answers_as_they_are(engine, undrafted):

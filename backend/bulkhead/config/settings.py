@@ -78,7 +78,7 @@ class Settings(PromptOptions):
     generation_config: Literal["none", "auto"] = "none"
     override_generation_config: dict[str, Any] = Field(default_factory=dict)
 
-    proposers: tuple[Literal["forced", "ngram"], ...] = ("forced", "ngram")
+    proposers: tuple[Literal["forced", "ngram", "suffix"], ...] = ("forced", "ngram", "suffix")
     draft_model: str | None = None
     max_draft_tokens: int = Field(16, ge=0, le=64)
 

@@ -11,7 +11,7 @@ from bulkhead.engine.slots import Bools, Slots
 from bulkhead.model.batch import Ints, Span
 from bulkhead.model.runner import Capacity, DeviceLostError, Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
-from bulkhead.speculation import model
+from bulkhead.speculation import model, suffix
 from bulkhead.speculation.chain import NO_DRAFT, Draft, DraftBudget, propose
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead.speculation.throttle import DraftThrottle
@@ -40,6 +40,8 @@ class Drafter:
         self.throttle = DraftThrottle()
         proposers = [*settings.proposers, *(["model"] if draft_runner else [])]
         self._policy = DraftPolicy(proposers, settings.max_draft_tokens, capacity.free_rows)
+        remembers = "suffix" in proposers and settings.enable_prefix_caching
+        self._earlier = suffix.EarlierAnswers() if remembers else None
         self._capacity = capacity
         self._slots = slots
         self._generations = generations
@@ -57,6 +59,14 @@ class Drafter:
         slot = generation.sequence.slot
         self._arrivals[slot], self._guessed_right[slot] = generation.sequence.arrival, False
         self._has_guesses[slot] = False
+        if self._earlier and (drafts_from := generation.matcher or generation.lookups):
+            drafts_from.earlier = self._earlier.of(_scope(generation))
+
+    def remember(self, generation: Generation) -> None:
+        """Its answer has finished. One sample of a request stands for all."""
+        slot = generation.sequence.slot
+        if self._earlier and not generation.index and (generated := int(self._slots.generated(slot))):
+            self._earlier.add(_scope(generation), self._slots.tokens_of(slot)[-generated - suffix.LEAD_TOKENS :])
 
     def adapt(self, running: int) -> None:
         """Set `awaits_drafts` and the budgets for this many running sequences.
@@ -150,6 +160,11 @@ class Drafter:
             budget = self._budgets[group, looks_up] = budget._replace(looks_up=looks_up)
         most = self._slots.max_length.item(slot) - self._slots.length.item(slot) - 1
         return budget if budget.length <= most else budget._replace(length=max(0, most))
+
+
+def _scope(generation: Generation) -> Hashable:
+    """Those who share a whole prompt in the prefix cache."""
+    return generation.request.prompt.salt, generation.request.prompt.user
 
 
 def _guesses_worth_making(budget: DraftBudget) -> int:

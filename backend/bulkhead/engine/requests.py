@@ -137,6 +137,7 @@ class RequestTracker:
 
     def _finish(self, generation: Generation, reason: FinishReason) -> None:
         generation.answer.finish(reason)
+        self._drafter.remember(generation)
         self._retire(generation)
 
     def _abort(self, request: Request, update: Update) -> None:

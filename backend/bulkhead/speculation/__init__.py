@@ -1,1 +1,1 @@
-"""Three proposers of draft tokens: the guide's forced text, n-gram lookup and a draft model."""
+"""The proposers of draft tokens: the guide's forced text, n-gram lookup, earlier answers and a draft model."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from bulkhead.protocol.tokens import TokenTable
+from bulkhead.speculation import suffix
 from bulkhead.speculation.ngram import Ngrams
 from bulkhead.speculation.text import TextLookup
 
@@ -43,9 +44,10 @@ class Walk(Protocol):
 
 
 class Lookups:
-    """What looks for guesses in the prompt and the answer so far."""
+    """What looks for guesses in the prompt, the answer so far and the user's `earlier` answers."""
 
-    def __init__(self, table: TokenTable, prompt: Sequence[int]) -> None:
+    def __init__(self, table: TokenTable, prompt: Sequence[int], earlier: str = "") -> None:
+        self.earlier = earlier
         self.length = len(prompt)
         """How many tokens it has been given."""
         self.ngrams = Ngrams(prompt)
@@ -95,9 +97,11 @@ def _looked_up(
     rates: Mapping[str, float], lookups: Lookups, draft: list[int], walk: Walk | None
 ) -> list[tuple[int, str]]:
     """The likeliest first."""
-    if "ngram-1" not in rates:
-        return []
     guesses: list[tuple[int, str]] = []
+    if lookups.earlier and (found := suffix.guess(lookups.earlier, lookups.ngrams.tail(draft, suffix.LENGTHS[-1]))):
+        guesses.append((found[0], f"suffix-{found[1]}"))
+    if "ngram-1" not in rates:
+        return guesses
     if ngram := lookups.ngrams.guess(draft):
         guesses.append((ngram[0], f"ngram-{ngram[1]}"))
     if copied := lookups.text.guess(draft):

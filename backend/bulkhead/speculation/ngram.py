@@ -11,14 +11,18 @@ class Ngrams:
     """Holds one character for each token, so that `str.rfind` does the search and there is no index to build."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self._history = _as_text(tokens[-_WINDOW:])
+        self._history = as_text(tokens[-_WINDOW:])
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self._history = (self._history + _as_text(tokens))[-_WINDOW:]
+        self._history = (self._history + as_text(tokens))[-_WINDOW:]
+
+    def tail(self, draft: Sequence[int], length: int) -> str:
+        """The last tokens of the history and `draft`."""
+        return (self._history[-length:] + as_text(draft))[-length:]
 
     def guess(self, draft: Sequence[int]) -> tuple[int, int] | None:
         """The token to follow the history and `draft`, and the length of the match behind it."""
-        text = self._history + _as_text(draft)
+        text = self._history + as_text(draft)
         guess, end = None, len(text) - 1
         for length in LENGTHS:  # a longer match holds each shorter one, so it cannot end later
             if length > end or (start := text.rfind(text[-length:], 0, end)) < 0:
@@ -28,5 +32,5 @@ class Ngrams:
         return guess
 
 
-def _as_text(tokens: Sequence[int]) -> str:
+def as_text(tokens: Sequence[int]) -> str:
     return str(tokens if isinstance(tokens, memoryview) else array("i", tokens), "utf-32-le", "surrogatepass")

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
-from bulkhead.speculation import text
+from bulkhead.speculation import suffix, text
 from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead.speculation.ngram import LENGTHS
 
 _FIRST_RATES = {
     "forced": {"forced": 0.9, "forced-end": 0.7},
     "ngram": {f"ngram-{length}": length / (length + 2) for length in LENGTHS} | text.KINDS | {"value-end": 0.75},
+    "suffix": {f"suffix-{length}": length / (length + 4) for length in suffix.LENGTHS},
     "model": {"model": 0.6},
 }
 _BOOKKEEPING_ROWS = 0.15

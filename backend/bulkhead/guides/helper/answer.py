@@ -37,7 +37,7 @@ class GuidedAnswer:
         self._parsed = cast(ParsedMatcher, self._matcher) if start.plan.needs_parser else None
         """The same matcher, if it can refuse a token that its mask allowed."""
         self._trail = Trail(table, self._matcher, guide.cursor, start.plan.special_ids)
-        self._lookups = Lookups(table, start.prompt)
+        self._lookups = Lookups(table, start.prompt, start.earlier)
         self._unseen = list(start.progress.tokens)
         """The tokens that the lookups have not been given."""
         has_json = start.plan.guide.is_json or start.plan.parts

@@ -86,6 +86,7 @@ class Start(NamedTuple):
     progress: "Progress"
     favoured: Sequence[int] = ()
     """The tokens with a positive `logit_bias`."""
+    earlier: str = ""
 
 
 Advance = tuple[Sequence[int], DraftBudget, Sequence[int], Start | None]

@@ -43,6 +43,8 @@ class MatcherHandle:
     turn: int
     """Answers with the same number share one turn in a helper. A request of several samples has a number of its own."""
     favoured: Sequence[int] = ()
+    earlier: str = ""
+    """The user's earlier answers, to draft from."""
     is_quick: bool = False
     """Set by the pool once it knows that the guide compiles quickly."""
 
