@@ -36,6 +36,12 @@ def test_a_real_encoder(mini):
     np.testing.assert_allclose(embed(mini, input=ids), expected[:1], atol=1e-4)
 
 
+def test_int8_keeps_a_vectors_direction(mini):
+    rounded = EmbeddingModel(Settings(model=MINI_LM, device="cpu", quantization="int8"))
+    cosines = (embed(rounded, input=TEXTS) * embed(mini, input=TEXTS)).sum(1)
+    assert 0.998 < cosines.min() < 0.99999
+
+
 @pytest.mark.parametrize(
     ("family", "pooling"),
     [("qwen3", "lasttoken"), ("llama", "weightedmean"), ("bert", "cls"), ("bert", ("mean", "max"))],

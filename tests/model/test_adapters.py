@@ -23,7 +23,7 @@ from bulkhead.model.loading import load_runner
 from bulkhead.protocol.request import Adapter
 from support.adapters import save_adapter
 from support.engines import Call, make_engine
-from support.models import build_runner, generate, tiny_model
+from support.models import DENSE_GRANITE_4, build_runner, generate, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -42,6 +42,7 @@ KINDS = {
 
 def saved(family, folder, **changes):
     """The settings, and the models that the base and each adapter stand for."""
+    changes = DENSE_GRANITE_4 if family == "granitemoehybrid" else changes
     (model := tiny_model(family, **changes)).save_pretrained(folder / "base")
     merged = {name: save_adapter(model, folder / name, seed, **KINDS[name]) for seed, name in enumerate(KINDS)}
     settings = {"model": str(folder / "base"), "lora_modules": {name: str(folder / name) for name in KINDS}}
@@ -56,7 +57,9 @@ def loaded(settings, runner):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "kernels"), [("llama", "auto"), ("gemma2", "auto"), ("gpt2", "torch")])
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("llama", "auto"), ("granitemoehybrid", "auto"), ("gemma2", "auto"), ("gpt2", "torch")]
+)
 def test_two_adapters_and_the_base_at_once_give_the_tokens_of_their_merged_weights(family, kernels, tmp_path):
     settings, models = saved(family, tmp_path)
     expected = {name: generate(model, PROMPT, 24) for name, model in models.items()}

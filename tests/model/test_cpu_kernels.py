@@ -1,5 +1,6 @@
 """Every build of the native kernels that this processor can run, against PyTorch."""
 
+import functools
 import math
 
 import numpy as np
@@ -121,6 +122,55 @@ def test_quantised_grouped_linear(library, bits, has_zeros):
     expected = [rows @ weight.dense()[at].T + bias[at] for at, rows in enumerate(rounded_rows(inputs).split(counts))]
     starts = torch.tensor([0, *counts]).cumsum(0, dtype=torch.int32)
     torch.testing.assert_close(linear(inputs, starts), torch.cat(expected), atol=1e-3, rtol=1e-4)
+
+
+def rotated_and_rounded(rows, limits_pairs=False):
+    """What a side of a product in `ROTATED_INT8` stands for."""
+    rotation = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]]).double()] * 5)
+    spans = []
+    for span in (in_groups(rows.double()) @ rotation).flatten(1).split(operations.SPAN, dim=1):
+        sizes = torch.cat([span, span[:, ::2] + span[:, 1::2]], 1) if limits_pairs else span
+        scale = sizes.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        spans.append((span / scale).round() * scale)
+    return (in_groups(torch.cat(spans, 1)) @ rotation / 32).flatten(1).float()
+
+
+@DTYPES
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 32, 32), (7, 50, 21), (29, 576, 96), (300, 4100, 70)])
+def test_rotated_linear(library, dtype, rows, depth, columns):
+    weight, bias, inputs = torch.randn(columns, depth).to(dtype), torch.randn(columns), torch.randn(rows, depth)
+    weight += weight.sign()  # so that no input is taken for an outlier
+    weight[:2] = inputs[1:2] = 0
+    weight[0, ::32] = inputs[1:2, ::32] = 7  # every code is the largest, which would overflow a narrow sum
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, bias, to_round=True))
+    result, rounded = linear(inputs), rotated_and_rounded(weight)
+    left = rotated_and_rounded(inputs, limits_pairs=library.name in ("avx2", "avx512"))
+    # A value that lies between two codes may go either way.
+    assert (result - left @ rounded.T - bias).abs().median() < 1e-4 * depth**0.5
+    torch.testing.assert_close(result, inputs @ weight.float().T + bias, atol=0.16 * depth**0.5, rtol=0.01)
+    assert (linear.rows(torch.arange(columns)) - rounded[:, :depth]).abs().median() < 1e-6
+    last = inputs[-1:]
+    beside_others = linear(torch.cat([last * 1e9, last, last.index_fill(1, torch.tensor(3), math.nan)]))
+    assert torch.equal(beside_others[1], result[-1]), "a row depends on its batch"
+    assert beside_others[2].isnan().all(), "rounding hid a NaN"
+
+
+def test_a_huge_input_with_tiny_weights_is_left_out_of_the_rounding(library):
+    weight, inputs = torch.randn(70, 300), torch.randn(40, 300)
+    weight[:, [5, 290]] *= 1e-3
+    inputs[:, [5, 290]] *= 5e3
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, to_round=True))
+    torch.testing.assert_close(linear(inputs), inputs @ weight.T, atol=1.5, rtol=0)
+    assert torch.equal(linear.rows(torch.arange(70))[:, 290], weight[:, 290])
+
+
+def test_rotated_grouped_linear(library):
+    counts, weight, inputs = [200, 0, 1, 30], torch.randn(4, 70, 300), torch.randn(231, 300)
+    weight[range(4), :, [3, 80, 9, 299]] *= 1e-3  # each has its own outlier
+    each = [operations.PackedLinear(library, operations.Arena(), Linear(matrix, to_round=True)) for matrix in weight]
+    linear = operations.PackedLinear(library, operations.Arena(), Linear(weight, to_round=True))
+    expected = torch.cat([alone(rows) for alone, rows in zip(each, inputs.split(counts), strict=True)])
+    assert torch.equal(linear(inputs, torch.tensor([0, *counts]).cumsum(0, dtype=torch.int32)), expected)
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.08)])
@@ -258,6 +308,13 @@ def test_a_sweep_of_the_random_number_gives_the_distribution_that_sorting_gives(
     before = np.cumsum(weights[order]) - weights[order]
     weights[order[before >= options.get("top_p", 1) * weights.sum()]] = 0
     assert np.bincount(tokens, minlength=75) == pytest.approx(count * weights / weights.sum(), abs=1.01)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 40}, {"top_p": 0.9}, {"top_k": 40, "top_p": 0.95}])
+def test_cuts_of_a_large_vocabulary_are_those_of_pytorch(library, options):
+    logits = torch.randn(60, 20_000) * torch.linspace(0.5, 12, 60)[:, None]
+    rows = rows_for(60, 20_000, temperature=0.8, uniform=np.linspace(0.999, 0.5, 60), **options)
+    assert operations.sample(library, logits, rows).wait().tokens == sampling.sample(logits, rows).tokens
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-5, 1])

@@ -4,16 +4,18 @@ import pytest
 import torch
 import transformers
 
+from bulkhead.config.settings import Settings
+from bulkhead.model.cpu.fused import FusedRunner
+from bulkhead.model.loading import load_runner
 from support import SMOL
 from support.engines import chat_ids
-from support.models import FAMILIES, generate, tiny_model
+from support.models import DENSE_GRANITE_4, FAMILIES, generate, tiny_model
 from support.parity import NEW_TOKENS, check_against, mixed_prompts
 
 pytestmark = pytest.mark.slow
 
 DENSE = [
     "phi3",
-    "granite",
     "olmo2",
     "olmo3",
     "smollm3",
@@ -24,7 +26,7 @@ DENSE = [
     "gpt_neox",
     "opt",
 ]
-MIXTURES = ["mixtral", "qwen3_moe", "deepseek_v3", "granitemoe", "glm4_moe", "llama4_text"]
+MIXTURES = ["olmoe", "deepseek_v3", "glm4_moe", "llama4_text"]
 HYBRIDS = ["lfm2", "qwen3_next", "qwen3_5_text", "granitemoehybrid", "falcon_h1", "nemotron_h", "jamba"]
 
 
@@ -44,6 +46,21 @@ def test_an_architecture_on_the_kernels(family, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4_text", "qwen3_next"])
 def test_an_architecture_on_pytorchs_operators(family, tmp_path):
     check_tiny(family, tmp_path, "torch")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("granitemoehybrid", DENSE_GRANITE_4),
+        ("mixtral", {}),
+        ("granitemoe", {"residual_multiplier": 0.3}),
+        ("qwen3_moe", {"num_experts": 37, "num_experts_per_tok": 3, "mlp_only_layers": [1]}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+    ],
+)
+def test_a_variant_of_llama_runs_fused(family, changes, tmp_path):
+    check_tiny(family, tmp_path, **changes | {"head_dim": 32})
+    assert isinstance(load_runner(Settings(model=str(tmp_path), device="cpu")), FusedRunner)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])

@@ -16,8 +16,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.batch import Batch, Span
+from bulkhead.model.inspection.support import inspect
+from bulkhead.model.linear import Linear, Role
 from bulkhead.model.loading import check_models, load_runner
 from bulkhead.model.quantisation.formats import fp8_values, take_matrices
+from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.quantisation.rounding import quantise
 from support.models import VOCABULARY, tiny_config, tiny_model
 from support.parity import check_against, mixed_prompts
@@ -237,6 +240,15 @@ def test_two_ranks_share_a_checkpoint(family, name, width, tolerance, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_fused_mixture_reads_a_checkpoint_as_transformers_layers_do(tmp_path, monkeypatch):
+    make, options = SCHEMES["gptq"]
+    save_both(tmp_path, tiny_model("mixtral", head_dim=32), is_projection, make, **options)
+    fused = top_logprobs(tmp_path)
+    monkeypatch.setattr("bulkhead.model.cpu.runners.can_fuse", lambda *_: False)
+    assert 0 < (fused - top_logprobs(tmp_path)).abs().mean() < 1e-3
+
+
+@pytest.mark.slow
 def test_gpt_oss_in_mxfp4(tmp_path):
     reference = tiny_model("gpt_oss", sliding_window=512)
     reference.save_pretrained(tmp_path)
@@ -266,6 +278,15 @@ def test_quantising_at_load_gives_the_same_model_on_the_kernels_and_on_pytorch(f
         assert (ours - theirs).abs().mean() < 0.04
         errors.append((theirs - exact).abs().mean())
     assert 0 < errors[0] < 0.04 and errors[0] < errors[1]
+
+
+def test_int4_keeps_the_sensitive_matrices_at_8_bits():
+    settings = Settings(model="tiny", quantization="int4")
+    quantiser, plain = Quantiser(settings, inspect("tiny", tiny_config("llama"))), torch.randn(64, 64)
+    with_outliers = plain * torch.tensor([1e-3] * 2 + [1] * 62)
+    cases = [(plain, Role.LAYER), (with_outliers, Role.LAYER), (plain, Role.ATTENTION_INPUT), (plain, Role.SENSITIVE)]
+    formats = [quantiser(Linear(weight), role).format.name for weight, role in cases]
+    assert formats == ["INT4", "INT8", "INT8", "FLOAT32"]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,11 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+_GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "logits_scaling": 4, "attention_multiplier": 0.1}
+DENSE_GRANITE_4 = _COMMON | _GRANITE | {"layer_types": ["full_attention"] * 2, "num_local_experts": 0}
+DENSE_GRANITE_4 |= {"shared_intermediate_size": 160, "position_embedding_type": "rope", "rms_norm_eps": 0.02}
 FAMILIES = {
+    "granite": _GRANITE | {"rms_norm_eps": 0.02},
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": _LLAMA3_ROPE},
     "qwen2": {"use_sliding_window": True, **_ALTERNATING},
     "qwen3": {"tie_word_embeddings": True},

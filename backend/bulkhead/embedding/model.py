@@ -36,7 +36,9 @@ class EmbeddingModel:
         self._model = model = _load(settings, self._device)
         on_cpu = self._device.type == "cpu"
         if on_cpu and settings.kernels == "auto" and settings.dtype in ("auto", "float32") and libraries():
-            _pack(model, threads)
+            _pack(model, threads, rounds=bool(settings.quantization))
+        elif settings.quantization:
+            log.info("%s is not quantised, since only the CPU kernels do that for an embedding model", settings.model)
         self.batch_tokens = settings.max_num_batched_tokens or (
             _CPU_TOKENS_PER_THREAD * threads if on_cpu else _GPU_TOKENS
         )
@@ -62,8 +64,8 @@ class EmbeddingModel:
 
 def _load(settings: Settings, device: torch.device) -> SentenceTransformer:
     name = settings.model
-    if settings.quantization or settings.tensor_parallel_size > 1:
-        log.info("%s is an embedding model, so it is neither quantised nor shared among devices", name)
+    if settings.tensor_parallel_size > 1:
+        log.info("%s is an embedding model, so it is not shared among devices", name)
     transformers.logging.disable_progress_bar()
     try:
         folder = model_folder(name, settings.revision, weights=True)
@@ -89,11 +91,11 @@ def _check_kind(name: str, folder: Path) -> None:
         raise ConfigError(f"cannot serve {name!r}: it is a {kind}, and only a SentenceTransformer gives embeddings")
 
 
-def _pack(model: SentenceTransformer, threads: int) -> None:
+def _pack(model: SentenceTransformer, threads: int, rounds: bool) -> None:
     library, arena = libraries()[0], Arena()
     library.call("set_threads", threads)
     torch.set_num_threads(1)  # idle OpenMP threads spin on the cores that the kernels need
     for module in model.modules():
         if type(module) is torch.nn.Linear:
-            vars(module)["forward"] = PackedLinear(library, arena, Linear(module.weight.data, module.bias))
+            vars(module)["forward"] = PackedLinear(library, arena, Linear(module.weight.data, module.bias, rounds))
             module.weight = torch.nn.Parameter(placeholder(module.weight.data), requires_grad=False)

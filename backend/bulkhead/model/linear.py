@@ -25,6 +25,7 @@ class WeightFormat(IntEnum):
     FLOAT16 = 2
     INT8 = 3
     INT4 = 4
+    ROTATED_INT8 = 5
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "WeightFormat":
@@ -35,6 +36,8 @@ class WeightFormat(IntEnum):
 class Linear:
     weight: torch.Tensor | Quantised  # [out, in], or [groups, out, in]
     bias: torch.Tensor | None = None
+    to_round: bool = False
+    """Whether the CPU kernels are to round the weight to 8 bits as they pack it, in their own way."""
 
     @classmethod
     def fused(cls, *modules: Any) -> "Linear":
@@ -52,7 +55,7 @@ class Linear:
     def format(self) -> WeightFormat:
         if isinstance(self.weight, Quantised):
             return WeightFormat.INT4 if self.weight.levels else WeightFormat.INT8
-        return WeightFormat.of(self.weight.dtype)
+        return WeightFormat.ROTATED_INT8 if self.to_round else WeightFormat.of(self.weight.dtype)
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """Through PyTorch's operators, on any device."""
@@ -63,10 +66,13 @@ class Role(Enum):
     """How much rounding a matrix can take."""
 
     LAYER = auto()
+    ATTENTION_INPUT = auto()
+    """The projections to queries, keys and values."""
     VOCABULARY = auto()
     """The embedding and the head."""
+    TOWER = auto()
     SENSITIVE = auto()
-    """A mixture's router, a latent's expansion and a vision tower."""
+    """A mixture's router, and a latent's expansion."""
 
 
 class Packed(Protocol):

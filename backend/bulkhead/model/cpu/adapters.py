@@ -9,18 +9,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from bulkhead.model import llama
 from bulkhead.model.batch import Batch
 from bulkhead.model.cpu import library as native
 from bulkhead.model.runner import LowRank
 
-_PRODUCTS = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.o_proj",),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    ("mlp.down_proj",),
-)
-"""In the order of `Projection` in kernels/llama.h. The results of one product lie side by side."""
-_PROJECTIONS = [name for product in _PRODUCTS for name in product]
+_QUERY, _OUTPUT, _GATE, _DOWN, _PROJECTIONS = 0, 3, 4, 6, 7
+"""As in `Projection` of kernels/llama.h."""
 _UP_BLOCK = 32
 
 
@@ -41,18 +36,23 @@ class FusedAdapters:
         self.shapes: dict[str, tuple[int, int]] = {}
         self._dtype = dtype
         self._places: dict[str, _Place] = {}
+        self._updates = 0
 
     def add_layer(self, prefix: str, layer: Any) -> None:
-        for product in _PRODUCTS:
-            first_column = 0
-            for name in product:
+        products = {_QUERY: tuple(f"self_attn.{name}_proj" for name in "qkv"), _OUTPUT: ("self_attn.o_proj",)}
+        if llama.mixture_of(layer) is None:
+            gate_up, down = llama.mlp_names(layer)
+            products |= {_GATE: gate_up, _DOWN: (down,)}
+        self._updates += _PROJECTIONS
+        for first, names in products.items():
+            first_column = 0  # the results of one product lie side by side
+            for update, name in enumerate(names, layer.self_attn.layer_idx * _PROJECTIONS + first):
                 columns, _ = self.shapes[f"{prefix}.{name}"] = layer.get_submodule(name).weight.shape
-                update = layer.self_attn.layer_idx * len(_PROJECTIONS) + _PROJECTIONS.index(name)
                 self._places[f"{prefix}.{name}"] = _Place(update, first_column)
                 first_column += columns
 
     def pack(self, updates: Mapping[str, LowRank]) -> _Weights:
-        weights = _Weights((native.LowRank * len(self._places))(), [])
+        weights = _Weights((native.LowRank * self._updates)(), [])
         for name, (down, up) in updates.items():
             extra = len(down) % 2
             down = functional.pad(down, (0, 0, 0, extra)).to(self._dtype).contiguous()

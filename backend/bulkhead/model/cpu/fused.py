@@ -20,12 +20,15 @@ from bulkhead.model.outputs import target_logprobs
 from bulkhead.model.runner import AdapterHost, Capacity, PendingTokens, Tower
 from bulkhead.protocol.request import Logprobs
 
+_GRANITE_CONSTANTS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
+
 
 def can_fuse(architecture: Architecture, layout: CacheLayout) -> bool:
-    if not llama.is_llama_shaped(architecture, layout):
+    if not llama.is_llama_shaped(architecture, layout, with_variants=True):
         return False
     config = architecture.config.get_text_config()
-    sizes = config.hidden_size, config.intermediate_size, layout.layers[0].shape.head_size
+    inner = getattr(config, "shared_intermediate_size", config.intermediate_size)
+    sizes = config.hidden_size, inner, getattr(config, "moe_intermediate_size", 0), layout.layers[0].shape.head_size
     return all(size % 32 == 0 for size in sizes)
 
 
@@ -57,14 +60,17 @@ class FusedRunner:
         packed_embedding = self._pack(Linear(embedding), Role.VOCABULARY)
         embedding.data = placeholder(embedding)
         self._final_norm = decoder.norm.weight.detach().to(torch.float32, copy=True)
+        # The stream is kept divided by Granite's multiplier of the updates, which the norms take out again.
+        embedded, update, logit_divisor = (getattr(decoder.config, name, 1) for name in _GRANITE_CONSTANTS)
         self._model = native.Llama(
             packed_embedding,
             packed_embedding if head is embedding else self._pack(Linear(head), Role.VOCABULARY),
             ctypes.addressof(self._layers),
-            native.address(self._final_norm),
+            self._hold(self._final_norm / logit_divisor),
             self._hold(llama.rotations(model, self.capacity.context)),
             len(self._layers),
-            decoder.config.rms_norm_eps,
+            decoder.config.rms_norm_eps / update**2,
+            embedded / update,
         )
         head.data = placeholder(head)
         self._stream = torch.empty(self.capacity.batch_tokens, decoder.config.hidden_size, dtype=torch.float32)
@@ -109,14 +115,20 @@ class FusedRunner:
         return logits
 
     def _describe(self, layer: llama.Layer, index: int) -> native.LlamaLayer:
-        def interleaved(gate_then_up: torch.Tensor) -> torch.Tensor:
+        def interleaved(gate_then_up: torch.Tensor, axis: int) -> torch.Tensor:
             """Each panel gets some gate columns and their up columns, so that it can apply the activation itself."""
-            return gate_then_up.unflatten(0, (2, -1, self._library.panel_width // 2)).transpose(0, 1).flatten(0, 2)
+            parts = gate_then_up.unflatten(axis, (2, -1, self._library.panel_width // 2))
+            return parts.transpose(axis - 2, axis - 1).flatten(axis - 2, axis)
 
-        bias = layer.gate_up.bias
-        gate_up = Linear(interleaved(layer.gate_up.tensor), None if bias is None else interleaved(bias))
+        bias, router = layer.gate_up.bias, native.Router()
+        gate_up = Linear(interleaved(layer.gate_up.tensor, -2), None if bias is None else interleaved(bias, -1))
+        if layer.router:
+            matrix = self._pack(layer.router.matrix, Role.SENSITIVE)
+            router = native.Router(matrix, len(gate_up.tensor), layer.router.chosen, layer.router.normalises)
         return native.LlamaLayer(
-            *map(self._pack, (layer.qkv, layer.output, gate_up, layer.down)),
+            self._pack(layer.qkv, Role.ATTENTION_INPUT),
+            *map(self._pack, (layer.output, gate_up, layer.down)),
+            router,
             self._cache.describe(index, layer.variant),
             *map(self._hold, (layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm)),
             layer.rotates,

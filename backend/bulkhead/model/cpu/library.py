@@ -28,8 +28,8 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Matrix(Structure):
     _fields_ = (
-        _fields(c_void_p, "weights bias order")
-        + _fields(c_int32, "columns depth format has_zeros")
+        _fields(c_void_p, "weights bias order outliers outlier_weights")
+        + _fields(c_int32, "columns depth format has_zeros outlier_count")
         + _fields(c_uint8 * 16, "codes")
     )
 
@@ -60,9 +60,14 @@ class LowRank(Structure):
     _fields_ = _fields(c_void_p, "down up") + _fields(c_int32, "rank depth columns first_column is_float32")
 
 
+class Router(Structure):
+    _fields_ = _fields(Matrix, "matrix") + _fields(c_int32, "experts chosen normalises")
+
+
 class LlamaLayer(Structure):
     _fields_ = (
         _fields(Matrix, "qkv output gate_up down")
+        + _fields(Router, "router")
         + _fields(Attention, "attention")
         + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
         + _fields(c_int32, "rotates")
@@ -74,7 +79,7 @@ class Llama(Structure):
         _fields(Matrix, "embedding head")
         + _fields(c_void_p, "layers final_norm rotations")
         + _fields(c_int32, "layer_count")
-        + _fields(c_float, "epsilon")
+        + _fields(c_float, "epsilon embedding_scale")
     )
 
 

@@ -15,11 +15,14 @@ from bulkhead.model.cpu import library as native
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.linear import Linear, WeightFormat
 from bulkhead.model.quantisation.matrix import CODE_OFFSET, GROUP, Quantised
+from bulkhead.model.quantisation.outliers import outlier_inputs
 from bulkhead.model.runner import PendingTokens, already
 from bulkhead.protocol.prompt import BLOCK_SIZE
 
 CHUNK = 16
 """Attention takes heads in multiples of this."""
+SPAN = 256
+"""In `ROTATED_INT8`, this many neighbours share a scale."""
 
 
 class Arena:
@@ -56,13 +59,30 @@ class PackedLinear:
             panels, self._order = _quantised_panels(weight, width), weight.order
             self.matrix.order, self.matrix.has_zeros = native.address(self._order), weight.zeros is not None
             self.matrix.codes[:] = [level + CODE_OFFSET for level in weight.levels or [0] * 16]
+            self._allocate(arena, panels.shape, panels.dtype).copy_(panels)
+            return
+        if extra_columns or self._extra_depth:
+            weight = functional.pad(weight, (0, self._extra_depth, 0, extra_columns))
+        if layer.to_round:
+            self._round(arena, weight.reshape(-1, *weight.shape[-2:]).contiguous())
         else:
-            if extra_columns or self._extra_depth:
-                weight = functional.pad(weight, (0, self._extra_depth, 0, extra_columns))
             panels = weight.unflatten(-2, (-1, width)).unflatten(-1, (-1, 2))  # [..., column, pair, 2]
             panels = panels.movedim(-3, -2 if layer.format is WeightFormat.BFLOAT16 else -1)
-        self._weights = arena.empty(panels.shape, panels.dtype).copy_(panels)
+            self._allocate(arena, panels.shape, panels.dtype).copy_(panels)
+
+    def _round(self, arena: Arena, weights: torch.Tensor) -> None:
+        matrix, (groups, columns, depth) = self.matrix, weights.shape
+        outliers = outlier_inputs(weights[:, : self._columns, : self._depth])
+        self._outliers, matrix.outlier_count = outliers.int(), outliers.shape[1]
+        self._outlier_weights = weights[torch.arange(groups)[:, None], :, outliers].float().contiguous()
+        matrix.outliers, matrix.outlier_weights = map(native.address, (self._outliers, self._outlier_weights))
+        self._allocate(arena, (groups, columns, depth + 4 * -(-depth // SPAN)), torch.uint8)
+        self._library.call("round_rotated", matrix, groups, weights, weights.dtype == torch.float32)
+
+    def _allocate(self, arena: Arena, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        self._weights = arena.empty(shape, dtype)
         self.matrix.weights = native.address(self._weights)
+        return self._weights
 
     def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
         rows = inputs.reshape(-1, self._depth).float()
@@ -134,13 +154,17 @@ class NativeCache:
 class FullAttention:
     """A vision tower's `AttendTo`: the keys and values go into a cache of their own, of which every query sees all."""
 
-    def __init__(self, library: native.Library, keys: torch.Tensor, values: torch.Tensor, scale: float) -> None:
-        self._library = library
+    def __init__(
+        self, library: native.Library, is_integer: bool, keys: torch.Tensor, values: torch.Tensor, scale: float
+    ) -> None:
+        """`is_integer` is as in `NativeCache`."""
+        self._library, self._is_integer = library, is_integer
         self._count, heads, self._size = keys.shape
         size, self._blocks = self._size + -self._size % CHUNK, -(-self._count // BLOCK_SIZE)
-        self._store = torch.empty(2, self._blocks, BLOCK_SIZE * heads * size, dtype=torch.float32)
+        width, stored = (heads * (size + 2), torch.int16) if is_integer else (heads * size, torch.float32)
+        self._store = torch.empty(2, self._blocks, BLOCK_SIZE * width, dtype=stored)
         pointers = map(native.address, (*self._store, None))
-        self._layer = native.Attention(*pointers, heads, heads, head_size=size, width=heads * size, scale=scale)
+        self._layer = native.Attention(*pointers, heads, heads, head_size=size, width=width, scale=scale)
         self._call(self._count, None, self._padded(keys), self._padded(values), None)
 
     def __call__(self, queries: torch.Tensor) -> torch.Tensor:
@@ -154,7 +178,7 @@ class FullAttention:
     def _call(self, count: int, *tensors: torch.Tensor | None) -> None:
         batch = Batch.of([Span([0] * count, 0, [range(self._blocks)])])
         batch.last_seen[:] = self._count - 1
-        self._library.call("attention", False, self._layer, native.Batch.of(batch), *tensors)
+        self._library.call("attention", self._is_integer, self._layer, native.Batch.of(batch), *tensors)
 
 
 def gelu(library: native.Library, inputs: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ from bulkhead.model.generic.runner import GenericRunner
 from bulkhead.model.quantisation.operators import OperatorLinear
 from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner, blocks_needed
-from bulkhead.model.vision.tower import VisionTower, torch_attention
+from bulkhead.model.vision.tower import AttendTo, VisionTower, torch_attention
 from bulkhead.system import usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,6 @@ class Builder:
     def __init__(self, settings: Settings, architecture: Architecture, library: Library | None = None) -> None:
         """`library` picks a build of the kernels other than the fastest."""
         self.dtype = dtype = choose_dtype(settings, architecture)
-        self.quantiser = quantiser = Quantiser(settings, architecture)
         self._architecture = architecture
         self._threads = settings.num_threads or max(1, usable_cores() // architecture.ranks.size)
         torch.set_num_threads(self._threads)
@@ -63,6 +62,7 @@ class Builder:
             log.warning("The CPU kernels are missing, so PyTorch runs the model slowly: reinstall with a C++ compiler")
         native = settings.kernels == "auto" and dtype != torch.float16
         self._library = library = (library or next(iter(libraries()), None)) if native else None
+        self.quantiser = quantiser = Quantiser(settings, architecture, for_cpu_kernels=bool(library))
         self._layout = layout = sizing.cache_layout(settings, architecture, keeps_latents=bool(library))
         self._capacity = self._plan_capacity(settings)
         self._fused: FusedRunner | None = None
@@ -91,7 +91,9 @@ class Builder:
     def finish(self, model: Any) -> Runner:
         runner = self._runner(model)
         if self._architecture.vision:
-            attend_to = partial(operations.FullAttention, self._library) if self._library else torch_attention
+            attend_to: AttendTo = torch_attention
+            if self._library:
+                attend_to = partial(operations.FullAttention, self._library, self._cache.is_integer)
             for name, module in model.named_modules():
                 if self._library and isinstance(module, GELUTanh) and self._architecture.in_tower(name):
                     module.forward = partial(operations.gelu, self._library)

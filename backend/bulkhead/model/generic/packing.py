@@ -14,6 +14,8 @@ from bulkhead.model.generic import experts, latent
 from bulkhead.model.linear import Linear, Packed, Role, is_placeholder, placeholder
 from bulkhead.model.quantisation.quantiser import Quantiser
 
+_ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "query_key_value", "c_attn")
+
 
 @dataclass(eq=False)
 class PackedWeight:
@@ -89,8 +91,12 @@ class Packer:
         return self._pack(self._quantiser(layer, role))
 
     def _role(self, name: str, module: Any) -> Role:
-        if self._architecture.in_tower(name) or name.endswith(("gate", "router")) or ".router." in name:
+        if self._architecture.in_tower(name):
+            return Role.TOWER
+        if name.endswith(("gate", "router")) or ".router." in name:
             return Role.SENSITIVE
+        if name.endswith(_ATTENTION_INPUTS):
+            return Role.ATTENTION_INPUT
         return Role.VOCABULARY if isinstance(module, torch.nn.Embedding) or name.endswith("lm_head") else Role.LAYER
 
     def _expand(self, module: Any) -> None:

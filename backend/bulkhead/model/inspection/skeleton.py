@@ -1,13 +1,12 @@
 """A model of full size that runs without weights: each large matrix is replaced by a cheap map of the same shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_any, tree_leaves
 from transformers.pytorch_utils import Conv1D
 
 from bulkhead.model.generic.experts import is_experts
@@ -89,9 +88,10 @@ class Skeleton(TorchFunctionMode):
             result = torch.sin((args[0][..., None] % 1009 + 1) * frequencies[0])
         else:
             result = function(*args, **kwargs)
-        if function not in MATRIX_FUNCTIONS and tree_any(torch.is_tensor, result):  # and not just its dtype or shape
-            for argument in tree_leaves((args, kwargs)):
-                self.used_directly |= self._owners.get(id(argument), set())
+        if function not in MATRIX_FUNCTIONS:
+            for argument in _leaves((args, kwargs)):
+                if id(argument) in self._owners and any(map(torch.is_tensor, _leaves(result))):  # not just its shape
+                    self.used_directly |= self._owners[id(argument)]
         return result
 
     def _experts(
@@ -114,3 +114,12 @@ class Skeleton(TorchFunctionMode):
             sources = torch.randint(depth, (2, width), generator=self._random)
             self._maps[key] = sources, torch.rand(2, width, generator=self._random) * 2 - 1
         return self._maps[key]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """PyTorch's `tree_leaves` would take a third of a trace's time."""
+    if isinstance(value, tuple | list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(member)
+    else:
+        yield value

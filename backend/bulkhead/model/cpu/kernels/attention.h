@@ -10,11 +10,20 @@
 // one thread or from several, so a row does not depend on how the work was split.
 constexpr int SEGMENT = 16;
 constexpr int RUN_BLOCKS = 4;  // their keys or values stay in L1 while every row passes over them
+constexpr int SOFTMAX_ROWS = 8;  // their scores stay in L1 from pass to pass
 
 struct Batch {
   const int32_t *tokens, *positions, *last_seen, *slots, *sequences;  // one for each token
   const int32_t* block_tables;                                        // [sequence][table_width]
   int32_t size, table_width;
+
+  // What attention needs of some of its tokens. `memory` has room for three values of each.
+  Batch subset(const int32_t* chosen, int count, int32_t* memory) const {
+    for (int at = 0; at < count; at++) {
+      memory[at] = positions[chosen[at]], memory[count + at] = last_seen[chosen[at]], memory[2 * count + at] = sequences[chosen[at]];
+    }
+    return {nullptr, memory, memory + count, nullptr, memory + 2 * count, block_tables, count, table_width};
+  }
 };
 
 template <class Products>
@@ -37,8 +46,10 @@ INLINE float top_score(const Scores& row, int first, int last, float soft_cap) {
     });
   }
   float* last_block = row.begin + (row.blocks - 1) * row.stride;
-  std::fill(row.begin, row.begin + first % BLOCK, -INFINITY);
-  std::fill(last_block + last % BLOCK + 1, last_block + BLOCK, -INFINITY);
+  UNROLL for (int at = 0; at < BLOCK; at += LANES) {
+    store(row.begin + at, lane_numbers() + at < first % BLOCK ? splat(-INFINITY) : load(row.begin + at));
+    store(last_block + at, lane_numbers() + at > last % BLOCK ? splat(-INFINITY) : load(last_block + at));
+  }
   Floats tops = splat(-INFINITY);
   row.each_vector([&](float* place, int) { tops = larger(tops, load(place)); });
   return maximum(tops);
@@ -103,18 +114,28 @@ class QueryTile {
   }
 
  private:
+  // The positions that a row attends to.
+  struct Seen {
+    int first, last;
+    const int32_t* table;
+  };
+
   struct Space {
+    Seen* seen;
     float *queries, *scores, *result;  // scores: [SEGMENT][height][BLOCK]
   };
 
   Space prepare(const float* all_queries, size_t stride) const {
-    static thread_local Scratch scratch;
+    static thread_local Scratch scratch, seen_scratch;
     const int size = layer.head_size;
+    Seen* seen = seen_scratch.get<Seen>(height);
     float* queries = scratch.get<float>(height * (size + SEGMENT * BLOCK) + result_floats(height, size));
     for (int row = 0; row < height; row++) {
-      products.set_query(all_queries + token_of(row) * stride + head_of(row) * size, queries + row * CHUNK);
+      const int token = token_of(row);
+      seen[row] = {first_seen(token), batch.last_seen[token], table_of(token)};
+      products.set_query(all_queries + token * stride + head_of(row) * size, queries + row * CHUNK);
     }
-    return {queries, queries + height * size, queries + height * (size + SEGMENT * BLOCK)};
+    return {seen, queries, queries + height * size, queries + height * (size + SEGMENT * BLOCK)};
   }
 
   const float* attend_segment(const Space& space, int segment, float* sums) const {
@@ -130,19 +151,22 @@ class QueryTile {
         products.template score<count()>(space.queries + row * CHUNK, run, scores(run.first, row));
       });
     }
-    // Each pass takes all the rows, so that one row's work fills the time in which another waits for its reductions.
+    // Each pass takes several rows, so that one row's work fills the time in which another waits for its reductions.
     auto* softmax = reinterpret_cast<Softmax*>(sums + height * size);
-    for (int row = 0; row < height; row++) {
-      const int first = std::max(first_seen(token_of(row)), start * BLOCK);
-      const int last = std::min(batch.last_seen[token_of(row)], stop * BLOCK - 1), index = first / BLOCK;
-      rows[row] = {};
-      softmax[row] = {};
-      if (first > last) continue;
-      rows[row] = {scores(index, row), size_t(height) * BLOCK, table_of(token_of(row)) + index, last / BLOCK + 1 - index};
-      softmax[row].top = top_score(rows[row], first, last, layer.soft_cap);
+    for (int from = 0; from < height; from += SOFTMAX_ROWS) {
+      const int to = std::min(height, from + SOFTMAX_ROWS);
+      for (int row = from; row < to; row++) {
+        const Seen& own = space.seen[row];
+        const int first = std::max(own.first, start * BLOCK), last = std::min(own.last, stop * BLOCK - 1), index = first / BLOCK;
+        rows[row] = {};
+        softmax[row] = {};
+        if (first > last) continue;
+        rows[row] = {scores(index, row), size_t(height) * BLOCK, own.table + index, last / BLOCK + 1 - index};
+        softmax[row].top = top_score(rows[row], first, last, layer.soft_cap);
+      }
+      for (int row = from; row < to; row++) softmax[row].total = products.weigh(rows[row], softmax[row].top);
+      for (int row = from; row < to; row++) products.round_weights(rows[row]);
     }
-    for (int row = 0; row < height; row++) softmax[row].total = products.weigh(rows[row], softmax[row].top);
-    for (int row = 0; row < height; row++) products.round_weights(rows[row]);
     std::fill_n(sums, height * size, 0.f);
     for (const Run& run : runs) {
       in_tiles<6>(run, [&](auto count, int row) {

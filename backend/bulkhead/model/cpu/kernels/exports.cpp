@@ -37,6 +37,21 @@ EXPORT int set_threads(int threads) {
   return 0;
 }
 
+// Fills matrices of ROTATED_INT8 that lie end to end. weights: [groups][first.columns][first.depth]
+EXPORT int round_rotated(const Matrix* first, int groups, const void* weights, int is_float32) {
+  return guarded([&] {
+    const int panels = first->columns / PANEL;
+    pool->run(groups * panels, [&](int task) {
+      const Matrix matrix = first->of_group(task / panels);
+      for (size_t row = task * PANEL; row < (task + 1) * PANEL; row++) {
+        const size_t column = row % matrix.columns, offset = row * matrix.depth;
+        if (is_float32) RotatedRows::set_column(matrix, column, static_cast<const float*>(weights) + offset);
+        else RotatedRows::set_column(matrix, column, static_cast<const bf16*>(weights) + offset);
+      }
+    });
+  });
+}
+
 // in: [rows][matrix.depth]; out: [rows][matrix.columns]
 EXPORT int linear(const Matrix* matrix, const float* in, int rows, float* out) {
   return guarded([&] { multiply(*pool, rows, read_from(in, matrix->depth), *matrix, write_to(out, matrix->columns)); });
@@ -45,9 +60,7 @@ EXPORT int linear(const Matrix* matrix, const float* in, int rows, float* out) {
 // As `linear`, with one matrix for each group of rows.
 EXPORT int grouped_linear(const Matrix* first, int groups, const int32_t* starts, const float* in, float* out) {
   return guarded([&] {
-    with_rows_for(*first, [&](auto* kind) {
-      multiply_groups<std::remove_pointer_t<decltype(kind)>>(*pool, *first, groups, starts, in, out);
-    });
+    multiply_groups(*pool, starts, groups, read_from(in, first->depth), *first, write_to(out, first->columns));
   });
 }
 

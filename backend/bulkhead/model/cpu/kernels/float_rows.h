@@ -65,6 +65,8 @@ __attribute__((noinline)) void multiply_tile(const Activation<Weight>* left, int
 template <class Weight>
 class FloatRows {
  public:
+  static constexpr int DEPTH_STEP = GROUP;  // `accumulate` begins at a multiple of it
+
   static size_t bytes(int rows, int depth) {
     const int tiles = ceil_div(rows, TILE_ROWS);
     return size_t(tiles) * ceil_div(rows, tiles) * depth * sizeof(Activation<Weight>);

@@ -79,9 +79,11 @@ struct IntegerProducts {
     const int32_t* table = row.table;
     Floats totals = {}, scaled_tops = {}, scaled_totals = {};
     row.each_vector([&](float* place, unsigned token) {
-      const Floats scores = load(place) - top, weight = exponential_below_overflow(scores);
+      const Floats exponent = (load(place) - top) * LOG2_E;
+      const Ints counts = ~(exponent < -60);  // a hidden token does not, and its scale may be NaN
+      const Floats weight = counts ? rough_power_of_two(exponent) : Floats{};
       const Floats scale = load(value_scales + table[token / BLOCK] * block_floats + token % BLOCK);
-      const Floats scaled = scores < UNDERFLOW ? Floats{} : weight * scale;  // a hidden token's scale may be NaN
+      const Floats scaled = counts ? weight * scale : Floats{};
       store(place, scaled);
       totals += weight;
       scaled_tops = larger(scaled_tops, scaled);

@@ -6,12 +6,14 @@
 #include "attention.h"
 #include "low_rank.h"
 #include "matmul.h"
+#include "mixture.h"
 
 // An adapter has these updates for each layer in turn.
 enum Projection { QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, PROJECTIONS };
 
 struct LlamaLayer {
   Matrix qkv, output, gate_up, down;  // a panel of gate_up holds LANES gate columns, then their up columns
+  Router router;
   Attention attention;
   const float *attention_norm, *mlp_norm, *query_norm, *key_norm;  // the last two may be null
   int32_t rotates;
@@ -23,7 +25,7 @@ struct Llama {
   const float* final_norm;
   const float* rotations;  // [position][head_size]: the cosines, then the sines
   int32_t layer_count;
-  float epsilon;
+  float epsilon, embedding_scale;
 };
 
 inline const float* normalise(const float* values, const float* weight, int size, float epsilon, float* out) {
@@ -49,10 +51,11 @@ inline void rotate_head(float* head, int size, const float* norm, float epsilon,
 template <class Products>
 void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int32_t* sampled, int count,
                    const LowRank* const* adapters, float* stream) {
-  static Scratch scratch[4];
+  static Scratch scratch[5];
   const size_t hidden = model.embedding.depth, qkv_width = model.layers->qkv.columns;
   float* qkv = scratch[0].get<float>(batch.size * qkv_width);
   int rows = batch.size;
+  Batch queries = batch;
   std::vector<int> row_of(rows);  // by token; -1 once it is dropped
   std::iota(row_of.begin(), row_of.end(), 0);
   std::vector<AdapterTile> tiles = adapter_tiles(adapters, row_of);
@@ -62,7 +65,10 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
   };
 
   each_token(pool, rows, [&](int token) {
-    if (batch.tokens[token] >= 0) embed(model.embedding, batch.tokens[token], stream + token * hidden);
+    if (batch.tokens[token] < 0) return;
+    float* row = stream + token * hidden;
+    embed(model.embedding, batch.tokens[token], row);
+    for (size_t at = 0; at < hidden; at += LANES) store(row + at, load(row + at) * model.embedding_scale);
   });
   for (const LlamaLayer *layer = model.layers, *last = layer + model.layer_count - 1; layer <= last; layer++) {
     const Attention& attention = layer->attention;
@@ -87,16 +93,21 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
         std::memmove(stream + row * hidden, stream + sampled[row] * hidden, hidden * sizeof(float));
       }
       tiles = adapter_tiles(adapters, row_of);
+      for (int row = 0; row < rows; row++) std::memmove(qkv + row * qkv_width, qkv + sampled[row] * qkv_width, qkv_width * sizeof(float));
+      queries = batch.subset(sampled, rows, scratch[4].get<int32_t>(3 * rows));
     }
 
     const size_t width = layer->output.depth, inner = layer->down.depth;
-    float *attended = scratch[1].get<float>(rows * width), *gated = scratch[2].get<float>(rows * inner);
-    attend<Products>(pool, attention, batch, qkv, qkv_width, [&](int token, int column, Floats value) {
-      if (row_of[token] >= 0) store(attended + row_of[token] * width + column, value);
-    });
+    float *attended = scratch[1].get<float>(rows * width), *activations = scratch[2].get<float>(rows * inner);
+    attend<Products>(pool, attention, queries, qkv, qkv_width,
+                     [&](int row, int column, Floats value) { store(attended + row * width + column, value); });
     multiply(pool, rows, read_from(attended, width), layer->output, add_to(stream, hidden));
     add_updates(pool, tiles, updates + OUTPUT, 1, read_from(attended, width), stream, hidden);
 
+    if (layer->router.experts) {
+      add_experts(pool, rows, normalised(layer->mlp_norm), layer->router, layer->gate_up, layer->down, stream);
+      continue;
+    }
     float* added = tiles.empty() ? nullptr : scratch[3].get<float>(rows * 2 * inner);  // to the gates, then to the ups
     if (added) each_token(pool, rows, [&](int row) { std::fill_n(added + row * 2 * inner, 2 * inner, 0.f); });
     add_updates(pool, tiles, updates + GATE, 2, normalised(layer->mlp_norm), added, 2 * inner);
@@ -105,10 +116,10 @@ void llama_forward(Pool& pool, const Llama& model, const Batch& batch, const int
         gate += load(added + row * 2 * inner + column / 2);
         up += load(added + row * 2 * inner + inner + column / 2);
       }
-      store(gated + row * inner + column / 2, gate / (1.f + exponential(-gate)) * up);
+      store(activations + row * inner + column / 2, gated(gate, up));
     });
-    multiply(pool, rows, read_from(gated, inner), layer->down, add_to(stream, hidden));
-    add_updates(pool, tiles, updates + DOWN, 1, read_from(gated, inner), stream, hidden);
+    multiply(pool, rows, read_from(activations, inner), layer->down, add_to(stream, hidden));
+    add_updates(pool, tiles, updates + DOWN, 1, read_from(activations, inner), stream, hidden);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "float_rows.h"
 #include "pool.h"
 #include "quantised_rows.h"
+#include "rotated_rows.h"
 
 constexpr int SLAB_ROWS = 192;  // their sums for one panel stay in L1
 
@@ -12,6 +13,7 @@ template <class Body>
 INLINE void with_rows_for(const Matrix& matrix, Body body) {
   if (matrix.format == FLOAT32) return body((FloatRows<float>*)nullptr);
   if (matrix.format == BFLOAT16) return body((FloatRows<bf16>*)nullptr);
+  if (matrix.format == ROTATED_INT8) return body((RotatedRows*)nullptr);
   body((QuantisedRows*)nullptr);
 }
 
@@ -52,7 +54,7 @@ template <class Rows, class Emit>
 void multiply_slab(Pool& pool, const Rows& left, const Matrix& right, int first_row, Emit& emit) {
   constexpr size_t CACHED_BYTES = 512 << 10;
   const int panels = right.columns / PANEL, blocks = (Rows::bytes(left.rows, right.depth) - 1) / CACHED_BYTES + 1;
-  const int step = ceil_div(right.depth / GROUP, blocks) * GROUP;
+  const int step = ceil_div(right.depth, blocks * Rows::DEPTH_STEP) * Rows::DEPTH_STEP;
   auto* carried = blocks > 1 ? sums_scratch.get<PanelSums>(size_t(panels) * left.rows) : nullptr;
   for (int from = 0; from < right.depth; from += step) {
     pool.run(panels, [&](int panel) {
@@ -98,36 +100,36 @@ inline auto add_to(float* out, size_t stride) {
   };
 }
 
-// The rows from starts[g] to starts[g + 1] times the g-th matrix. The matrices lie end to end from `first` on, and those
-// without rows are never read.
-template <class Rows>
-void multiply_groups(Pool& pool, const Matrix& first, int groups, const int32_t* starts, const float* in, float* out) {
-  struct Slab {
-    Rows left;
-    Matrix right;
-    int first_row;
-  };
-  const size_t depth = first.depth, columns = first.columns, panels = columns / PANEL;
-  char* free = left_scratch.get<char>(2 * starts[groups] * Rows::bytes(1, depth));  // tiles pad less than they hold
-  std::vector<Slab> slabs;
-  for (size_t group = 0; group < groups; group++) {
-    Matrix right = first;
-    right.weights += group * panels * first.panel_bytes();
-    if (first.bias) right.bias += group * columns;
-    for (int row = starts[group]; row < starts[group + 1]; row += SLAB_ROWS) {
-      const int count = std::min(SLAB_ROWS, starts[group + 1] - row);
-      slabs.push_back({Rows(free, count, depth), right, row});
-      free += Rows::bytes(count, depth);
+// As `multiply`: the rows from starts[g] to starts[g + 1] times the g-th matrix. Those without rows are never read.
+template <class Values, class Emit>
+void multiply_groups(Pool& pool, const int32_t* starts, int groups, Values values, const Matrix& first, Emit emit) {
+  with_rows_for(first, [&](auto* kind) {
+    using Rows = std::remove_pointer_t<decltype(kind)>;
+    struct Slab {
+      Rows left;
+      Matrix right;
+      int first_row;
+    };
+    const int depth = first.depth, panels = first.columns / PANEL;
+    char* free = left_scratch.get<char>(2 * starts[groups] * Rows::bytes(1, depth));  // tiles pad less than they hold
+    std::vector<Slab> slabs;
+    for (int group = 0; group < groups; group++) {
+      for (int row = starts[group]; row < starts[group + 1]; row += SLAB_ROWS) {
+        const int count = std::min(SLAB_ROWS, starts[group + 1] - row);
+        slabs.push_back({Rows(free, count, depth), first.of_group(group), row});
+        free += Rows::bytes(count, depth);
+      }
     }
-  }
-  pool.run(slabs.size(), [&](int task) {
-    const Slab& slab = slabs[task];
-    for (int row = 0; row < slab.left.rows; row++) slab.left.set(row, in + (slab.first_row + row) * depth, first);
-  });
-  auto emit = write_to(out, columns);
-  pool.run(slabs.size() * panels, [&](int task) {
-    const Slab& slab = slabs[task / panels];
-    PanelSums sums[SLAB_ROWS];
-    multiply_panel(slab.left, slab.right, task % panels, 0, depth, sums, slab.first_row, emit);
+    pool.run(slabs.size(), [&](int task) {
+      const Slab& slab = slabs[task];
+      for (int row = 0; row < slab.left.rows; row++) {
+        slab.left.set(row, values(slab.first_row + row, row_scratch.get<float>(depth)), slab.right);
+      }
+    });
+    pool.run(slabs.size() * panels, [&](int task) {
+      const Slab& slab = slabs[task / panels];
+      PanelSums sums[SLAB_ROWS];
+      multiply_panel(slab.left, slab.right, task % panels, 0, depth, sums, slab.first_row, emit);
+    });
   });
 }

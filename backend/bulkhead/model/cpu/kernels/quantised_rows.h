@@ -12,21 +12,7 @@ struct RowGroup {
   float scale;
   int32_t correction;  // -128 times the sum of the values
 
-  INLINE void set(const float* values) {
-    using Narrow = int8_t __attribute__((vector_size(LANES)));
-    Ints magnitudes = {}, total = {};  // as integers, among which a NaN is the largest, and so reaches the scale
-    UNROLL for (int at = 0; at < GROUP; at += LANES) magnitudes = larger(magnitudes, (Ints)load(values + at) & INT32_MAX);
-    const int32_t bits = maximum(magnitudes);
-    const float largest = load_as<float>(&bits), inverse = largest > 1e-30f ? 127 / largest : 0;
-    UNROLL for (int at = 0; at < GROUP; at += LANES) {
-      const Ints rounded = (Ints)(load(values + at) * inverse + ROUNDER) - (Ints)splat(ROUNDER);
-      const Narrow narrow = __builtin_convertvector(rounded, Narrow);
-      std::memcpy(quads + at / 4, &narrow, LANES);
-      total += rounded;
-    }
-    scale = largest * (1.f / 127);
-    correction = -128 * uint32_t(sum(total));
-  }
+  INLINE void set(const float* values) { round_to_bytes<false>(values, GROUP, quads, scale, correction); }
 };
 
 // One group of Vectors * LANES columns, unpacked into registers.
@@ -59,7 +45,7 @@ struct WeightGroup {
     UNROLL for (int at = 0; at < QUADS; at++) {
       UNROLL for (int row = 0; row < Rows; row++) {
         UNROLL for (int half = 0; half < Vectors; half++) {
-          dots[row][half] = quads[half][at].add_dot(dots[row][half], left[row].quads[at]);
+          dots[row][half] = quads[half][at].add_dot(dots[row][half], Ints{} + left[row].quads[at]);
         }
       }
     }
@@ -94,6 +80,8 @@ __attribute__((noinline)) void multiply_quantised(const RowGroup* __restrict lef
 // [depth / GROUP][rows]. Its functions are those of FloatRows.
 class QuantisedRows {
  public:
+  static constexpr int DEPTH_STEP = GROUP;
+
   static size_t bytes(int rows, int depth) { return size_t(rows) * (depth / GROUP) * sizeof(RowGroup); }
 
   QuantisedRows(char* memory, int rows, int) : rows(rows), data_(reinterpret_cast<RowGroup*>(memory)) {}

@@ -15,9 +15,12 @@ struct SampleRows {
 };
 
 // The largest threshold at which `measure` of the weights that reach it is at least `target`. Weights lie in [0, 1],
-// where floats are ordered like their bits, so 30 passes find it exactly without a sort.
+// where floats are ordered like their bits, so 30 passes find it exactly without a sort. Each of the first passes that
+// raises it leaves fewer weights for the next.
 template <class Measure>
 float find_threshold(const float* weights, int size, float target, Measure measure) {
+  static thread_local Scratch scratch;
+  float* const kept = scratch.get<float>(size + LANES);
   uint32_t bits = 0;
   for (uint32_t bit = 1u << 29; bit; bit >>= 1) {
     const uint32_t trial = bits | bit;
@@ -28,7 +31,17 @@ float find_threshold(const float* weights, int size, float target, Measure measu
       even += low >= threshold ? measure(low) : Floats{};
       odd += high >= threshold ? measure(high) : Floats{};
     }
-    if (sum(even + odd) >= target) bits = trial;
+    if (sum(even + odd) < target) continue;
+    bits = trial;
+    if (bit > 1u << 27 || bit < 1u << 22) continue;  // nearly all weights are above 2^-31
+    int count = 0;
+    for (int at = 0; at < size; at += LANES) {
+      const Floats some = load(weights + at);
+      store(kept + count, some);
+      count += any(some >= threshold) ? LANES : 0;
+    }
+    store(kept + count, Floats{});
+    weights = kept, size = count;
   }
   return load_as<float>(&bits);
 }
@@ -48,8 +61,8 @@ inline float drop_below(float* weights, int size, float threshold) {
 inline int32_t draw(const float* weights, int size, double target) {
   int32_t last = 0;
   for (int at = 0; at < size; at += LANES) {
+    if (!any(load(weights + at) > 0)) continue;
     const float mass = sum(load(weights + at));
-    if (mass == 0) continue;
     last = at;
     if (mass > target) break;
     target -= mass;

@@ -90,14 +90,18 @@ INLINE Ints lane_numbers() {
   return numbers;
 }
 
+// Each lane gets the value of the one whose number differs in the bit `step`.
+template <class Vector>
+INLINE Vector exchanged(Vector value, int step) {
+  Vector others;
+  UNROLL for (int lane = 0; lane < LANES; lane++) others[lane] = value[lane ^ step];
+  return others;
+}
+
 // A butterfly over the lanes; every lane ends with the result.
 template <class Vector, class Combine>
 INLINE auto reduce(Vector value, Combine combine) {
-  UNROLL for (int step = LANES / 2; step; step /= 2) {
-    Vector swapped;
-    UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = value[lane ^ step];
-    value = combine(value, swapped);
-  }
+  UNROLL for (int step = LANES / 2; step; step /= 2) value = combine(value, exchanged(value, step));
   return +value[0];
 }
 
@@ -111,17 +115,44 @@ INLINE auto maximum(Vector value) {
   return reduce(value, [](Vector a, Vector b) { return larger(a, b); });
 }
 
+// Of a comparison's result.
+INLINE bool any(Ints flags) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)flags);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)flags);
+#else
+  return sum(flags);
+#endif
+}
+
 constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-constexpr float UNDERFLOW = -87;
+constexpr float UNDERFLOW = -87, LOG2_E = 1.44269504f;
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Exactly 0 below UNDERFLOW; NaN stays NaN.
 INLINE Floats exponential_below_overflow(Floats x) {
-  Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  Floats shifted = x * LOG2_E + ROUNDER, n = shifted - ROUNDER;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = r * (1.f / 5040) + 1.f / 720;
   UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
   Floats power = (Floats)(((Words)shifted + 127) << 23);
   return x < UNDERFLOW ? Floats{} : series * power;
+}
+
+// 2^x to 17 bits, for x from -126 to 0. NaN stays NaN.
+INLINE Floats rough_power_of_two(Floats x) {
+#if defined(__AVX512F__)
+  const Floats r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+  const Floats shifted = (x - 0.5f) + ROUNDER, r = x - (shifted - ROUNDER);
+#endif
+  Floats series = r * 1.3534167e-2f + 5.2011464e-2f;
+  UNROLL for (float term : {2.4144275e-1f, 6.9300383e-1f, 1.0000026f}) series = series * r + term;
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(series, x);
+#else
+  return series * (Floats)(((Words)shifted + 127) << 23);
+#endif
 }
 
 INLINE Floats exponential(Floats x) { return exponential_below_overflow(x > 88.f ? splat(88.f) : x); }
