@@ -17,6 +17,17 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Large imports make no garbage, and the collector would spend a third of their time searching them for it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def tune_collector() -> None:
     """Once the model is loaded. Otherwise every full collection would stop the engine to walk torch and transformers.
 

@@ -1,5 +1,6 @@
 """What rendering needs of a checkpoint, read by transformers and kept as plain data."""
 
+import gc
 import json
 import os
 import socket
@@ -65,12 +66,14 @@ def load_checkpoint(name: str, revision: str | None) -> Checkpoint:
 
 def main(parent: socket.socket, name: str, revision: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # to transformers, this means "not installed"
+    gc.disable()  # it would take a third of this process's short life
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     try:
         reply = asdict(_read(name, revision or None))
     except OSError as error:
         reply = {"error": str(error)}
     parent.sendall(json.dumps(reply).encode())
+    os._exit(0)  # its parent waits, and Python would take long to unload transformers
 
 
 def _read(name: str, revision: str | None) -> Checkpoint:

@@ -28,12 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from bulkhead.launch import process
+    from bulkhead.system import importing
 
     process.prepare(args.log_level)
 
-    from bulkhead.launch import preflight
-    from bulkhead.launch.endpoints import Endpoints
-    from bulkhead.launch.local import LocalServer
+    with importing():
+        from bulkhead.launch import preflight
+        from bulkhead.launch.endpoints import Endpoints
+        from bulkhead.launch.local import LocalServer
 
     server = LocalServer(args.model_repository, args.worker_model, options.overrides(args), args.triton_flags)
     gateway = replace(listening.gateway_options(args), has_own_worker=True)

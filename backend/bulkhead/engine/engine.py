@@ -29,6 +29,7 @@ from bulkhead.protocol.request import Request
 from bulkhead.protocol.stats import Stats
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead_render import PromptImage
+from bulkhead_render.child import PythonChild
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,12 @@ _JOIN_SECONDS = 5
 
 
 def start_guides(
-    settings: Settings, tokenizer: Tokenizer, vocabulary: int, eos_ids: tuple[int, ...], compiler: str = Setup.compiler
+    settings: Settings,
+    tokenizer: Tokenizer,
+    vocabulary: int,
+    eos_ids: tuple[int, ...],
+    compiler: str = Setup.compiler,
+    zygote: PythonChild | None = None,
 ) -> GuidePool:
     """It needs no weights, so it can start while they load."""
     setup = Setup(
@@ -48,7 +54,7 @@ def start_guides(
         memory_bytes=(settings.guide_memory_mb + settings.guide_cache_mb) << 20,
         compiler=compiler,
     )
-    return GuidePool(setup)
+    return GuidePool(setup, zygote)
 
 
 class Engine:

@@ -12,15 +12,17 @@ from bulkhead.model.adapters.checkpoint import load_adapter
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.parallel.leader import ParallelRunner
 from bulkhead_render import Renderer
+from bulkhead_render.child import PythonChild
 from bulkhead_render.images.reader import ImageReader
 
 
-def start_engine(settings: Settings, renderer: Renderer, device_id: int = 0) -> Engine:
+def start_engine(settings: Settings, renderer: Renderer, device_id: int, zygote: PythonChild) -> Engine:
+    """`zygote` is from `start_zygote`."""
     prepare_image = renderer.images.tower_inputs if renderer.images else None
     if renderer.images:
         _check_processor(settings, renderer.images)
     architecture = load_architecture(settings.model, settings.revision)
-    guides = start_guides(settings, renderer.tokenizer, architecture.vocabulary, renderer.eos_token_ids)
+    guides = start_guides(settings, renderer.tokenizer, architecture.vocabulary, renderer.eos_token_ids, zygote=zygote)
     with ExitStack() as on_failure:
         on_failure.callback(guides.close)
         parallel = ParallelRunner(settings, device_id, architecture) if settings.tensor_parallel_size > 1 else None

@@ -22,16 +22,19 @@ from bulkhead.server.request_log import RequestLog
 from bulkhead.server.submission import Submission
 from bulkhead.server.tensors import RequestInputs
 from bulkhead_render import ChatRequest
+from bulkhead_render.child import PythonChild
 from bulkhead_render.inputs import shown
 
 
 class Generating:
-    def __init__(self, settings: Settings, args: Mapping[str, str], metrics: EngineMetrics) -> None:
+    def __init__(
+        self, settings: Settings, args: Mapping[str, str], metrics: EngineMetrics, zygote: PythonChild
+    ) -> None:
         """`args` are those of `initialize`."""
         self._settings = settings
         self._renderer = settings.renderer()
         self._defaults = sampling_defaults(settings, self._renderer.generation_config)
-        self._engine = start_engine(settings, self._renderer, max(0, int(args["model_instance_device_id"])))
+        self._engine = start_engine(settings, self._renderer, max(0, int(args["model_instance_device_id"])), zygote)
         self._identity = ModelIdentity.of(settings, self._renderer)
         self._system_fingerprint = system_fingerprint(settings, self._renderer)
         self._adapter_fingerprints = {

@@ -20,7 +20,7 @@ from bulkhead.server.service import Service
 from bulkhead.server.startup import loading, settings_file
 from bulkhead.server.stopping import Owner
 from bulkhead.server.tensors import RequestInputs, strings
-from bulkhead.system import return_freed_memory, tune_collector
+from bulkhead.system import importing, return_freed_memory, tune_collector
 
 _DRAIN_SECONDS = 20
 
@@ -103,9 +103,12 @@ class TritonPythonModel:
 def _start_service(settings: Settings, args: Mapping[str, str], metrics: EngineMetrics) -> Service:
     """Each takes seconds to import."""
     if settings.embeds():
-        from bulkhead.server.embedding import Embedding
-
+        with importing():
+            from bulkhead.server.embedding import Embedding
         return Embedding(settings, args, metrics)
-    from bulkhead.server.generating import Generating
+    with importing():
+        from bulkhead.guides.pool.process import start_zygote
 
-    return Generating(settings, args, metrics)
+        zygote = start_zygote()  # so that its imports run beside these
+        from bulkhead.server.generating import Generating
+    return Generating(settings, args, metrics, zygote)

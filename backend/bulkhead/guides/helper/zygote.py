@@ -17,14 +17,19 @@ from bulkhead.guides.helper.service import HelperService
 from bulkhead.system import return_freed_memory
 
 
-def main(control: socket.socket, shared_descriptor: str) -> None:
-    """Fork a helper for each socket that arrives on `control`. The helper's first words on it are its pid."""
+def main(control: socket.socket, compiler_name: str) -> None:
+    """The setup and the shared memory arrive on `control`, and then a socket for each helper to fork.
+
+    A helper's first words on its socket are its pid.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, but open requests still drain
     sys.modules["triton"] = None  # type: ignore[assignment]  # xgrammar would load this GPU compiler: 100 MB, unused
     gc.disable()  # the imports make no garbage, and would be searched for it again and again
-    setup: Setup = pickle.load(sys.stdin.buffer)
-    compiler = pkgutil.resolve_name(setup.compiler)(setup.vocabulary)
-    service = HelperService(compiler, setup, Shared(setup, int(shared_descriptor)))
+    compiler = pkgutil.resolve_name(compiler_name)
+    setup_descriptor, shared_descriptor = socket.recv_fds(control, 1, 2)[1]
+    with open(setup_descriptor, "rb") as file:
+        setup: Setup = pickle.load(file)
+    service = HelperService(compiler(setup.vocabulary), setup, Shared(setup, shared_descriptor))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # xgrammar's bindings would spend seconds on a backtrace first
     gc.freeze()  # or each helper's collector would copy every page

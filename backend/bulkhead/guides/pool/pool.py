@@ -25,6 +25,7 @@ from bulkhead.guides.pool.handles import MaskReplies, MaskRequest, Masks, Matche
 from bulkhead.guides.pool.process import Callback, Helper, Lost, Zygote, flow_of
 from bulkhead.guides.pool.slow_helpers import SlowHelpers
 from bulkhead.system import memory_file
+from bulkhead_render.child import PythonChild
 
 # Each is multiplied by `Setup.time_scale`.
 _QUICK_CPU_SECONDS = 0.25
@@ -58,13 +59,13 @@ class _MatcherState:
 
 
 class GuidePool:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, zygote: PythonChild | None = None) -> None:
         """Starts the helpers in the background. Call `connect` before `send`."""
         self._setup = setup
         self._descriptor = memory_file("masks")
         self._shared = Shared(setup, self._descriptor)
         self.masks = self._shared.masks
-        self._zygote = Zygote(setup, self._descriptor)
+        self._zygote = Zygote(setup, self._descriptor, zygote)
         self._slow_helpers = SlowHelpers(self._zygote)
         self.compile_cache = CompileCache(setup, self._zygote, self._slow_helpers)
         self._quick: list[Helper | None] = [None]
@@ -179,6 +180,7 @@ class GuidePool:
                 max_tokens=matcher.max_tokens,
                 has_bans=matcher.has_bans,
                 favoured=matcher.favoured,
+                earlier=matcher.earlier,
                 must_close=matcher.guide.must_close,
                 prefill=matcher.guide.prefill,
                 sources=matcher.guide.sources,

@@ -185,14 +185,24 @@ class Helper:
                 self.end(Lost.FROZE)
 
 
+def start_zygote(compiler: str = Setup.compiler) -> PythonChild:
+    """It imports the compiler, and then waits for a `Zygote` to set it up."""
+    # A fork copies no threads, so no library may start any.
+    single = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    return PythonChild(
+        "bulkhead.guides.helper.zygote", compiler, env=os.environ | single | {"CUDA_VISIBLE_DEVICES": ""}
+    )
+
+
 class Zygote:
     """Forks helpers on demand, and is itself replaced if it dies or freezes."""
 
-    def __init__(self, setup: Setup, shared_descriptor: int) -> None:
+    def __init__(self, setup: Setup, shared_descriptor: int, child: PythonChild | None = None) -> None:
+        """`child` is one that `start_zygote` has begun already."""
         self._setup = setup
         self._shared_descriptor = shared_descriptor
         self._started: asyncio.Task[socket.socket] | None = None
-        self._child: PythonChild | None = None
+        self._child = child
 
     async def fork(self) -> Helper:
         """Raises OSError if no helper can be had."""
@@ -217,19 +227,12 @@ class Zygote:
         self._child = self._started = None
 
     async def _start(self) -> socket.socket:
-        # A fork copies no threads, so no library may start any.
-        single = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        self._child = self._child or start_zygote(self._setup.compiler)
+        control = self._child.socket
         with open(memory_file("setup"), "w+b") as setup:
             pickle.dump(self._setup, setup)
             setup.seek(0)
-            self._child = PythonChild(
-                "bulkhead.guides.helper.zygote",
-                str(self._shared_descriptor),
-                pass_fds=[self._shared_descriptor],
-                stdin=setup,
-                env=os.environ | single | {"CUDA_VISIBLE_DEVICES": ""},
-            )
-        control = self._child.socket
+            socket.send_fds(control, [b"s"], [setup.fileno(), self._shared_descriptor])
         control.setblocking(False)
         if not await asyncio.wait_for(asyncio.get_running_loop().sock_recv(control, 16), _START_SECONDS):
             raise OSError("it exited while starting")
