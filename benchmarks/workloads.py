@@ -14,11 +14,17 @@ import jsonschema
 PEOPLE = ["Maren Olsen", "Tariq Haddad", "Yuki Mori", "Paulo Reis", "Ingrid Vogel", "Sam Okafor", "Lucia Ferri"]
 PLACES = ["Bergen", "Porto", "Kyoto", "Accra", "Quebec", "Hobart", "Krakow", "Tucson", "Cork"]
 THINGS = ["violin", "telescope", "kayak", "typewriter", "bicycle", "tent", "camera", "microscope"]
+CONDITIONS = ["new", "worn", "damaged"]
 INSTRUCTIONS = (
     "You work at a lending library for equipment. Each message is a line from the front desk's log. Turn it into "
     "one JSON record for the catalogue, using the log's own words and numbers for every value. Add nothing that "
     "the line does not say, and write nothing but the record."
 )
+GOSSIP = [
+    "{person} says that the road to {place} will stay closed for the rest of the month.",
+    "A postcard from {place} shows an old {thing}, and now hangs beside the door.",
+    "Nobody in {place} remembers who taught {person} to mend a {thing} so quickly.",
+]
 
 
 @dataclass(frozen=True)
@@ -51,23 +57,40 @@ def guided(schema: dict) -> dict:
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}}
 
 
-def loan(rng: random.Random, unseen: bool = False) -> Job:
+def gossip(rng: random.Random, sentences: int) -> str:
+    """Text that no other request shares, and that records no loan."""
+    return " ".join(
+        rng.choice(GOSSIP).format(person=rng.choice(PEOPLE), place=rng.choice(PLACES), thing=rng.choice(THINGS))
+        for _ in range(sentences)
+    )
+
+
+def loan(rng: random.Random, unseen: bool = False, preamble: str = "") -> Job:
     """With `unseen`, the schema is one that the server has never compiled."""
     truth = {
         "borrower": rng.choice(PEOPLE),
         "item": rng.choice(THINGS),
         "branch": rng.choice(PLACES),
         "days": rng.randrange(2, 90),
-        "condition": rng.choice(["new", "worn", "damaged"]),
+        "condition": rng.choice(CONDITIONS),
     }
     line = "{borrower} borrowed the {item} from the {branch} branch for {days} days. Its condition is {condition}."
     properties = {name: {"type": "string", "maxLength": 48} for name in ("borrower", "item", "branch")}
     properties["days"] = {"type": "integer", "minimum": 1, "maximum": rng.randrange(100, 10**6) if unseen else 365}
-    properties["condition"] = {"enum": ["new", "worn", "damaged"]}
+    properties["condition"] = {"enum": CONDITIONS}
     schema = {"type": "object", "properties": properties, "required": list(truth), "additionalProperties": False}
-    ask = f"Log: {line.format(**truth)}\nKeys: {', '.join(truth)}"
+    ask = f"{preamble}Log: {line.format(**truth)}\nKeys: {', '.join(truth)}"
     messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": ask}]
     return Job({"messages": messages, "temperature": 0, "max_tokens": 200, **guided(schema)}, schema, truth)
+
+
+def condition(rng: random.Random) -> Job:
+    truth = {"condition": rng.choice(CONDITIONS)}
+    schema = {"type": "object", "properties": {"condition": {"enum": CONDITIONS}}, "required": ["condition"]}
+    schema["additionalProperties"] = False
+    ask = f"Log: {gossip(rng, 6)} The {rng.choice(THINGS)} came back {truth['condition']}.\nKeys: condition"
+    messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": ask}]
+    return Job({"messages": messages, "temperature": 0, "max_tokens": 40, **guided(schema)}, schema, truth)
 
 
 def letter(rng: random.Random) -> Job:
@@ -79,6 +102,8 @@ def letter(rng: random.Random) -> Job:
 WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
     "json": loan,
     "new-schema": lambda rng: loan(rng, unseen=True),
+    "document": lambda rng: loan(rng, preamble=f"News: {gossip(rng, 45)}\n\n"),
+    "label": condition,
     "chat": letter,
 }
 
@@ -90,6 +115,10 @@ def send(url: str, job: Job, model: str = "llm", key: str = "none") -> Result:
     result = Result(job, times=[time.perf_counter()])
     try:
         with urllib.request.urlopen(request, timeout=300) as response:
+            if response.headers.get_content_type() == "application/json":  # a peer that cannot stream
+                whole = json.load(response)
+                result.text = whole["choices"][0]["message"]["content"]
+                result.tokens = whole["usage"]["completion_tokens"]
             for line in response:
                 if not line.startswith(b"data: {"):
                     continue
