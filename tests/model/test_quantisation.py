@@ -172,11 +172,11 @@ def test_an_fp8_matrix_may_end_in_part_of_a_block():
     assert values[:, 0].tolist() == [2, 2, 2, 2, 3]
 
 
-def top_logprobs(folder, load=load_runner, **settings):
+def top_logprobs(folder, load=load_runner, rows=4, **settings):
     runner = load(Settings(model=str(folder), dtype="float32", **settings))
     result = (
-        runner.forward(Batch.of([Span(range(50, 90), 0, [[2, 0, 1]], 4)]))
-        .sample(rows_for(4, VOCABULARY, logprobs=5))
+        runner.forward(Batch.of([Span(range(50, 90), 0, [[2, 0, 1]], rows)]))
+        .sample(rows_for(rows, VOCABULARY, logprobs=5))
         .wait()
     )
     return torch.tensor([[value for _, value in row.top] for row in result.logprobs.values()])
@@ -269,15 +269,17 @@ def test_gpt_oss_in_mxfp4(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "qwen3_moe"])
-def test_quantising_at_load_gives_the_same_model_on_the_kernels_and_on_pytorch(family, tmp_path):
+def test_quantising_at_load_costs_as_little_on_the_kernels_as_on_pytorch(family, tmp_path):
+    """The two round to 8 bits in different ways, and only the kernels round activations."""
     tiny_model(family).save_pretrained(tmp_path)
-    exact = top_logprobs(tmp_path)
-    errors = []
-    for quantization in ("int8", "int4"):
-        ours, theirs = (top_logprobs(tmp_path, quantization=quantization, kernels=each) for each in ("auto", "torch"))
-        assert (ours - theirs).abs().mean() < 0.04
-        errors.append((theirs - exact).abs().mean())
-    assert 0 < errors[0] < 0.04 and errors[0] < errors[1]
+    exact = top_logprobs(tmp_path, rows=40)
+
+    def error(quantization, kernels):
+        return (top_logprobs(tmp_path, rows=40, quantization=quantization, kernels=kernels) - exact).abs().mean()
+
+    assert 0 < error("int8", "torch") < 0.04
+    assert 0 < error("int8", "auto") < 2 * error("int8", "torch")
+    assert error("int8", "auto") < error("int4", "auto") < 1.2 * error("int4", "torch")
 
 
 def test_int4_keeps_the_sensitive_matrices_at_8_bits():
