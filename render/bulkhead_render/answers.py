@@ -6,6 +6,7 @@ from bulkhead_render.families.call_guides import ends_at_repeat
 from bulkhead_render.parsing.parsers import SpaceDropper
 from bulkhead_render.prompt import Prompt
 from bulkhead_render.request.chat import ChatRequest
+from bulkhead_render.request.key_order import listed_keys
 from bulkhead_render.request.sources import quotable_texts
 from bulkhead_render.translation.prefill import json_prefill
 
@@ -15,7 +16,8 @@ def with_chat_answer(prompt: Prompt, request: ChatRequest) -> Prompt:
         return prompt
     prefill = _prefill(prompt, request)
     sources = quotable_texts(request) if prompt.guide.has_quotations else None
-    guide = replace(prompt.guide, prefill=prefill, sources=sources)
+    listed = listed_keys(request) if prompt.guide.is_json and not prefill else ()
+    guide = replace(prompt.guide, prefill=prefill, sources=sources, listed_keys=listed)
     content = request.guide and replace(request.guide, prefill=prefill)
     return replace(prompt, guide=guide, content_guide=content, drops_repeats=ends_at_repeat(request))
 

@@ -50,6 +50,8 @@ class Guide:
     any_whitespace: bool = False
     """JSON reaches the client with the model's own whitespace, and not on one line with ", " and ": "."""
     disable_additional_properties: bool = True
+    listed_keys: tuple[tuple[str, ...], ...] = ()
+    """The required keys of each object of the schema, if the prompt lists them in the schema's order."""
     reasoning: Reasoning | None = None
     markers: tuple[str, ...] = ()
     """Special tokens that the structural tag or `reasoning` spells in its literal text, and may appear only there."""

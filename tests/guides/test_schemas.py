@@ -224,6 +224,17 @@ def test_keys_come_in_any_order_and_each_once(more):
     assert {verdicts(keys) for keys in ("abda", "b", "xybd", "bde", "bdxx", "")} == {("blocked", "blocked")}
 
 
+@pytest.mark.parametrize(
+    ("second", "reversed_verdict"),
+    [(STRING, "blocked"), ({"type": "number"}, "allowed"), ({"type": ["string", "integer"]}, "allowed")],
+)
+def test_listed_keys_keep_their_order_unless_their_values_could_be_swapped(second, reversed_verdict):
+    schema = record(outer=record(a=INTEGER, b=second), other=STRING)
+    compiled, b = build(schema_guide(schema, listed_keys=(("a", "b"),))), "" if second is STRING else 2
+    assert verdict(compiled, json.dumps({"other": "", "outer": {"a": 1, "b": b}})) == "allowed"
+    assert verdict(compiled, json.dumps({"other": "", "outer": {"b": b, "a": 1}})) == reversed_verdict
+
+
 def test_a_multiple_may_have_trailing_zeros():
     compiled = build(schema_guide({"type": "number", "multipleOf": 0.05, "minimum": 0, "maximum": 5}))
     assert [verdict(compiled, text) for text in ("1.50", "1.500", "2.0", "1.51")] == [*["allowed"] * 3, "blocked"]

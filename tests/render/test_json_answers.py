@@ -165,3 +165,31 @@ def test_a_schema_that_is_shown_unasked_is_bounded():
         shown(shared, show_schema="always")
     small = Renderer(checkpoint(trl_template("smollm2"), context_length=2000), RenderOptions())
     assert "f0" not in shown(wide, renderer=small)
+
+
+LINE = {"properties": {"unit_price": {}, "note": {}, "item": {}}, "required": ["item", "unit_price"]}
+
+
+@pytest.mark.parametrize(
+    ("messages", "is_listed"),
+    [
+        ([user("Fields: lines (unit_price, item)")], True),
+        ([user("Give the Unit Price, the note and then the item.")], True),
+        ([{"role": "system", "content": "Keys:\r\n- unit_price\r\n- item"}, user("Tea, 3")], True),
+        ([user("Give item and unit_price.")], False),
+        ([user("Give the unit_price of each item.")], False),
+        ([user("Give unit_price, items.")], False),
+        ([user("unit_price"), {"role": "assistant", "content": "unit_price, item"}, user("item")], False),
+    ],
+)
+def test_the_guide_knows_which_keys_the_prompt_lists_in_the_schemas_order(messages, is_listed):
+    schema = {"properties": {"lines": {"items": {"$ref": "#/$defs/Line"}}}, "$defs": {"Line": LINE}}
+    guide = family("smollm2").render(chat(*messages, guided_json=schema)).guide
+    assert guide.listed_keys == ((("unit_price", "item"),) if is_listed else ())
+
+
+def test_a_prefill_may_begin_with_any_of_the_listed_keys():
+    messages = user("Give unit_price and item."), {"role": "assistant", "content": '{"item": '}
+    assert (
+        not family("smollm2").render(chat(*messages, guided_json=LINE, continue_final_message=True)).guide.listed_keys
+    )

@@ -68,7 +68,7 @@ def plan_guide(guide: Guide, source: Source) -> GuidePlan:
 
 
 def _schema(guide: Guide) -> tuple[Grammar, list[str]]:
-    layout = Layout(guide.disable_additional_properties)
+    layout = Layout(guide.disable_additional_properties, listed_keys=guide.listed_keys)
     grammar, skipped = schema_grammar(read_schema_source(guide), layout)
     return replace(grammar, root=seq(LEADING_GAP, grammar.root)), skipped
 

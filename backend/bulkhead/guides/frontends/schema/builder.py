@@ -41,6 +41,8 @@ class Layout:
     """Only for JSON that could not be found again in the answer, to put it on one line afterwards."""
     excludes: tuple[str, ...] = ()
     """Texts that no string may hold."""
+    listed_keys: tuple[tuple[str, ...], ...] = ()
+    """As in `Guide`."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The rules for an object: its properties in the model's order, each at most once.
 
-Where they are too many for a `Shuffle`, or their number is limited, the required ones keep the schema's order.
+The required ones keep the schema's order if they are too many for a `Shuffle`, or their number is limited, or the
+prompt lists them so and each has a type of its own.
 Other keys may come wherever nothing more is required, and one may come earlier. With more, a model might never go on.
 """
 
@@ -86,11 +87,19 @@ class ObjectRules:
         if self._most == 1 and self._optional:
             return self._member(self._optional[0])
         order_varies = self._optional or len(required) > 1 or (required and self._other is not NOTHING)
-        if order_varies and len(required) + len(self._optional) <= MAX_SHUFFLED:
+        if order_varies and not self._keeps_listed_order() and len(required) + len(self._optional) <= MAX_SHUFFLED:
             has_room = required and len(required) + len(self._optional) < MAX_SHUFFLED
             optional = [*map(self._member, self._optional), self._other if has_room else NOTHING]
             return shuffle(required, optional, self._other, comma)
         return in_any_order(required, self._any_optional(), self._other, comma)
+
+    def _keeps_listed_order(self) -> bool:
+        """Not if two keys take the same type. A model that is refused its own order would swap their values."""
+        if tuple(self._required) not in self._builder.layout.listed_keys:
+            return False
+        shapes_of = self._builder.evaluator.shapes
+        types = [{shape.type for shape in shapes_of(self._shape.value(key))} for key in self._required]
+        return sum(map(len, types)) == len(set().union(*types))
 
     def _member(self, key: str) -> Expr:
         spellings = self._syntax.around_key(words(self._syntax.key(key)))
