@@ -9,6 +9,7 @@ import argparse
 import base64
 import io
 import random
+import shlex
 import statistics
 import sys
 import time
@@ -130,11 +131,12 @@ def bad_files(url: str, rng: random.Random) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, rng, peer = parser.parse_args().rounds, random.Random(0), Peer()
-    with bulkhead(MODEL) as server:
+    parser.add_argument("--serve-flags", default="", help="more flags for `bulkhead serve`")
+    args, rng, peer = parser.parse_args(), random.Random(0), Peer()
+    with bulkhead(MODEL, shlex.split(args.serve_flags)) as server:
         ours(server.url, [new_receipt(rng)], "low")
         settings = peer.best_settings([new_receipt(rng) for _ in range(4)], "low")
-        for detail, count, repeats in (("low", 8, rounds), ("auto", 2, 1)):
+        for detail, count, repeats in (("low", 8, args.rounds), ("auto", 2, 1)):
             compare(server.url, peer, settings, rng, detail, count, repeats)
             seen_before(server.url, rng, detail)
         text_beside_images(server.url, rng)

@@ -44,8 +44,8 @@ def random_model(config: Any, dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
 
 
-def our_runner(config: Any) -> Runner:
-    settings = Settings(model="random", device="cpu", dtype="bfloat16", max_model_len=512)
+def our_runner(config: Any, quantization: str | None = None) -> Runner:
+    settings = Settings(model="random", device="cpu", dtype="bfloat16", max_model_len=512, quantization=quantization)
     builder = make_builder(settings, inspect("random", config), torch.device("cpu"))
     return build_runner(random_model(config, torch.bfloat16), builder)
 
@@ -69,6 +69,8 @@ def main() -> None:
     contenders: dict[str, Step] = {
         "Bulkhead, mixture": partial(our_step, our_runner(MIXTURE)),
         "Bulkhead, dense": partial(our_step, our_runner(DENSE)),
+        "Bulkhead, mixture, int8": partial(our_step, our_runner(MIXTURE, "int8")),
+        "Bulkhead, dense, int8": partial(our_step, our_runner(DENSE, "int8")),
         "transformers, mixture, bf16": partial(their_step, random_model(MIXTURE, torch.bfloat16)),
         "transformers, mixture, float32": partial(their_step, random_model(MIXTURE, torch.float32)),
     }
