@@ -84,7 +84,7 @@ class Engine:
             settings, runner, draft_runner, self.guides, self._images, self.token_table, self._admission.emit
         )
         self._requests = self._loop.requests
-        quick_helpers = min(8, 2 + len(os.sched_getaffinity(0)) // 4) if capacity.asynchronous else 1
+        quick_helpers = min(8, 2 + len(os.sched_getaffinity(0)) // 4)
         try:
             self.guides.connect(partial(self._post, self._requests.on_masks), quick_helpers)
         except OSError as error:

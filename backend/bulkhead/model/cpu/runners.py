@@ -33,7 +33,8 @@ _SPARE_TOKENS = 4096
 """So that a sequence of the full length leaves room for others."""
 _PROCESS_BYTES = 768 << 20
 """The least that the server's processes take beside the weights and the cache."""
-_STEP_TOKENS_PER_THREAD = 80
+_STEP_TOKENS_PER_THREAD = {0: 80, 8: 128, 4: 80}
+"""By the bits of quantised weights, so that a full step takes about as long with each."""
 _FREE_ROWS = {0: 12, 8: 14, 4: 8}
 """By the bits of quantised weights: the rows whose products take as long as reading the weights. Up to about eight
 threads, each also brings its own share of the memory's bandwidth; more of them bring only arithmetic."""
@@ -136,8 +137,8 @@ class Builder:
         sizing.check_weights_fit(settings, architecture, self.dtype, weight_bytes, _PROCESS_BYTES, memory)
         spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
         states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
-        # Larger steps are no more efficient, and a step's length is the gap between a stream's tokens.
-        usual_tokens = min(max(_STEP_TOKENS_PER_THREAD * self._threads, 160), 2048)
+        # Larger steps are hardly more efficient, and a step's length is the gap between a stream's tokens.
+        usual_tokens = min(_STEP_TOKENS_PER_THREAD[self.quantiser.bits] * max(2, self._threads), 2048)
         batch_tokens = (settings.max_num_batched_tokens or usual_tokens) + architecture.bidirectional_tokens
         if settings.kv_cache_tokens:
             blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
