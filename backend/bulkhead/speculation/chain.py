@@ -35,6 +35,9 @@ class Walk(Protocol):
 
     def forced(self) -> Sequence[int]: ...
 
+    def habit(self) -> int | None:
+        """The token that an earlier answer had at this place in a key."""
+
     def value_ending(self) -> int | None:
         """The token that would end the JSON string or number that is being written."""
 
@@ -73,7 +76,9 @@ def propose(budget: DraftBudget, lookups: Lookups, hint: Sequence[int] = (), wal
     while len(tokens) < budget.length:
         if walk and not forced and "forced" in budget.rates:
             forced = list(walk.forced())
-        if forced:
+        if walk and forced and (habit := walk.habit()) is not None and habit != forced[0] and walk.allows(habit):
+            guesses, forced = [(habit, "habit")], []
+        elif forced:
             # The last forced token often merges with what the model says next, so it has a record of its own.
             guesses = [(forced.pop(0), "forced" if forced else "forced-end")]
         elif len(tokens) < len(hint) and tokens == list(hint[: len(tokens)]):

@@ -8,7 +8,7 @@ from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead.speculation.ngram import LENGTHS
 
 _FIRST_RATES = {
-    "forced": {"forced": 0.9, "forced-end": 0.7},
+    "forced": {"forced": 0.9, "forced-end": 0.7, "habit": 0.8},
     "ngram": {f"ngram-{length}": length / (length + 2) for length in LENGTHS} | text.KINDS | {"value-end": 0.75},
     "suffix": {f"suffix-{length}": length / (length + 4) for length in suffix.LENGTHS},
     "model": {"model": 0.6},

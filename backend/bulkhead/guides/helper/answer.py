@@ -7,6 +7,7 @@ import numpy as np
 
 from bulkhead.errors import GuideError
 from bulkhead.guides.helper.closing import Closer
+from bulkhead.guides.helper.keys import KeyGuess, ListedKeys
 from bulkhead.guides.helper.layout import LayoutGuess, LayoutHabits, expected_ending, expected_text
 from bulkhead.guides.helper.messages import ACCEPTED, Advanced, Edit, Progress, Retraction, Start
 from bulkhead.guides.helper.narrowing import Narrowing
@@ -42,6 +43,9 @@ class GuidedAnswer:
         """The tokens that the lookups have not been given."""
         has_json = start.plan.guide.is_json or start.plan.parts
         self._layout = self._draft_layout = LayoutGuess(habits, start.key, start.prefill) if has_json else None
+        # The users of one API key share a guide for tools, and must not learn each other's keys from its speed.
+        self._key_guess = KeyGuess(habits.keys, start.key) if start.plan.guide.is_json else None
+        self._listed_keys = ListedKeys(table, self._trail, start.plan.guide, can_steer=not start.has_bans)
         self._narrowing = Narrowing(table, self._matcher)
         self._steered: list[int] = []
         """The tokens that must come next."""
@@ -77,6 +81,8 @@ class GuidedAnswer:
             return self._complete(None)
         if retraction is Retraction.INVALID and self._scalars.wants(rest[0]):
             edit = self._spell(rest)
+        elif retraction is Retraction.INVALID and self._listed_keys.is_open:
+            edit, self._steered = Edit.retracting(len(rest), retraction), self._listed_keys.instead()
         elif retraction:
             if not self._parsed:
                 raise self._broken_mask(rest[0])
@@ -172,6 +178,9 @@ class GuidedAnswer:
             text = self._matcher.forced_text()
         return self._table.encode(text[:_FORCED_CHARACTERS]) if text else ()
 
+    def habit(self) -> int | None:
+        return self._key_guess.guess(self._trail.place) if self._key_guess else None
+
     def value_ending(self) -> int | None:
         text = self._draft_layout and expected_ending(self._trail, self._table, self._draft_layout.fork())
         return self._table.encode(text)[0] if text else None
@@ -201,7 +210,7 @@ class GuidedAnswer:
         if self._depth < len(self._steered):
             allow_only(mask, self._steered[self._depth])
             return True
-        if self._scalars.fill_mask(mask):
+        if self._scalars.fill_mask(mask) or self._listed_keys.fill_mask(mask):
             return False
         if (token := self._usual_token()) is None:
             self._matcher.fill_mask(mask)
@@ -249,6 +258,9 @@ class GuidedAnswer:
         if self._layout:
             tokens, sent = self._trail.tokens, self._trail.sent
             self._layout.feed(self._table.join(tokens[self._laid_out : sent]))
+            for index in range(self._laid_out, sent):
+                if self._key_guess:
+                    self._key_guess.learn(self._trail.place_before(index), tokens[index])
             self._laid_out, self._draft_layout = sent, self._layout.fork()
             self._draft_layout.feed(self._table.join(tokens[sent:]))
 

@@ -4,6 +4,7 @@ import copy
 
 from cachetools import LRUCache
 
+from bulkhead.guides.helper.keys import KeyHabits
 from bulkhead.guides.helper.trail import Trail
 from bulkhead.guides.matcher import Matcher
 from bulkhead.guides.tokens import TokenMasks
@@ -16,11 +17,12 @@ _DIGITS = "1059-"
 
 
 class LayoutHabits:
-    """The whitespace after the first bracket of the last answer: to each guide, and to any."""
+    """The whitespace after the first bracket of the last answer, to each guide and to any, and how its keys went."""
 
     def __init__(self) -> None:
         self.by_guide: LRUCache[bytes, str] = LRUCache(4096)
         self.last = ""
+        self.keys: KeyHabits = LRUCache(1 << 14)
 
 
 class LayoutGuess:

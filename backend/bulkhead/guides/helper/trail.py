@@ -79,6 +79,9 @@ class Trail:
         self.matcher.fill_mask(mask := np.empty_like(self._table.ordinary_mask))
         return has(mask, self._table.eos_ids[0])
 
+    def place_before(self, index: int) -> Place:
+        return self._places[index]
+
     def offset_of(self, index: int) -> int:
         """Where that token begins."""
         return self._offsets[index]
