@@ -120,7 +120,7 @@ def test_the_longest_suffix_gives_its_commonest_follower():
     for tokens in ([1, 2, 3, 4, 5], [9, 9, 3, 4, 6], [8, 3, 4, 6], [3, 4, 7]):
         earlier.add("ada", tokens)
     guesses = [suffix.guess(earlier.of("ada"), as_text(tail)) for tail in ([1, 2, 3, 4], [0, 3, 4], [4, 7], [4])]
-    assert guesses == [(5, 4), (6, 2), None, None]
+    assert guesses == [(5, "suffix-4"), (6, "suffix-disputed"), None, None]
 
 
 def test_the_chained_proposers_leave_the_answers_as_they_are(engine, undrafted):
@@ -225,6 +225,9 @@ def test_a_draft_chains_forced_text_and_lookup_and_ends_at_an_illegal_token():
 
         def forced(self):
             return {0: [1, 2], 4: [9]}.get(self.depth, [])
+
+        def habit(self):
+            return None
 
         def allows(self, token):
             return token != 8

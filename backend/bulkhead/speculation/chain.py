@@ -104,7 +104,7 @@ def _looked_up(
     """The likeliest first."""
     guesses: list[tuple[int, str]] = []
     if lookups.earlier and (found := suffix.guess(lookups.earlier, lookups.ngrams.tail(draft, suffix.LENGTHS[-1]))):
-        guesses.append((found[0], f"suffix-{found[1]}"))
+        guesses.append(found)
     if "ngram-1" not in rates:
         return guesses
     if ngram := lookups.ngrams.guess(draft):

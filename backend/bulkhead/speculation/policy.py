@@ -10,7 +10,7 @@ from bulkhead.speculation.ngram import LENGTHS
 _FIRST_RATES = {
     "forced": {"forced": 0.9, "forced-end": 0.7, "habit": 0.8},
     "ngram": {f"ngram-{length}": length / (length + 2) for length in LENGTHS} | text.KINDS | {"value-end": 0.75},
-    "suffix": {f"suffix-{length}": length / (length + 4) for length in suffix.LENGTHS},
+    "suffix": {f"suffix-{length}": length / (length + 4) for length in suffix.LENGTHS} | {"suffix-disputed": 0.25},
     "model": {"model": 0.6},
 }
 _BOOKKEEPING_ROWS = 0.15

@@ -29,8 +29,8 @@ class EarlierAnswers:
         self._texts[scope] = (self.of(scope) + as_text(tokens[-_WINDOW:]) + _SEPARATOR)[-_WINDOW:]
 
 
-def guess(earlier: str, tail: str) -> tuple[int, int] | None:
-    """The token that most often followed the latest occurrences of the longest match, and that match's length."""
+def guess(earlier: str, tail: str) -> tuple[int, str] | None:
+    """The token that most often followed the latest occurrences of the longest match, and the kind of this guess."""
     matched, end = 0, len(earlier)
     for length in LENGTHS:  # a longer match holds each shorter one, so it cannot end later
         if length > len(tail) or (start := earlier.rfind(tail[-length:], 0, end)) < 0:
@@ -41,5 +41,6 @@ def guess(earlier: str, tail: str) -> tuple[int, int] | None:
     followers = [earlier[end]]
     while len(followers) < _OCCURRENCES and (start := earlier.rfind(tail[-matched:], 0, end - 1)) >= 0:
         followers.append(earlier[end := start + matched])
-    follower = Counter(followers).most_common(1)[0][0]
-    return None if follower == _SEPARATOR else (ord(follower), matched)
+    follower, votes = Counter(followers).most_common(1)[0]
+    kind = f"suffix-{matched}" if votes == len(followers) else "suffix-disputed"
+    return None if follower == _SEPARATOR else (ord(follower), kind)
