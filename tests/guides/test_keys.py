@@ -36,6 +36,11 @@ def test_a_model_that_means_no_key_of_the_schema_gets_the_next_listed_one(moves)
     assert tuple(json.loads(generate(schema_guide(LOAN, listed_keys=(KEYS,)), model, moves=moves).text)) == KEYS
 
 
+def test_a_key_in_another_case_is_still_meant():
+    answer = generate(schema_guide(LOAN, listed_keys=(KEYS,)), preferring(["Item"]))
+    assert list(json.loads(answer.text)) == ["item", "borrower", "town"]
+
+
 def test_the_mask_chooses_once_every_listed_key_is_there():
     schema = LOAN | {"properties": LOAN["properties"] | {"year": STRING}}
     answer = generate(schema_guide(schema, listed_keys=(KEYS,)), preferring(["name", "year", "note"], after=4))

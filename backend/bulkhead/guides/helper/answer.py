@@ -82,7 +82,7 @@ class GuidedAnswer:
         if retraction is Retraction.INVALID and self._scalars.wants(rest[0]):
             edit = self._spell(rest)
         elif retraction is Retraction.INVALID and self._listed_keys.is_open:
-            edit, self._steered = Edit.retracting(len(rest), retraction), self._listed_keys.instead()
+            edit, self._steered = Edit.retracting(len(rest), retraction), self._listed_keys.instead(rest[0])
         elif retraction:
             if not self._parsed:
                 raise self._broken_mask(rest[0])

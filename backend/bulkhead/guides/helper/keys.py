@@ -38,12 +38,12 @@ class ListedKeys:
             mask[:] = self._table.ordinary_mask
         return opens
 
-    def instead(self) -> list[int]:
-        """After a refused token: the tokens of the first listed key that the object lacks, if it lacks one."""
-        trail = self._trail
+    def instead(self, refused: int) -> list[int]:
+        """The tokens of the first listed key that the object lacks, if any. A wish for `Width` gets `width`."""
+        trail, meant = self._trail, self._table.pieces[refused].decode("latin-1").strip().lower()
         self._masked = len(trail.text)
-        lacking = (key for key in map(as_bytes, self._listed_here()) if trail.allows(f'{key}"'))
-        return trail.encode(next(lacking, ""))
+        keys = sorted(map(as_bytes, self._listed_here()), key=lambda key: not key.lower().startswith(meant))
+        return trail.encode(next((key for key in keys if trail.allows(f'{key}"')), ""))
 
     def _listed_here(self) -> tuple[str, ...]:
         mode, pending, _, frame, *_ = self._trail.place
