@@ -20,7 +20,7 @@ def listed_keys(request: ChatRequest) -> tuple[tuple[str, ...], ...]:
     found = []
     for properties, required in islice(_objects(json.loads(request.guide.source)), _MOST_OBJECTS):
         keys = tuple(filter(required.__contains__, properties))
-        if len(keys) > 1 and any(_words(" ".join(names)) in said for names in (keys, properties)):
+        if len(keys) > 1 and any(_words(" ".join(names)) in said for names in {keys, tuple(properties)}):
             found.append(keys)
     return tuple(found)
 

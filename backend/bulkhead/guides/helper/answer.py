@@ -258,8 +258,8 @@ class GuidedAnswer:
         if self._layout:
             tokens, sent = self._trail.tokens, self._trail.sent
             self._layout.feed(self._table.join(tokens[self._laid_out : sent]))
-            for index in range(self._laid_out, sent):
-                if self._key_guess:
+            if self._key_guess:
+                for index in range(self._laid_out, sent):
                     self._key_guess.learn(self._trail.place_before(index), tokens[index])
             self._laid_out, self._draft_layout = sent, self._layout.fork()
             self._draft_layout.feed(self._table.join(tokens[sent:]))

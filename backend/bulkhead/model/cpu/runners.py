@@ -34,7 +34,7 @@ _SPARE_TOKENS = 4096
 _PROCESS_BYTES = 768 << 20
 """The least that the server's processes take beside the weights and the cache."""
 _STEP_TOKENS_PER_THREAD = {0: 80, 8: 128, 4: 80}
-"""By the bits of quantised weights, so that a full step takes about as long with each."""
+"""By the bits of quantised weights. With 8, a step of 128 takes about as long as one of 80 in bf16."""
 _FREE_ROWS = {0: 12, 8: 14, 4: 8}
 """By the bits of quantised weights: the rows whose products take as long as reading the weights. Up to about eight
 threads, each also brings its own share of the memory's bandwidth; more of them bring only arithmetic."""

@@ -87,7 +87,7 @@ class ObjectRules:
         if self._most == 1 and self._optional:
             return self._member(self._optional[0])
         order_varies = self._optional or len(required) > 1 or (required and self._other is not NOTHING)
-        if order_varies and not self._keeps_listed_order() and len(required) + len(self._optional) <= MAX_SHUFFLED:
+        if order_varies and len(required) + len(self._optional) <= MAX_SHUFFLED and not self._keeps_listed_order():
             has_room = required and len(required) + len(self._optional) < MAX_SHUFFLED
             optional = [*map(self._member, self._optional), self._other if has_room else NOTHING]
             return shuffle(required, optional, self._other, comma)
