@@ -24,6 +24,8 @@ endif
 	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/data-packages.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/reference-packages.txt \
 		--upgrade --target .venv/references --only-binary :all: --python-version 3.11
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/speculators-packages.txt \
+		--upgrade --target .venv/speculators
 	touch $@
 
 # It keeps the versions that are there; add UPGRADE='--upgrade-package NAME' to move one.

@@ -73,8 +73,8 @@ def test_seeded_answers_are_those_of_plain_steps(runner, plain, free_rows, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_chunks_windows_and_wrong_drafts_give_transformers_tokens(family, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_next"])
+def test_chunks_windows_recurrent_states_and_wrong_drafts_give_transformers_tokens(family, tmp_path):
     (model := tiny_model(family)).save_pretrained(tmp_path)
     runner = Overlapping(load_runner(Settings(model=str(tmp_path), device="cpu", dtype="float32", **SQUEEZED)))
     check_against(model, tmp_path, mixed_prompts(), runner=runner)

@@ -62,15 +62,16 @@ def outcome(call, cancelled):
     return "finished"
 
 
-def run_history(seed, overlap):
+def run_history(seed, loop):
     rng, faults = random.Random(seed), random.Random(seed)
+    overlap, stages = loop == "overlapped", 2 + seed % 3 if loop == "pipelined" else 1
 
     def fault(batch):
         if len(batch.starts) > 2 and len(batch.tokens) > 1 and faults.random() < 0.02:
             raise faults.choice([MemoryError, RuntimeError])
 
     sizes = rng.randrange(6, 20), rng.randrange(1, 9), rng.randrange(4, 48)
-    runner = CacheReadingRunner(*sizes, asynchronous=rng.random() < 0.5, overlap=overlap)
+    runner = CacheReadingRunner(*sizes, asynchronous=rng.random() < 0.5, overlap=overlap, stages=stages)
     runner.fault = fault
     engine = stand_in_engine(runner, seed, max_queued_seqs=rng.choice([8, 200]), enable_prefix_caching=seed % 4 > 0)
     calls, cancelled = [], set()
@@ -99,6 +100,7 @@ def run_history(seed, overlap):
             "rejected drafts": stats.drafted_tokens - stats.accepted_tokens,
             "took back over a block": engine.guides.most_retracted > BLOCK_SIZE,
             "ran ahead with a draft": runner.fed_with_drafts or not overlap,
+            "filled the pipeline": stages in (1, runner.most_in_flight),
         }
         return outcomes + Counter({"all together": all(together.values())})
     finally:
@@ -112,7 +114,9 @@ def short_waits(monkeypatch):
     monkeypatch.setattr("bulkhead.engine.masks.STALL_SECONDS", 0.005)
 
 
-@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.slow), True], ids=["plain", "overlapped"])
-def test_random_traffic(overlap):
-    seen = sum((run_history(seed, overlap) for seed in range(12)), Counter())
+@pytest.mark.parametrize(
+    "loop", ["overlapped", *(pytest.param(each, marks=pytest.mark.slow) for each in ("plain", "pipelined"))]
+)
+def test_random_traffic(loop):
+    seen = sum((run_history(seed, loop) for seed in range(12)), Counter())
     assert set(seen) >= {"finished", "scored", "cancelled", "evicted", "model fault", "guide fault", "all together"}

@@ -4,12 +4,13 @@ import json
 import math
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.slots import MaskState
-from bulkhead.model.loading import load_draft_runner, load_runner
+from bulkhead.model.loading import load_draft_runner, load_runner, load_whole
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation import suffix
@@ -79,7 +80,8 @@ def undrafted(runner):
 def test_each_proposer_leaves_the_answers_as_they_are(runner, undrafted, proposer):
     draft_runner = None
     if proposer == "model":  # the same model in bf16: a draft that is nearly always right
-        draft_runner = load_draft_runner(SMOL, Settings(model=SMOL, device="cpu", dtype="bfloat16"), runner.capacity)
+        settings = Settings(model=SMOL, draft_model=SMOL, device="cpu", dtype="bfloat16")
+        draft_runner = load_draft_runner(settings, load_whole(settings), runner.capacity)
     engine = make_engine(runner=runner, draft_runner=draft_runner, proposers=() if draft_runner else (proposer,))
     try:
         assert answers(engine) == undrafted
@@ -243,3 +245,16 @@ def test_a_draft_chains_forced_text_and_lookup_and_ends_at_an_illegal_token():
         4,
         9,
     ]
+
+
+def test_a_heads_guesses_are_masked_and_chain_with_forced_text():
+    def draft(hint, forced, refused=()):
+        steps = []
+        walk = SimpleNamespace(step=steps.append, habit=lambda: None, allows=lambda token: token not in refused)
+        walk.forced = lambda: forced.get(len(steps), [])
+        budget = DraftBudget(16, 0.01, dict.fromkeys(["forced", "forced-end", "model-4", "model-masked"], 0.9))
+        return propose(budget, lookups_in([0]), [(ranked, "model-4") for ranked in hint], walk).tokens
+
+    assert draft([[1], [2], [3]], forced={0: [1], 3: [7, 8]}) == [1, 2, 3, 7, 8]
+    assert draft([[1], [2, 5, 6], [3]], forced={2: [7]}, refused={2, 5}) == [1, 6, 7]
+    assert draft([[1], [2]], forced={0: [4]}) == [4], "what followed another token is no guess"

@@ -8,9 +8,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bulkhead.model.cuda.kernels import attention, experts, layers, sampling
+from bulkhead.model.cuda.kernels import attention, experts, layers, low_rank, quantised, sampling
 from bulkhead.model.cuda.step import Step
 from bulkhead.model.linear import Linear
+from bulkhead.model.quantisation.matrix import LINEAR_LEVELS
+from bulkhead.model.quantisation.rounding import LEVELS
 
 
 def launch_all():
@@ -30,10 +32,26 @@ def launch_all():
     for decode_or_prefill in (step(16, 32), step(64, 1)):
         attention.attend(halves(1, 32, 128), cache, decode_or_prefill, plain)
     attention.attend(halves(1, 16, 256), halves(2, 16, 8, 256), step(64, 1), rich)
+    for decode_or_prefill in (step(16, 8), step(64, 1)):  # as in Gemma 4's layers of full attention
+        attention.attend(halves(1, 16, 512), halves(2, 16, 2, 512), decode_or_prefill, plain)
     chunked = SimpleNamespace(scale=0.1, window=None, chunk=8192, soft_cap=None, sinks=None)
     attention.attend(halves(1, 32, 128), cache, step(64, 1), chunked)
     for rows in (8, 512):
         experts.grouped_linear(Linear(halves(15, 1536, 2048), halves(15, 1536)), halves(rows, 2048), ints)
+    for levels, size, zeros, is_float8 in [
+        (LINEAR_LEVELS, 64, True, False),
+        (LEVELS, 16, False, False),
+        (None, 128, False, True),
+        (None, 128, True, False),
+    ]:
+        for groups, rows in ((1, 1), (1, 512), (15, 8)):
+            shape = groups, 2048 // (2 * size if levels else size), 64
+            scales = torch.zeros(shape, dtype=torch.float32 if is_float8 else torch.float16)
+            zero_points = torch.zeros(shape, dtype=torch.int8) if zeros else None
+            codes = torch.zeros(*shape, size, dtype=torch.uint8)
+            matrix = quantised.SpanMatrix(codes, scales, zero_points, halves(groups, 64), levels, is_float8)
+            quantised.quantised_linear(matrix, halves(rows, 2048), ints if groups > 1 else None, 132)
+    low_rank.add_updates(halves(1, 4096), halves(1, 6144)[:, :4096], torch.zeros(1, 3, dtype=torch.int64), 0)
     layers.add_and_norm(halves(1, 4096), halves(1, 4096), halves(4096), 1e-5)
     normed = SimpleNamespace(query_norm=norm, key_norm=norm)
     layers.rotate_and_store(halves(1, 48 * 128), cache, step(16, 1), floats, normed, 1e-5)

@@ -19,9 +19,8 @@ from bulkhead.model.batch import Batch, Span
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.linear import Linear, Role
 from bulkhead.model.loading import check_models, load_runner
-from bulkhead.model.quantisation.formats import fp8_values, take_matrices
+from bulkhead.model.quantisation.formats import fp8_scales, take_matrices
 from bulkhead.model.quantisation.quantiser import Quantiser
-from bulkhead.model.quantisation.rounding import quantise
 from support.models import VOCABULARY, tiny_config, tiny_model
 from support.parity import check_against, mixed_prompts
 from support.ranks import ThreadedRunner
@@ -127,12 +126,7 @@ def test_a_matrix_has_its_librarys_values_and_stays_packed(name, tmp_path):
     config, tensors, values = make(64, 128, **options)
     matrix = stored(tmp_path, config, {f"layer.{key}": tensor for key, tensor in tensors.items()})
     assert matrix.codes.numel() * 8 == values.numel() * (4 if options.get("num_bits", config.get("bits")) == 4 else 8)
-    if "fp8" in name.lower():  # it is held as int8, and so within half a step of that
-        scale = tensors.get("weight_scale_inv", tensors.get("weight_scale"))
-        torch.testing.assert_close(fp8_values(tensors["weight"], scale, None), values)
-        assert ((matrix.dense() - values).unflatten(1, (-1, 32)).abs() <= 0.51 * matrix.scales[..., None]).all()
-    else:
-        torch.testing.assert_close(matrix.dense(), values)
+    torch.testing.assert_close(matrix.dense(), values)
 
 
 def gptq_with_zeros(folder, qzeros, bits=4, **config):
@@ -168,7 +162,7 @@ def test_zero_points_that_autogptq_overwrote_are_refused(tmp_path):
 
 
 def test_an_fp8_matrix_may_end_in_part_of_a_block():
-    values = fp8_values(torch.ones(5, 4).to(torch.float8_e4m3fn), torch.tensor([[2.0], [3.0]]), [4, 4])
+    values = fp8_scales(torch.ones(5, 4), torch.tensor([[2.0], [3.0]]), [4, 4])
     assert values[:, 0].tolist() == [2, 2, 2, 2, 3]
 
 
@@ -216,7 +210,7 @@ def test_a_checkpoint_runs_as_its_expanded_values_do(family, name, quantised, tm
     save_both(tmp_path, tiny_model(family), quantised, make, **options)
     expected = top_logprobs(tmp_path / "plain")
     one_rank = top_logprobs(tmp_path, kernels="torch")
-    torch.testing.assert_close(one_rank, expected, atol=0.1 if name == "fp8" else 1e-3, rtol=0)
+    torch.testing.assert_close(one_rank, expected, atol=1e-3, rtol=0)
     assert (top_logprobs(tmp_path) - expected).abs().mean() < 0.04  # the kernels also round the activations
 
 
@@ -340,7 +334,7 @@ def test_fp8_that_is_stored_by_expert(family, tmp_path):
             gate, up = experts.gate_up_proj.data[number].chunk(2)
             for name, matrix in {"gate": gate, "up": up, "down": experts.down_proj.data[number]}.items():
                 config, parts, values = make(*matrix.shape, **options)
-                matrix[:] = quantise(values, 8).dense()  # as we hold FP8
+                matrix[:] = values
                 tensors |= {f"{module}.{number}.{name}_proj.{key}": part for key, part in parts.items()}
     save_file(reference.state_dict(), tmp_path / "plain" / "model.safetensors")
     save_file(tensors, tmp_path / "model.safetensors")

@@ -105,6 +105,7 @@ def test_the_gateway_understands_its_flags_and_has_the_workers_settings(resource
         ({"gateway": {"apiKeySecret": "k"}}, "apiKeySecret"),
         ({"gateway": {"serviceType": "NodePort"}}, "apiKeysSecret"),
         ({"settings": {"tensor_parallel_size": 2}}, "worker.gpus"),
+        ({"settings": {"pipeline_parallel_size": 2}}, "worker.gpus"),
         ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "maxReplicas"),
     ],
 )

@@ -38,6 +38,11 @@ def load(tmp_path, monkeypatch):
         ({"speculative_model": "[ngram]", "num_speculative_tokens": 5}, {"max_draft_tokens": 5}),
         ({"speculative_config": {"method": "ngram", "prompt_lookup_max": 4}}, {}),
         ({"scheduling_policy": "priority"}, {}),
+        ({"speculative_config": '{"method": "deepseek_mtp"}'}, {"draft_method": "mtp"}),
+        (
+            {"speculative_config": {"method": "eagle3", "model": "c/d", "num_speculative_tokens": "3"}},
+            {"draft_method": "eagle3", "draft_model": "c/d", "max_guesses": 3},
+        ),
         (
             {"speculative_config": {"model": "a/b", "num_speculative_tokens": 3}},
             {"draft_model": "a/b", "max_draft_tokens": 3},
@@ -60,7 +65,10 @@ def test_harmless_keys_are_ignored_with_one_warning(load, caplog):
         ({"enable_lora": True, "max_lora_rank": 16}, "enable_lora needs lora_modules, or a multi_lora.json"),
         ({"quantization": "bitsandbytes"}, "quantization is 'bitsandbytes'"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size is 0: "),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is 2"),
+        ({"pipeline_parallel_size": 3, "nnodes": 2}, "nnodes is 2, which does not divide the 3 ranks"),
+        ({"speculative_config": {"method": "eagle3"}}, "eagle3 needs the name of its head"),
+        ({"speculative_config": {"method": "mtp", "model": "c/d"}}, "takes no draft_model"),
+        ({"speculative_config": "{mtp"}, "speculative_config is not valid JSON"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is 'fp8'"),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),
         ({"tokenizer": "another/one"}, "tokenizer is 'another/one'"),

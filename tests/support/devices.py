@@ -1,5 +1,7 @@
 """Batches and sampling rows for the tests of the CUDA path, which run on a GPU or under TRITON_INTERPRET=1."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -34,9 +36,10 @@ def build(model, **options):
     return build_runner(model, builder(model, **options))
 
 
-def builder(model, **options):
+def builder(model, record=None, traits=None, **options):
+    """`traits` replace fields of the architecture."""
     settings = small_settings(dtype=str(model.dtype).removeprefix("torch."), **options)
-    return runners.Builder(settings, inspect("tiny", model.config), WHERE)
+    return runners.Builder(settings, replace(inspect("tiny", model.config), **traits or {}), WHERE, record)
 
 
 def scattered_blocks(lengths, blocks):

@@ -3,6 +3,7 @@
 import random
 import threading
 import zlib
+from collections import deque
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
@@ -59,18 +60,26 @@ def reference(prompt, count, kind):
 class CacheReadingRunner:
     """Reads each context back from its paged cache, so a block that is lost or mixed up changes the answer."""
 
-    def __init__(self, blocks=64, sequences=4, batch_tokens=32, asynchronous=False, overlap=False):
+    def __init__(self, blocks=64, sequences=4, batch_tokens=32, asynchronous=False, overlap=False, stages=1):
         sizes = VOCABULARY, blocks * BLOCK_SIZE, blocks, batch_tokens, sequences
-        self.capacity = Capacity(*sizes, 0 if overlap else 12, 100, 60, asynchronous or overlap, overlap)
+        self.capacity = Capacity(*sizes, 0 if overlap else 12, 100, 60, asynchronous or overlap, overlap, stages=stages)
+        self.most_in_flight = 0
+        self._sent = deque()
         self.fed = self.fed_with_drafts = 0
         self._last_tokens = np.zeros(0, int)
         self.fault = lambda batch: None
         self._cache = np.zeros((blocks, BLOCK_SIZE), np.uint8)
 
+    def send_ahead(self, copies, batch):
+        self._sent.extend([*copies, batch])
+        self.most_in_flight = max(self.most_in_flight, sum(not isinstance(each, tuple) for each in self._sent))
+
     def copy_block(self, source, target):
+        assert self.capacity.stages == 1 or self._sent.popleft() == (source, target)
         self._cache[target] = self._cache[source]
 
     def forward(self, batch):
+        assert self.capacity.stages == 1 or (self._sent.popleft() is batch and not batch.fed.size)
         assert len(batch.tokens) <= self.capacity.batch_tokens and len(batch.starts) <= self.capacity.sequences + 1
         batch.tokens[batch.fed[0]] = self._last_tokens[batch.fed[1]]
         self.fed += batch.fed.shape[1]

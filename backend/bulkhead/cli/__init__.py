@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bulkhead.cli import batch, check, evaluate, extract, gateway, init, review, serve
+from bulkhead.cli import batch, check, evaluate, extract, gateway, init, rank, review, serve
 from bulkhead.errors import ConfigError
 
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "batch": (batch, "answer a file of requests in OpenAI's batch format"),
     "check": (check, "show how a JSON Schema will be enforced"),
     "init": (init, "write a model repository for any Triton"),
+    "rank": (rank, "run part of a model for a server on another machine"),
 }
 _EXAMPLES = {
     "serve": "bulkhead serve --model ibm-granite/granite-4.0-350m --quantization int8",
@@ -28,6 +29,7 @@ _EXAMPLES = {
     "batch": "bulkhead batch requests.jsonl answers.jsonl --url http://localhost:9000",
     "check": "bulkhead check schema.json answer.json",
     "init": "bulkhead init models --model ibm-granite/granite-4.0-350m",
+    "rank": "torchrun --nproc-per-node 8 --max-restarts 1000 -m bulkhead rank 10.0.0.1:29501",
 }
 
 

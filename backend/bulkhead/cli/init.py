@@ -115,7 +115,7 @@ def _write_repository(args: argparse.Namespace) -> None:
 
 
 def _write_settings(engine: Path, settings: "Settings", copied: dict[str, Any], fronts: list[str]) -> None:
-    if settings.tensor_parallel_size > 1:
+    if settings.world_size > 1:
         use_one_instance(engine)
     aliases = list(dict.fromkeys([*(settings.served_model_name or [settings.model]), *fronts]))
     if copied and settings.model not in aliases:

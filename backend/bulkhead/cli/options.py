@@ -86,10 +86,19 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
     model.add_argument("--tensor-parallel-size", metavar="N", help="share the model among N GPUs (default: 1)")
     model.add_argument(
+        "--pipeline-parallel-size", metavar="N", help="cut the layers into N stages, each on its own GPUs (default: 1)"
+    )
+    model.add_argument(
         "--draft-model",
         action=_Setting,
         metavar="NAME",
-        help="a small model with the same vocabulary, for speculative decoding",
+        help="a small model with the same vocabulary, or an EAGLE-3 head, for speculative decoding",
+    )
+    model.add_argument(
+        "--speculative-config",
+        action=_Setting,
+        metavar="JSON",
+        help="""as in vLLM; '{"method": "mtp"}' drafts with the checkpoint's own MTP layer""",
     )
     model.add_argument(
         "--lora-modules",

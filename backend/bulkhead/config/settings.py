@@ -63,6 +63,10 @@ class Settings(PromptOptions):
     num_threads: int | None = Field(None, ge=1, le=1024)
     enforce_eager: bool = False
     tensor_parallel_size: int = Field(1, ge=1, le=64)
+    pipeline_parallel_size: int = Field(1, ge=1, le=64)
+    nnodes: int = Field(1, ge=1, le=4096)
+    master_addr: str = "127.0.0.1"
+    master_port: int = Field(29501, ge=1, le=65535)
 
     max_model_len: int | None = Field(None, ge=2)
     max_num_seqs: int | None = Field(None, ge=1, le=4096)
@@ -80,6 +84,8 @@ class Settings(PromptOptions):
 
     proposers: tuple[Literal["forced", "ngram", "suffix"], ...] = ("forced", "ngram", "suffix")
     draft_model: str | None = None
+    draft_method: Literal["auto", "eagle3", "mtp"] = "auto"
+    max_guesses: int = Field(4, ge=1, le=16)
     max_draft_tokens: int = Field(16, ge=0, le=64)
 
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -107,12 +113,38 @@ class Settings(PromptOptions):
         return spellings.get(str(value), value)
 
     @model_validator(mode="after")
-    def _check_adapters(self) -> "Settings":
-        if self.lora_modules and self.tensor_parallel_size > 1:
-            raise ValueError("lora_modules cannot be combined with tensor_parallel_size")
-        if taken := [name for name in self.lora_modules if name in ("", "llm", self.model, *self.served_model_name)]:
-            raise ValueError(f"{taken[0]!r} cannot name an adapter, since it names the model")
+    def _check_ranks(self) -> "Settings":
+        if self.world_size % self.nnodes:
+            raise ValueError(
+                f"nnodes is {self.nnodes}, which does not divide the {self.world_size} ranks "
+                "of tensor_parallel_size times pipeline_parallel_size"
+            )
         return self
+
+    @model_validator(mode="after")
+    def _check_drafts(self) -> "Settings":
+        if self.draft_method == "mtp" and self.draft_model not in (None, self.model):
+            raise ValueError("an MTP layer comes from the model's own checkpoint, so it takes no draft_model")
+        if self.draft_method == "eagle3" and not self.draft_model:
+            raise ValueError("eagle3 needs the name of its head, as draft_model or speculative_config.model")
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> "Settings":
+        if self.lora_modules and self.world_size > 1:
+            raise ValueError("lora_modules cannot be combined with tensor_parallel_size or pipeline_parallel_size")
+        if taken := [name for name in self.lora_modules if name in ("", "llm", self.model, *self.served_model_name)]:
+            raise ValueError(f"lora_modules: {taken[0]!r} cannot name an adapter, since it names the model")
+        return self
+
+    @property
+    def world_size(self) -> int:
+        """How many processes share the model."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def has_draft_runner(self) -> bool:
+        return bool(self.draft_model) or self.draft_method == "mtp"
 
     def embeds(self) -> bool:
         """Whether it is an embedding model, and not a language model. This may download the model's small files."""
@@ -124,6 +156,7 @@ class Settings(PromptOptions):
             raise ConfigError(str(error)) from None
         if embeds and (
             given := [key for key in ("lora_modules", "draft_model", "chat_template") if getattr(self, key)]
+            + (["draft_method"] if self.has_draft_runner else [])
         ):
             raise ConfigError(
                 f"{self.model!r} is an embedding model, so it takes no {given[0]}; "
@@ -156,7 +189,7 @@ def load_settings(
     path: Path, overrides: Mapping[str, Any] | None = None, *, warn: bool = False, environment: bool = True
 ) -> Settings:
     """Read a `model.json`. The environment overrides it, and `overrides` both. `warn` logs the ignored keys."""
-    values = _our_keys(_json_object(read_text(path), str(path)), str(path), warn)
+    values = _our_keys(read_json_object(path), str(path), warn)
     given = with_environment(overrides or {}) if environment else dict(overrides or {})
     outside = _our_keys(given, "settings", warn)
     values = {key: value for key, value in values.items() if given.get(key, value) is not None}  # null is the default
@@ -167,8 +200,8 @@ def load_settings(
         return Settings(**_with_paths_resolved(values, path.parent) | _with_paths_resolved(outside, Path.cwd()))
     except ValidationError as error:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = str(next(iter(problem["loc"]), "lora_modules"))
-        raise ConfigError(f"{'settings' if key in outside else path}: {_explain(problem)}") from None
+        named = problem["loc"][:1] or [key for key in Settings.model_fields if key in problem["msg"]]
+        raise ConfigError(f"{'settings' if outside.keys() & named else path}: {_explain(problem)}") from None
 
 
 def versions_of(model: Path) -> list[Path]:
@@ -193,6 +226,10 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    return _json_object(read_text(path), str(path))
 
 
 def _json_object(text: str, name: str) -> dict[str, Any]:
@@ -221,7 +258,7 @@ def _listed_adapters(file: Path, enabled: object) -> dict[str, Any]:
         return {}
     if not file.exists():
         raise ConfigError(f"{file.with_name('model.json')}: enable_lora needs lora_modules, or a {file.name} beside it")
-    return {"lora_modules": _json_object(read_text(file), str(file))}
+    return {"lora_modules": read_json_object(file)}
 
 
 def _with_paths_resolved(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bulkhead_render.inputs import shown
+from bulkhead.errors import RenderError
+from bulkhead_render.inputs import load_json, shown
 
 # They tune vLLM's own machinery, or choose what we take from the model.
 _HARMLESS = frozenset(
@@ -25,10 +26,10 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "enable_prompt_adapter": (_OFF, "prompt adapters are not supported"),
     "enable_prompt_embeds": (_OFF, "prompts as embeddings are not supported"),
     "kv_cache_dtype": (("auto",), "the KV cache has the model's dtype"),
-    "pipeline_parallel_size": ((1, "1"), "pipeline parallelism is not supported; a model must fit one device"),
+    "node_rank": (_OFF, "Triton runs on the first machine only; on the others, torchrun starts `bulkhead rank`"),
     "data_parallel_size": ((1, "1"), "use an instance_group in config.pbtxt, or several workers"),
-    "enable_expert_parallel": (_OFF, "expert parallelism is not supported; a model must fit one device"),
-    "cpu_offload_gb": (_OFF, "offloading is not supported; a model must fit one device"),
+    "enable_expert_parallel": (_OFF, "tensor_parallel_size already deals out whole experts"),
+    "cpu_offload_gb": (_OFF, "offloading is not supported; a model must fit its devices"),
     "load_format": (("auto", "safetensors"), "only safetensors files are loaded"),
     "config_format": (("auto", "hf"), "only Hugging Face's config.json is read"),
     "tokenizer_mode": (("auto", "hf"), "only Hugging Face's fast tokenizers are used"),
@@ -52,7 +53,7 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
 _CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed", "mxfp4")
 """A checkpoint's own config says that it has one of these."""
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
-_SPECULATION_HARMLESS = ("prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size")
+_SPECULATION_HARMLESS = ("prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size", "enforce_eager")
 _BLOCK_TOKENS = 16  # vLLM's default
 
 
@@ -93,16 +94,28 @@ def from_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 def _speculation(values: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
     """Takes `speculative_config`, and the two keys that came before it, out of `values`."""
     config = values.pop("speculative_config", {})
+    if isinstance(config, str):
+        try:
+            config = load_json(config, "speculative_config")
+        except RenderError as error:
+            raise ValueError(error.reason) from None
     if not isinstance(config, dict):
         raise ValueError(f"speculative_config must be an object, not {shown(config)}")
     config = {key: value for key, value in config.items() if value is not None}
     model = config.pop("model", values.pop("speculative_model", None))
     count = config.pop("num_speculative_tokens", values.pop("num_speculative_tokens", None))
-    if (method := config.pop("method", "ngram")) not in ("ngram", "draft_model"):
-        raise ValueError(f"speculative_config.method is {shown(method)}: only ngram and draft_model are supported")
+    method = config.pop("method", "ngram")
+    if str(method).endswith("_mtp"):  # vLLM has a name for each family, such as deepseek_mtp
+        method = "mtp"
+    if method not in ("ngram", "draft_model", "eagle3", "mtp"):
+        raise ValueError(f"speculative_config.method is {shown(method)}: use ngram, draft_model, eagle3 or mtp")
     for key in config:
         if key not in _SPECULATION_HARMLESS:
             raise ValueError(f"speculative_config has the key {shown(key)}, which is not supported")
         ignored.append(f"speculative_config.{key}")
-    mapped = {"draft_model": None if model in ("ngram", "[ngram]") else model, "max_draft_tokens": count}
+    mapped = {"draft_model": None if model in ("ngram", "[ngram]") else model}
+    # A head's count is small, and should not also cut the drafts of forced text and lookups.
+    mapped |= (
+        {"draft_method": method, "max_guesses": count} if method in ("eagle3", "mtp") else {"max_draft_tokens": count}
+    )
     return {key: value for key, value in mapped.items() if value is not None}

@@ -64,7 +64,7 @@ class EmbeddingModel:
 
 def _load(settings: Settings, device: torch.device) -> SentenceTransformer:
     name = settings.model
-    if settings.tensor_parallel_size > 1:
+    if settings.world_size > 1:
         log.info("%s is an embedding model, so it is not shared among devices", name)
     transformers.logging.disable_progress_bar()
     try:

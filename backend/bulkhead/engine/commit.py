@@ -10,7 +10,7 @@ from bulkhead.engine.outputs import Outputs
 from bulkhead.engine.plan import StepPlan
 from bulkhead.engine.requests import RequestTracker
 from bulkhead.errors import Failure, GuideError, InternalError, RequestError
-from bulkhead.model.batch import NOT_FINITE, Batch, Ints, Sampled, ranges
+from bulkhead.model.batch import NOT_FINITE, Batch, Features, Ints, Sampled, ranges
 from bulkhead.protocol.request import Logprobs
 
 Failures = dict[int, Failure]
@@ -25,7 +25,9 @@ class Committer:
         self._outputs = outputs
         self._requests = requests
 
-    def commit(self, plan: StepPlan, batch: Batch, sampled: Sampled, scores: list[Logprobs]) -> Failures:
+    def commit(
+        self, plan: StepPlan, batch: Batch, sampled: Sampled, scores: list[Logprobs], features: Features
+    ) -> Failures:
         """Returns the spans that got no token, whose sequences are left as they were before the step."""
         state, tokens = self._slots, np.array(sampled.tokens, np.int32)
         failures = self._take_scores(plan, batch, scores) if scores else {}
@@ -52,7 +54,8 @@ class Committer:
         state.roll_back(slots[state.computed[slots] < ends[spans]])  # the step in flight counted on the whole draft
 
         self._drafter.score(slots, samples, counts)
-        self._requests.go_on(slots, interrupted, self._drafter.hints(ran, plan.starts[succeeded]))
+        hints = self._drafter.hints(ran, plan.starts[succeeded], batch.starts[:-1][succeeded], features)
+        self._requests.go_on(slots, interrupted, hints)
         if scores:
             self._requests.finish_scored(ran[state.max_length[ran] == state.prompt_length[ran]])
         return failures

@@ -1,18 +1,18 @@
 """The engine's side of drafting: who gets which budget, and keeping the draft model in step."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from bulkhead.config.settings import Settings
 from bulkhead.engine.generation import Generation
 from bulkhead.engine.slots import Bools, Slots
-from bulkhead.model.batch import Ints, Span
+from bulkhead.model.batch import Features, Ints, Span, ranges
 from bulkhead.model.runner import Capacity, DeviceLostError, Runner
 from bulkhead.protocol.prompt import BLOCK_SIZE
 from bulkhead.speculation import model, suffix
-from bulkhead.speculation.chain import NO_DRAFT, Draft, DraftBudget, propose
+from bulkhead.speculation.chain import NO_DRAFT, Draft, DraftBudget, Hint, propose
 from bulkhead.speculation.policy import DraftPolicy
 from bulkhead.speculation.throttle import DraftThrottle
 
@@ -36,7 +36,8 @@ class Drafter:
         self.drafted = 0
         self.accepted = 0
         self.runner = draft_runner
-        self.lookahead = model.MAX_GUESSES + 1 if draft_runner else 0
+        self.lookahead = settings.max_guesses + 1 if draft_runner else 0
+        self._max_guesses = settings.max_guesses
         self.throttle = DraftThrottle()
         proposers = [*settings.proposers, *(["model"] if draft_runner else [])]
         self._policy = DraftPolicy(proposers, settings.max_draft_tokens, capacity.free_rows)
@@ -93,7 +94,7 @@ class Drafter:
             budgets[index] = self._budget(slots.item(index), looks_up.item(index))
         return budgets
 
-    def draft_unguided(self, slots: Ints, hints: Mapping[int, Sequence[int]]) -> None:
+    def draft_unguided(self, slots: Ints, hints: Mapping[int, Hint]) -> None:
         for slot in slots[self._looks_up(slots)].tolist():
             budget, lookups = self._budget(slot, looks_up=True), self._generations[slot].lookups
             if budget.length and lookups:
@@ -121,26 +122,38 @@ class Drafter:
             self._policy.score(self._group(slot), guesses, chosen)
             self._has_guesses[slot], self._guessed_right[slot] = False, guesses.tokens[0] == chosen[0]
 
-    def hints(self, slots: Ints, starts: Ints) -> dict[int, list[int]]:
-        """The draft model's guesses, by slot. It first catches up on what the target has computed from `starts` on."""
-        if not self.runner:
+    def hints(self, slots: Ints, starts: Ints, first_rows: Ints, features: Features) -> dict[int, Hint]:
+        """The guesses of the draft model or head, by slot. It first catches up on what the target has just computed.
+
+        That began at the positions `starts`, which have the `first_rows` among the step's `features`.
+        """
+        if not self.runner or not len(slots):
             return {}
-        spans = {slot: self._catch_up(slot, start) for slot, start in zip(slots.tolist(), starts.tolist(), strict=True)}
-        lengths = {slot: _guesses_worth_making(self._budget(slot, looks_up=True)) for slot in spans}
+        spans = map(self._catch_up, slots.tolist(), starts.tolist())
+        sequences = {
+            slot: model.Guessing(span, self._budget(slot, looks_up=True), self._generations[slot].matcher is not None)
+            for slot, span in zip(slots.tolist(), spans, strict=True)
+        }
         try:
-            return model.guess(self.runner, spans, lengths)
+            if features is not None:
+                features = features[ranges(first_rows, self._slots.computed[slots] - starts)]
+            model.guess(self.runner, list(sequences.values()), features, self._max_guesses)
         except DeviceLostError:
             raise
         except Exception:
-            log.exception("The draft model failed; this step goes without its guesses")
+            log.exception("The draft model or head failed; this step goes without its guesses")
             return {}
+        return {slot: sequence.hint for slot, sequence in sequences.items()}
 
     def _catch_up(self, slot: int, start: int) -> Span:
-        """Both models use the same block tables. The span samples if the target has, and there is room to go on."""
+        """Both use the same block tables. The span samples if the target has, and there is room to go on."""
         state, tokens = self._slots, self._slots.tokens_of(slot)
         computed, allocated = state.computed.item(slot), state.allocated.item(slot)
         tables = state.block_tables[:, slot, : allocated // BLOCK_SIZE].tolist()
-        if len(tokens) == computed + 1 and len(tokens) <= allocated and state.room(slot) > 1:
+        can_guess = len(tokens) == computed + 1 and state.room(slot) > 1
+        if self.runner and self.runner.capacity.is_head:  # at each position, it reads the token after
+            return Span(tokens[start + 1 : computed + 1], start, tables, samples=1 if can_guess else 0)
+        if can_guess and len(tokens) <= allocated:
             return Span(tokens[start:], start, tables, samples=1)
         return Span(tokens[start : max(computed, start + 1)], start, tables)
 
@@ -165,10 +178,3 @@ class Drafter:
 def _scope(generation: Generation) -> Hashable:
     """Those who share a whole prompt in the prefix cache."""
     return generation.request.prompt.salt, generation.request.prompt.user
-
-
-def _guesses_worth_making(budget: DraftBudget) -> int:
-    """A guess costs a pass of the draft model, taken to be a third of the target's."""
-    rate, worth = budget.rates.get("model", 0), max(budget.threshold, 1 / 3)
-    depths = [depth for depth in range(1, model.MAX_GUESSES + 1) if rate**depth >= worth]
-    return min(budget.length, len(depths))

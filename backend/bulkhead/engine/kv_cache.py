@@ -199,15 +199,19 @@ class KVCacheManager:
     def states_for(self, sequence: Sequence, start: int, end: int) -> Mapping[int, RecurrentState]:
         """The recurrent state that a span starts from, and empty ones wherever a later step may have to start."""
         entry = self._entries[sequence]
-        wanted = (*entry.snapshot_positions, self.slots.length.item(sequence.slot), end)
-        entry.states = {start: entry.states[start]} | {position: {} for position in wanted if start < position <= end}
-        return entry.states
+        computed, length = self.slots.computed.item(sequence.slot), self.slots.length.item(sequence.slot)
+        wanted = (*entry.snapshot_positions, max(length, start + 1), end)
+        states: dict[int, RecurrentState] = {position: {} for position in wanted if start < position <= end}
+        states[start] = entry.states[start]
+        # The step in flight may yet fail or have its draft rejected. Any later state is of a step that was given up.
+        entry.states = {at: state for at, state in entry.states.items() if computed <= at < start} | states
+        return states
 
     def advance(self, slots: Ints, computed: Ints) -> None:
         """Record that a step has succeeded. Only now can others find what it computed."""
         if self.capacity.recurrent:  # a draft that was right only in part is computed again
             sequences = map(self._by_slot.__getitem__, slots.tolist())
-            computed = np.array(list(map(self._go_back_to_state, sequences, computed.tolist())), np.int32)
+            computed = np.array(list(map(self._last_state, sequences, computed.tolist())), np.int32)
         before, after = self.slots.computed[slots] // BLOCK_SIZE, computed // BLOCK_SIZE
         for index in np.flatnonzero(after > before).tolist() if self._prefix_caching else ():
             self._publish(self._by_slot[slots.item(index)], range(before.item(index), after.item(index)))
@@ -236,7 +240,7 @@ class KVCacheManager:
         if self.capacity.recurrent:
             if min(entry.states) > computed:
                 return False
-            computed = self._go_back_to_state(sequence, computed)
+            computed = self._last_state(sequence, computed)
         if any(table.first > _first_needed(computed + 1, table.window) for table in entry.tables):
             return False
         if gives_up_tail:
@@ -355,11 +359,9 @@ class KVCacheManager:
         if self._prefix_caching:
             entry.snapshot_positions = prefix.shared_length * BLOCK_SIZE, self._reusable_blocks(sequence) * BLOCK_SIZE
 
-    def _go_back_to_state(self, sequence: Sequence, position: int) -> int:
-        """Drop its recurrent states after `position`, and return the position of the last that is left."""
-        entry = self._entries[sequence]
-        entry.states = {at: state for at, state in entry.states.items() if at <= position}
-        return max(entry.states)
+    def _last_state(self, sequence: Sequence, position: int) -> int:
+        """Where its last recurrent state up to `position` is."""
+        return max(at for at in self._entries[sequence].states if at <= position)
 
     def _end_needed(self, tokens: int, position: int, window: int | None) -> int:
         """How many blocks a table needs for `tokens`. A sliding window gets them a step at a time, from `position`."""

@@ -19,6 +19,7 @@ from bulkhead.engine.scheduler import Scheduler
 from bulkhead.engine.slots import MaskState, Slots
 from bulkhead.engine.steps import Steps
 from bulkhead.guides.pool.pool import GuidePool
+from bulkhead.model.batch import Ints
 from bulkhead.model.runner import Runner
 from bulkhead.protocol.tokens import TokenTable
 from bulkhead.speculation.throttle import StepTimes
@@ -54,15 +55,21 @@ class Loop:
         self.requests = RequestTracker(generations, self.scheduler, self.drafter, self.masks, rows, self.outputs)
         committer = Committer(cache, self.drafter, self.outputs, self.requests)
         self._steps = Steps(runner, draft_runner, images, self.scheduler, rows, committer, self.requests)
+        self._stages = capacity.stages
+        self._runs_ahead = capacity.asynchronous and not draft_runner
 
     def turn(self) -> None:
-        """Launch a step if none is in flight, and otherwise finish one. It waits only briefly for anything else."""
-        if self._steps:
-            self._finish_step()
-            return
-        self._read_inbox([MaskState.DUE_BEFORE_STEP])
-        if not self._launch_step():
+        """Launch a step if a stage is free, and otherwise finish one. It waits only briefly for anything else."""
+        if len(self._steps) < self._stages:
+            self._read_inbox([MaskState.DUE_BEFORE_STEP])
+            if self._launch_step():
+                return
+        if not self._steps:
             self._take(STALL_SECONDS if self.masks.count([MaskState.LATE]) else _IDLE_SECONDS)
+        elif self._stages > 1:
+            self._finish_in_pipeline()
+        else:
+            self._finish_step()
 
     def _launch_step(self) -> bool:
         """False if nothing could run."""
@@ -86,18 +93,28 @@ class Loop:
         if overlaps:
             self.drafter.throttle.record(StepTimes(time.monotonic() - started, mask_wait, device_wait))
 
-    def _read_inbox(self, due: Collection[MaskState]) -> None:
-        """Take what has come, and wait briefly for the masks that are `due`."""
+    def _finish_in_pipeline(self) -> None:
+        """An asynchronous device gets the following step first, so that it works while the host commits this one."""
+        self._steps.run_last_stage(0)
+        self._read_inbox([MaskState.DUE_IN_STEP], self._steps.oldest_slots)
+        self._steps.sample()
+        if self._runs_ahead and len(self._steps) > 1:
+            self._steps.run_last_stage(1)
+        self._steps.finish()
+        self._flush()
+
+    def _read_inbox(self, due: Collection[MaskState], slots: Ints | None = None) -> None:
+        """Take what has come, and wait briefly for the masks that are `due`, of all sequences or only of these."""
         for _ in range(self.inbox.qsize()):  # no more, or a flood of requests could keep every step from starting
             self._take(0)
-        if not (awaited := self.masks.count(due)):
+        if not (awaited := self.masks.count(due, slots)):
             return
         deadline = time.monotonic() + max(_PATIENCE_SECONDS, _SECONDS_PER_MASK * awaited)
         while (left := deadline - time.monotonic()) > 0:
             self._take(left)
-            if not self.masks.count(due):
+            if not self.masks.count(due, slots):
                 return
-        self.masks.stop_waiting(due)
+        self.masks.stop_waiting(due, slots)
 
     def _take(self, timeout: float) -> None:
         with contextlib.suppress(queue.Empty):

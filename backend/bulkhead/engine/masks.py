@@ -1,7 +1,7 @@
 """Asks the guide helpers for masks, and keeps each sequence's `MaskState`."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +11,7 @@ from bulkhead.guides.matcher import has
 from bulkhead.guides.pool.handles import MaskRequest, Masks, MatcherHandle
 from bulkhead.guides.pool.pool import GuidePool
 from bulkhead.model.batch import Ints
-from bulkhead.speculation.chain import DraftBudget
+from bulkhead.speculation.chain import DraftBudget, Hint
 
 STALL_SECONDS = 0.1
 """A mask that is late for less is not worth a preemption."""
@@ -63,7 +63,7 @@ class MaskTracker:
         slots: Ints,
         tokens: Iterable[list[int]],
         budgets: Iterable[DraftBudget],
-        hints: Iterable[Sequence[int]],
+        hints: Iterable[Hint],
         needs_reply_first: Bools,
     ) -> None:
         """`needs_reply_first` marks those that should not start a step before their reply, for its draft or verdict."""
@@ -88,12 +88,15 @@ class MaskTracker:
     def mark_ready(self, slots: Ints) -> None:
         self._state[slots] = MaskState.READY.value
 
-    def count(self, states: Collection[MaskState]) -> int:
-        return sum(np.count_nonzero(self._state == state.value) for state in states)
+    def count(self, states: Collection[MaskState], slots: Ints | None = None) -> int:
+        """Among `slots`, or among all."""
+        among = self._state if slots is None else self._state[slots]
+        return sum(np.count_nonzero(among == state.value) for state in states)
 
-    def stop_waiting(self, states: Collection[MaskState]) -> None:
+    def stop_waiting(self, states: Collection[MaskState], slots: Ints | None = None) -> None:
         for state in states:
-            self._mark_late(np.flatnonzero(self._state == state.value))
+            waiting = np.flatnonzero(self._state == state.value)
+            self._mark_late(waiting if slots is None else np.intersect1d(waiting, slots))
 
     def mark_stalled(self) -> None:
         late = np.flatnonzero(self._state == MaskState.LATE.value)

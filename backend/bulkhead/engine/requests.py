@@ -17,6 +17,7 @@ from bulkhead.errors import Failure
 from bulkhead.guides.pool.handles import MaskReplies, Masks
 from bulkhead.model.batch import Ints
 from bulkhead.protocol.request import FinishReason, Request, Update
+from bulkhead.speculation.chain import Hint
 
 
 class RequestTracker:
@@ -60,7 +61,7 @@ class RequestTracker:
                 generation.sequence.timeline.end("prefill")
                 self._finish(generation, "length")
 
-    def go_on(self, slots: Ints, interrupted: list[int], hints: dict[int, list[int]]) -> None:
+    def go_on(self, slots: Ints, interrupted: list[int], hints: dict[int, Hint]) -> None:
         """After these slots got new tokens: end each answer, or get its next draft and masks.
 
         The `interrupted` have ended, or have spent their budget for reasoning. `hints` are the draft model's guesses.
@@ -86,7 +87,7 @@ class RequestTracker:
             self._outputs.mark_changed(generation)
         return generation.answer.ending is not None
 
-    def _request_masks(self, slots: Ints, has_ended: Bools, hints: Mapping[int, list[int]]) -> None:
+    def _request_masks(self, slots: Ints, has_ended: Bools, hints: Mapping[int, Hint]) -> None:
         tokens, budgets = self._masks.take_unsent_tokens(slots), self._drafter.guided_budgets(slots)
         for index in np.flatnonzero(has_ended).tolist():
             answer = self.generations[slots.item(index)].answer

@@ -97,6 +97,8 @@ class Scheduler:
             if suspect in runnable:
                 slots = slots_of([suspect])
                 return self._plan([suspect], slots, np.minimum(tokens, self._slots.pending(slots)), is_retry=True)
+        if self._capacity.stages > 1:
+            runnable, slots = self._share_of_pipeline(runnable, slots)
         certain_share = largest_share(max_tokens) if len(self._tenants) == 1 else smallest_share(max_tokens)
         if not self.num_waiting and (lengths := whole_decodes(self.cache, slots, certain_share)) is not None:
             for queue in self._tenants.values():
@@ -123,6 +125,8 @@ class Scheduler:
         slots = slots_of(running)
         next_position, in_flight = state.scheduled[slots], state.in_flight(slots)
         can_join = next_position < state.max_length[slots] - 1  # or the step in flight samples its last token
+        if self._capacity.stages > 1:  # the first stage needs each token before the last has sampled it
+            can_join &= next_position < state.length[slots]
         lacks_blocks = can_join & (np.maximum(state.length[slots], next_position + 1) > state.allocated[slots])
         preemptions = self.preemptions
         for index in np.flatnonzero(lacks_blocks & ~in_flight).tolist():
@@ -134,6 +138,14 @@ class Scheduler:
         if self.preemptions != preemptions:
             can_join &= list(map(self.cache.holds, running))
         return list(itertools.compress(running, can_join.tolist())), slots[can_join]
+
+    def _share_of_pipeline(self, runnable: list[Sequence], slots: Ints) -> tuple[list[Sequence], Ints]:
+        """As many as leave each step in flight an equal part of the running sequences. They take turns."""
+        most = -(-len(self.running) // self._capacity.stages)
+        if len(runnable) <= most:
+            return runnable, slots
+        chosen = np.sort(self._slots.last_step[slots].argsort(kind="stable")[:most])
+        return [runnable[index] for index in chosen.tolist()], slots[chosen]
 
     def _plan(
         self,

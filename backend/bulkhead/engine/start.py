@@ -9,7 +9,6 @@ from bulkhead.engine.engine import Engine, start_guides
 from bulkhead.errors import ConfigError, first_line
 from bulkhead.model import loading
 from bulkhead.model.adapters.checkpoint import load_adapter
-from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.parallel.leader import ParallelRunner
 from bulkhead_render import Renderer
 from bulkhead_render.child import PythonChild
@@ -21,16 +20,15 @@ def start_engine(settings: Settings, renderer: Renderer, device_id: int, zygote:
     prepare_image = renderer.images.tower_inputs if renderer.images else None
     if renderer.images:
         _check_processor(settings, renderer.images)
-    architecture = load_architecture(settings.model, settings.revision)
+    architecture = loading.load_whole(settings)
     guides = start_guides(settings, renderer.tokenizer, architecture.vocabulary, renderer.eos_token_ids, zygote=zygote)
     with ExitStack() as on_failure:
         on_failure.callback(guides.close)
-        parallel = ParallelRunner(settings, device_id, architecture) if settings.tensor_parallel_size > 1 else None
+        parallel = ParallelRunner(settings, device_id, architecture) if settings.world_size > 1 else None
         if parallel:
             on_failure.callback(parallel.close)
-        runner, draft_runner = parallel or loading.load_runner(settings, device_id, architecture), None
-        if settings.draft_model:
-            draft_runner = loading.load_draft_runner(settings.draft_model, settings, runner.capacity, device_id)
+        runner = parallel or loading.load_runner(settings, device_id, architecture)
+        draft_runner = loading.load_draft_runner(settings, architecture, runner.capacity, device_id)
         on_failure.pop_all()
     engine = Engine(settings, runner, renderer.tokenizer, renderer.eos_token_ids, draft_runner, guides, prepare_image)
     if settings.lora_modules and runner.adapters:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -21,8 +22,8 @@ from bulkhead.engine.sampling_rows import RowBuilder
 from bulkhead.engine.scheduler import Scheduler
 from bulkhead.engine.slots import MaskState
 from bulkhead.errors import InternalError
-from bulkhead.model.batch import Batch, Sampled
-from bulkhead.model.runner import DeviceLostError, Forward, PendingTokens, Runner
+from bulkhead.model.batch import Batch, Features, Ints, Sampled
+from bulkhead.model.runner import DeviceLostError, Forward, PendingTokens, Pipeline, Runner
 from bulkhead.protocol.request import Logprobs
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ class _Step:
     tokens: PendingTokens | None = None
     scores: list[Logprobs] = field(default_factory=list)
     """Of the batch's targets."""
+    features: Features = None
+    """For a draft head."""
+    unrun_copies: list[tuple[int, int]] | None = None
+    """In a pipeline, until the last stage runs the step: the blocks to copy first."""
     error: Exception | None = None
     """What the model raised. Any other exception in a step is a fault of the engine, and stops it."""
 
@@ -72,8 +77,11 @@ class Steps:
         self._committer = committer
         self._requests = requests
         self._in_flight: deque[_Step] = deque()
-        # A recurrent state, and RoPE that follows the length, need a step's result before the next is planned.
-        self._overlaps = capacity.feeds_tokens and not capacity.recurrent and not capacity.rope_scaling
+        self._pipeline = cast(Pipeline, runner) if capacity.stages > 1 else None
+        self._copies: list[tuple[int, int]] = []
+        """In a pipeline, copies wait for the next batch."""
+        # RoPE that follows the length needs a step's result before the next is planned.
+        self._overlaps = capacity.feeds_tokens and not capacity.rope_scaling
 
     def __len__(self) -> int:
         return len(self._in_flight)
@@ -84,20 +92,46 @@ class Steps:
         step = self._in_flight[-1]
         return self._overlaps and not (step.error or step.plan.is_retry or self._scheduler.suspects)
 
+    @property
+    def oldest_slots(self) -> Ints:
+        return self._in_flight[0].plan.slots
+
     def launch(self, plan: StepPlan) -> None:
-        for source, target in plan.copies:
+        self._copies += plan.copies
+        if not self._pipeline:
+            self._copy_blocks(self._copies)
+            self._copies = []
+        if plan.batch:
+            self._in_flight.append(step := _Step(plan, plan.batch))
+            if self._pipeline:
+                self._pipeline.send_ahead(self._copies, step.batch)
+                step.unrun_copies, self._copies = self._copies, []
+            else:
+                self._run(step)
+        self._run_tower(plan)
+
+    def run_last_stage(self, index: int) -> None:
+        """In a pipeline: for the step with that many older ones in flight, unless it has had its turn."""
+        if (step := self._in_flight[index]).unrun_copies is not None:
+            self._copy_blocks(step.unrun_copies)
+            step.unrun_copies = None
+            self._run(step)
+
+    def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
             self._runner.copy_block(source, target)
             if self._draft_runner:
                 self._draft_runner.copy_block(source, target)
-        if plan.batch:
-            self._in_flight.append(step := _Step(plan, plan.batch))
-            with step.in_model():
-                step.forward = self._runner.forward(step.batch)
-        self._run_tower(plan)
+
+    def _run(self, step: _Step) -> None:
+        with step.in_model():
+            step.forward = self._runner.forward(step.batch)
+            if self._draft_runner and self._draft_runner.capacity.is_head:
+                step.features = step.forward.features()
 
     def sample(self) -> None:
-        """Begin to sample the newest step. A sequence whose mask has not come is taken out of it."""
-        step, state = self._in_flight[-1], self._slots
+        """Begin to sample the oldest step. A sequence whose mask has not come is taken out of it."""
+        step, state = self._in_flight[0], self._slots
         plan = step.plan
         wants_token = plan.live_spans(state) & (plan.samples > 0)
         has_mask = state.mask_state[plan.slots] == MaskState.READY.value
@@ -122,7 +156,7 @@ class Steps:
             failures = self._recover(step.plan, step.error)
         else:
             self.max_tokens = min(self.max_tokens + 1, self._usual_tokens)
-            failures = self._committer.commit(step.plan, step.batch, sampled, step.scores)
+            failures = self._committer.commit(step.plan, step.batch, sampled, step.scores, step.features)
         self._blame(step.plan, failures)
         return waited
 

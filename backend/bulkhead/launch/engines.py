@@ -12,7 +12,7 @@ from bulkhead_render import Renderer
 
 OWN_SETTINGS = (
     *("model", "revision", "served_model_name", "task", "lora_modules", "draft_model"),
-    *("chat_template", "family", "tool_call_format"),
+    *("draft_method", "speculative_config", "chat_template", "family", "tool_call_format"),
 )
 """These say something of one model. Any other flag holds for all that a command serves."""
 

@@ -111,6 +111,6 @@ class LocalServer:
         copy_folder(REPOSITORY, repository)
         add_engines(repository, [engine.overrides["model"] for engine in self.engines])
         for engine in self.engines:
-            if engine.settings.tensor_parallel_size > 1:
+            if engine.settings.world_size > 1:
                 use_one_instance(repository / engine.name)
         return repository

@@ -56,7 +56,8 @@ class Triton:
         self._early_lines: list[str] | None = []
         installation.link_backends(self._folder.path)
         settings = with_environment(overrides)
-        if repository == REPOSITORY and str(settings.get("tensor_parallel_size") or 1) != "1":
+        sizes = {str(settings.get(f"{kind}_parallel_size") or 1) for kind in ("tensor", "pipeline")}
+        if repository == REPOSITORY and sizes != {"1"}:
             copy_folder(REPOSITORY, repository := self._folder.path / "models")
             use_one_instance(repository / "llm")
         listening, variables = endpoints.prepare()

@@ -1,10 +1,15 @@
 """What a model's layers need, as a run of its own code shows it. Nothing here depends on a model's name."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bulkhead.model.parallel.ranks import ALONE, Ranks
 from bulkhead.model.runner import RopeScaling
+
+FINAL_HIDDEN = 1 << 20
+"""Among taps: the hidden state after the final norm."""
 
 
 class Latent(NamedTuple):
@@ -63,6 +68,35 @@ class Architecture:
     """The checkpoint's `quantization_config`, which `config` lacks, so that transformers does not act on it."""
     ranks: Ranks = ALONE
     """With several, the heads and the counts of weights are those of this rank's share."""
+    stage: range | None = None
+    """The layers of this pipeline stage, which alone the other fields then describe."""
+    taps: tuple[int, ...] = ()
+    """The hidden states to hand on, in ascending order: each the input of that layer, or `FINAL_HIDDEN`.
+
+    The number of layers stands for the output of the last.
+    """
+    earlier_taps: int = 0
+    """How many the stages before this one have."""
+    draft: "Architecture | None" = None
+    """Of the smaller model or the head that drafts for this one."""
+    head_tensors: Callable[[dict[str, Any], ExitStack], dict[str, Any]] | None = None
+    """For a draft head: takes the tensors of its checkpoint, and returns those of `model_class`."""
+
+    @property
+    def layers(self) -> range:
+        return self.stage or range(self.config.get_text_config(decoder=True).num_hidden_layers)
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self.config.get_text_config(decoder=True).hidden_size)
+
+    @property
+    def takes_features(self) -> bool:
+        return self.is_head or self.layers.start > 0
+
+    @property
+    def is_head(self) -> bool:
+        return self.head_tensors is not None
 
     def in_tower(self, module: str) -> bool:
         return self.vision is not None and self.vision.in_tower(module)

@@ -34,8 +34,8 @@ class PagedCache(Protocol):
 
     def copy_block(self, source: int, target: int) -> None: ...
 
-    def begin(self, batch: Batch) -> None:
-        """Prepare for the `attend` calls of one forward pass."""
+    def begin(self, batch: Batch, bucket: int | None = None) -> None:
+        """Prepare for the `attend` calls of one forward pass. Only a cache that is used with graphs gets a `bucket`."""
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
@@ -55,7 +55,7 @@ class TorchCache:
         blocks = self._store.unflatten(2, (-1, BLOCK_SIZE))
         blocks[:, :, target] = blocks[:, :, source]
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch, bucket: int | None = None) -> None:
         self._batch = batch
         self._groups = [self._slots(batch, group) for group in range(len(batch.block_tables))]
 

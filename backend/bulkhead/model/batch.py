@@ -27,6 +27,10 @@ ImageFeatures = Any
 """The vision tower's output: a tensor on the device, with a row for each of an image's tokens."""
 
 
+Features = Any
+"""Hidden states that one runner hands to another: a tensor on the device, with a row for each token."""
+
+
 class ImageRows(NamedTuple):
     """A run of a span's tokens that stands for part of an image."""
 
@@ -100,6 +104,9 @@ class Batch:
     targets: Ints = field(default_factory=_no_tokens)  # the token to score after each of `scored`
     alternatives: int = 0  # how many of the likeliest tokens to report beside each target
     hidden: Ints = field(default_factory=_no_tokens)
+    # For a draft head, and for a pipeline's later stages:
+    features: Features = None
+    features_are_own: bool = False  # whether they come from the head's last pass, and not from the model
 
     @classmethod
     def from_columns(

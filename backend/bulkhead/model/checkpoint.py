@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,12 @@ def decoder_names(tensors: Slices) -> Slices:
     return {_DECODER_PREFIX.sub(lambda found: "" if found[1] else "model.", key): tensors[key] for key in tensors}
 
 
+def with_shared(own: Slices, shared: Mapping[str, Any]) -> Slices:
+    """Adds the tensors of those modules of which `own` has none."""
+    modules = {key.rpartition(".")[0] for key in own}
+    return {key: tensor for key, tensor in shared.items() if key.rpartition(".")[0] not in modules} | own
+
+
 class _StackedExperts:
     """Stands in for a safetensors slice of [experts, rows, depth]. It is stacked when the loader indexes it."""
 
@@ -94,6 +100,9 @@ def needed_tensors(unused: Iterable[str], model: Any, architecture: Architecture
             return True
         layer = re.search(r"\.layers\.(\d+)\.", key)
         if predicts_further and layer and int(layer[1]) >= text.num_hidden_layers:
+            return True
+        in_list = re.search(r"\.(\d+)\.", key)
+        if architecture.stage and in_list and int(in_list[1]) not in architecture.stage:
             return True
         stored = stored_biases.get(_place(key))  # AutoGPTQ gives every linear layer a bias, of zeros if it had none
         return stored is not None and not any(bias[...].any() for bias in stored)

@@ -41,6 +41,8 @@ class Layer:
 def is_llama_shaped(architecture: Architecture, layout: CacheLayout, with_variants: bool = False) -> bool:
     """The variants are mixtures, and Granite, which multiplies its embeddings, updates and logits by constants."""
     config = architecture.config.get_text_config()
+    if architecture.is_head:
+        return False
     if config is not architecture.config and not architecture.vision:  # a wrapper whose other layers we do not know
         return False
     is_variant = config.model_type in _MIXTURES or _is_dense_granite(architecture)

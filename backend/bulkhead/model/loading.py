@@ -1,6 +1,7 @@
 """From settings to a runner on the right device."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -9,10 +10,11 @@ from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.cpu import runners as cpu
+from bulkhead.model.drafting import find_draft_source, guessed_tokens
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.parallel.planning import share_of
 from bulkhead.model.parallel.ranks import Ranks
-from bulkhead.model.parallel.sharding import Sharder
+from bulkhead.model.parallel.sharding import Sharder, drop_unused_ends
 from bulkhead.model.quantisation.formats import UnknownScheme
 from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner
@@ -34,7 +36,7 @@ class Builder(Protocol):
 
 def load_runner(settings: Settings, device_id: int = 0, architecture: Architecture | None = None) -> Runner:
     """`device_id` says which GPU to take, if one is taken."""
-    architecture = architecture or load_architecture(settings.model, settings.revision)
+    architecture = architecture or load_whole(settings)
     builder = make_builder(settings, architecture, choose_device(settings, device_id))
     name, references = settings.model, builder.quantiser.references
     sharder = Sharder(architecture.config, architecture.ranks, references) if architecture.ranks.size > 1 else None
@@ -47,65 +49,80 @@ def load_runner(settings: Settings, device_id: int = 0, architecture: Architectu
     try:
         with ExitStack() as files:
             model = load_model(name, settings.revision, architecture, builder.dtype, prepare, references, files)
-            if sharder:
-                sharder.drop_head(model)
+            if architecture.ranks.world_size > 1:
+                drop_unused_ends(model, architecture.ranks)
             return builder.finish(model)
     except UnknownScheme as error:
         raise ConfigError(f"cannot serve {name!r}: {error}") from error
 
 
-def load_share(settings: Settings, ranks: Ranks) -> Architecture:
+def load_whole(settings: Settings) -> Architecture:
+    """With the taps that its draft head needs."""
     whole = load_architecture(settings.model, settings.revision)
-    return share_of(settings.model, whole, ranks) if ranks.size > 1 else whole
+    source = find_draft_source(settings, whole)
+    return replace(whole, taps=source.taps, draft=source.architecture) if source else whole
+
+
+def load_share(settings: Settings, ranks: Ranks) -> Architecture:
+    return share_of(settings.model, load_whole(settings), ranks)
+
+
+def place_rank(settings: Settings, number: int, device_id: int) -> Ranks:
+    size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    device = choose_device(settings, device_id)
+    return Ranks(number % size, size, device, stages - 1 - number // size, stages, settings.nnodes)
 
 
 def ranks_of(settings: Settings, device_id: int) -> list[Ranks]:
-    """An instance takes its own GPU and those that follow it."""
-    size, first = settings.tensor_parallel_size, choose_device(settings, device_id)
-    if first.type == "cpu":
-        return [Ranks(rank, size) for rank in range(size)]
-    if device_id % size:
-        raise ConfigError(
-            f"with a tensor_parallel_size of {size}, the instance on GPU {device_id} would share another's GPUs: "
-            "give llm/config.pbtxt `instance_group [{ kind: KIND_MODEL }]`, "
-            f"or list only multiples of {size} in its `gpus`"
-        )
-    if device_id + size > torch.cuda.device_count():
-        raise ConfigError(
-            f"a tensor_parallel_size of {size} needs GPUs {device_id} to {device_id + size - 1}, "
-            f"but PyTorch sees only {torch.cuda.device_count()}"
-        )
-    return [Ranks(rank, size, torch.device("cuda", device_id + rank)) for rank in range(size)]
+    """Those on this machine. An instance takes its own GPU and those that follow it."""
+    count = settings.world_size // settings.nnodes
+    if choose_device(settings, device_id).type == "cuda":
+        if device_id % count:
+            raise ConfigError(
+                f"with {count} ranks on this machine, the instance on GPU {device_id} would share another's GPUs: "
+                "give llm/config.pbtxt `instance_group [{ kind: KIND_MODEL }]`, "
+                f"or list only multiples of {count} in its `gpus`"
+            )
+        if device_id + count > torch.cuda.device_count():
+            raise ConfigError(
+                f"an instance with {count} ranks on this machine needs GPUs {device_id} to {device_id + count - 1}, "
+                f"but PyTorch sees only {torch.cuda.device_count()}"
+            )
+    return [place_rank(settings, number, device_id + number) for number in range(count)]
 
 
-def load_draft_architecture(name: str, vocabulary: int) -> Architecture:
-    architecture = load_architecture(name)
-    if architecture.vocabulary != vocabulary:
-        raise ConfigError(
-            f"the draft model {name!r} has {architecture.vocabulary} tokens, but the model has {vocabulary}; "
-            "choose one with the same tokenizer"
-        )
-    if architecture.recurrent_modules:
-        raise ConfigError(f"the draft model {name!r} has recurrent layers, which only the model itself may have")
-    return architecture
+def are_free(settings: Settings, ranks: list[Ranks]) -> bool:
+    """Whether the devices of these ranks can take the model while the instance that it replaces still runs."""
+    if settings.nnodes > 1:  # the other machines' ranks follow one instance at a time
+        return False
+    share = settings.gpu_memory_utilization * settings.memory_share
+    memory = (torch.cuda.mem_get_info(each.device) for each in ranks if each.device.type == "cuda")
+    return all(free >= share * total for free, total in memory)
 
 
-def load_draft_runner(name: str, settings: Settings, target: Capacity, device_id: int = 0) -> Runner:
-    """A draft model keeps its keys and values under the target's block tables, so it gets as many blocks."""
-    sizes = {"kv_cache_tokens": target.blocks * BLOCK_SIZE, "max_model_len": target.context}
-    sizes["max_num_batched_tokens"] = target.batch_tokens + target.sequences  # it also runs each newest token
-    own = settings.model_copy(
-        update={"model": name, "draft_model": name, "revision": None, "lora_modules": {}, **sizes}
-    )
-    return load_runner(own, device_id, load_draft_architecture(name, target.vocabulary))
+def load_draft_runner(settings: Settings, whole: Architecture, target: Capacity, device_id: int = 0) -> Runner | None:
+    """It keeps its keys and values under the target's block tables, so it gets as many blocks."""
+    if not (draft := whole.draft):
+        return None
+    own = {"model": settings.draft_model or settings.model, "lora_modules": {}, "max_model_len": target.context}
+    own |= {"kv_cache_tokens": target.blocks * BLOCK_SIZE}
+    own |= {"max_num_batched_tokens": target.batch_tokens + target.sequences}  # it also runs each newest token
+    own |= {"num_threads": cpu.choose_threads(settings)}
+    if settings.draft_method != "mtp":
+        own |= {"revision": None}
+    if settings.quantization not in ("int8", "int4"):  # any other only describes the model's checkpoint
+        own |= {"quantization": None}
+    settings = settings.model_copy(update=own)
+    runner = load_runner(settings, device_id, draft)
+    tokens = guessed_tokens(settings.model, draft.vocabulary, target.vocabulary)
+    runner.capacity = replace(runner.capacity, vocabulary=target.vocabulary, is_head=draft.is_head, token_ids=tokens)
+    return runner
 
 
 def check_models(settings: Settings) -> None:
     """Refuse what the configs alone show that we cannot serve."""
-    first = ranks_of(settings, 0)[0]
-    make_builder(settings, architecture := load_share(settings, first), first.device)
-    if settings.draft_model:
-        load_draft_architecture(settings.draft_model, architecture.vocabulary)
+    leader = ranks_of(settings, 0)[0]
+    make_builder(settings, load_share(settings, leader), leader.device)
 
 
 def make_builder(settings: Settings, architecture: Architecture, device: torch.device) -> Builder:

@@ -1,12 +1,12 @@
 """The `Forward` of every runner whose pass ends in tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from bulkhead.model import sampling
-from bulkhead.model.batch import Batch, Floats, SampleRows
+from bulkhead.model.batch import Batch, Features, Floats, SampleRows
 from bulkhead.model.runner import PendingTokens
 from bulkhead.protocol.request import Logprobs
 
@@ -21,6 +21,7 @@ class TensorOutputs:
     batch: Batch
     logits: torch.Tensor  # [batch.with_logits, vocabulary]
     hidden: torch.Tensor  # [batch.hidden, hidden size]
+    tapped: Sequence[torch.Tensor]  # each [tokens, hidden size]
     sampler: Sampler
 
     @torch.inference_mode()
@@ -32,6 +33,9 @@ class TensorOutputs:
 
     def hidden_states(self) -> Floats:
         return self.hidden.float().cpu().numpy()
+
+    def features(self) -> Features:
+        return torch.cat(list(self.tapped), dim=1)
 
 
 @torch.inference_mode()

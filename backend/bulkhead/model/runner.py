@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from bulkhead.model.batch import Batch, Floats, ImageFeatures, Ints, Sampled, SampleRows
+from bulkhead.model.batch import Batch, Features, Floats, ImageFeatures, Ints, Sampled, SampleRows
 from bulkhead.protocol.prompt import BLOCK_SIZE, TokenPrompt
 from bulkhead.protocol.request import Logprobs
 
@@ -65,6 +65,12 @@ class Capacity:
     rope_scaling: RopeScaling | None = None
     bidirectional_tokens: int = 0
     """How many of an image's tokens see each other. They run in one step, and `batch_tokens` has that many to spare."""
+    stages: int = 1
+    """With several, the runner is the last stage of a `Pipeline`."""
+    is_head: bool = False
+    """Whether it drafts from the model's hidden states, which it takes as `Batch.features`."""
+    token_ids: tuple[int, ...] = ()
+    """For a head that can guess only some tokens: the one that each of its samples stands for."""
 
 
 class PendingTokens(NamedTuple):
@@ -92,6 +98,9 @@ class Forward(Protocol):
 
     def hidden_states(self) -> Floats:
         """[hidden, hidden size]: after the final norm, for the batch's `hidden` tokens."""
+
+    def features(self) -> Features:
+        """For every token, the hidden states at `Architecture.taps`, side by side. They outlast the next pass."""
 
 
 class Tower(Protocol):
@@ -134,3 +143,10 @@ class Runner(Protocol):
 
     def forward(self, batch: Batch) -> Forward:
         """Start the forward pass, which writes the batch's keys and values to the cache."""
+
+
+class Pipeline(Runner, Protocol):
+    """Its `copy_block` and `forward` run only the last stage. They must repeat what was sent ahead, in that order."""
+
+    def send_ahead(self, copies: Sequence[tuple[int, int]], batch: Batch) -> None:
+        """Have the earlier stages copy those blocks and run the batch. It does not wait for them."""

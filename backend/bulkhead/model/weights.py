@@ -45,6 +45,10 @@ def load_model(
         with ExitStack() as stack:
             folder = model_folder(name, revision, weights=True)
             tensors = checkpoint.open_tensors(folder, files)
+            if architecture.head_tensors:
+                if tensors is None:
+                    raise ValueError("a draft head must be in safetensors files")
+                tensors = architecture.head_tensors(tensors, files)
             if tensors and architecture.has_other_parts:
                 tensors = checkpoint.decoder_names(tensors)
             if architecture.quantisation:
@@ -80,12 +84,12 @@ def load_model(
 
 
 def layers_of(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The members of the outermost lists of modules."""
+    """The members of the outermost lists of modules, without those that belong to another pipeline stage."""
     for name, child in module.named_children():
-        if isinstance(module, torch.nn.ModuleList):
-            yield prefix + name, child
-        else:
+        if not isinstance(module, torch.nn.ModuleList):
             yield from layers_of(child, f"{prefix}{name}.")
+        elif not hasattr(child, "is_absent"):
+            yield prefix + name, child
 
 
 def _check(name: str, report: dict[str, Any]) -> None:

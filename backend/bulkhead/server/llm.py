@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from bulkhead.config.settings import STOP_FILE_VARIABLE, Settings, load_settings, model_overrides
@@ -19,6 +20,7 @@ from bulkhead.server.relay import Greeting, RelayServer
 from bulkhead.server.service import Service
 from bulkhead.server.startup import loading, settings_file
 from bulkhead.server.stopping import Owner
+from bulkhead.server.succession import Successor, Tenure
 from bulkhead.server.tensors import RequestInputs, strings
 from bulkhead.system import importing, return_freed_memory, tune_collector
 
@@ -32,7 +34,12 @@ class TritonPythonModel:
         with loading():
             written = load_settings(settings_file(args), model_overrides(args["model_name"]), warn=True)
             self._settings = written.on_instance(args["model_instance_kind"])
-            self._service = _start_service(self._settings, args, self._metrics)
+            start, tenure = partial(_start_service, self._settings, args, self._metrics), Tenure(args)
+            self._service: Service
+            if tenure.begun.is_set() or _fits_beside_predecessor(self._settings, args):
+                self._service = start()
+            else:
+                self._service = Successor(tenure, start, lambda *held: self._intake.submit(*held))
         self._instance = uuid.uuid4().hex
         self._intake = Intake(self._service.submit, self._service.lane)
         greeting = Greeting(
@@ -98,6 +105,20 @@ class TritonPythonModel:
             **self._service.status(),
         }
         request.emit(Built(final=True, responses=[{"status": strings(json.dumps(status))}]))
+
+
+def _fits_beside_predecessor(settings: Settings, args: Mapping[str, str]) -> bool:
+    """If not, it raises for the faults that the configs show, so that Triton keeps the old instance."""
+    if settings.embeds() or (settings.device == "cpu" and settings.nnodes == 1):
+        return True
+    with importing():
+        from bulkhead.model.loading import are_free, load_share, ranks_of
+    ranks = ranks_of(settings, max(0, int(args["model_instance_device_id"])))
+    if are_free(settings, ranks):
+        return True
+    settings.renderer().close()
+    load_share(settings, ranks[0])
+    return False
 
 
 def _start_service(settings: Settings, args: Mapping[str, str], metrics: EngineMetrics) -> Service:

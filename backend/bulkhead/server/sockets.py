@@ -80,6 +80,10 @@ class Listener:
 
 
 def _addresses(role: Role) -> list[str]:
-    """Containers may share a network, and so these names, while their process ids are the same."""
-    triton = f"{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}"
-    return [f"\0bulkhead-{triton}-{role}-{number}" for number in range(_NAMES)]
+    prefix = address_prefix()
+    return [f"{prefix}-{role}-{number}" for number in range(_NAMES)]
+
+
+def address_prefix() -> str:
+    """Of this Triton. Containers may share a network, and so these names, while their process ids are the same."""
+    return f"\0bulkhead-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}"

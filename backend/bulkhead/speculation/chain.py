@@ -30,6 +30,10 @@ class Draft(NamedTuple):
     """How many tokens to run. One more may follow: a guess too unlikely to run, which is scored all the same."""
 
 
+Hint = Sequence[tuple[Sequence[int], str]]
+"""A draft model's or a head's continuation. For each place: its likeliest tokens in order, and the first's kind."""
+
+
 class Walk(Protocol):
     """A guide that is advanced through the draft."""
 
@@ -67,8 +71,7 @@ class Lookups:
         self.text.extend(tokens)
 
 
-def propose(budget: DraftBudget, lookups: Lookups, hint: Sequence[int] = (), walk: Walk | None = None) -> Draft:
-    """`hint` is the draft model's continuation."""
+def propose(budget: DraftBudget, lookups: Lookups, hint: Hint = (), walk: Walk | None = None) -> Draft:
     tokens: list[int] = []
     kinds: list[str] = []
     forced: list[int] = []
@@ -77,15 +80,14 @@ def propose(budget: DraftBudget, lookups: Lookups, hint: Sequence[int] = (), wal
         if walk and not forced and "forced" in budget.rates:
             forced = list(walk.forced())
         if walk and forced and (habit := walk.habit()) is not None and habit != forced[0] and walk.allows(habit):
-            guesses, forced = [(habit, "habit")], []
+            sources, forced = [[(habit, "habit")]], []
         elif forced:
             # The last forced token often merges with what the model says next, so it has a record of its own.
-            guesses = [(forced.pop(0), "forced" if forced else "forced-end")]
-        elif len(tokens) < len(hint) and tokens == list(hint[: len(tokens)]):
-            guesses = [(hint[len(tokens)], "model")]
+            sources = [[(forced.pop(0), "forced" if forced else "forced-end")]]
         else:
-            guesses = _looked_up(budget.rates, lookups, tokens, walk) if budget.looks_up or tokens else []
-        if not (guess := next((each for each in guesses if not walk or walk.allows(each[0])), None)):
+            looked_up = _looked_up(budget.rates, lookups, tokens, walk) if budget.looks_up or tokens else []
+            sources = [_hinted(hint, tokens), looked_up] if hint else [looked_up]
+        if not (guess := _likeliest_allowed(sources, budget.rates, walk)):
             break
         token, kind = guess
         chance *= budget.rates[kind]
@@ -96,6 +98,26 @@ def propose(budget: DraftBudget, lookups: Lookups, hint: Sequence[int] = (), wal
         tokens.append(token)
         kinds.append(kind)
     return Draft(tokens, kinds, len(tokens))
+
+
+def _likeliest_allowed(
+    sources: list[list[tuple[int, str]]], rates: Mapping[str, float], walk: Walk | None
+) -> tuple[int, str] | None:
+    """Each source has its guesses in order."""
+    best = None
+    for guesses in sources:
+        guess = next((each for each in guesses if not walk or walk.allows(each[0])), None)
+        if guess and (not best or rates[guess[1]] > rates[best[1]]):
+            best = guess
+    return best
+
+
+def _hinted(hint: Hint, draft: list[int]) -> list[tuple[int, str]]:
+    """A hint holds for as long as the draft has the same tokens, whichever proposer gave them."""
+    if len(draft) >= len(hint) or any(token != ranked[0] for token, (ranked, _) in zip(draft, hint, strict=False)):
+        return []
+    (first, *others), kind = hint[len(draft)]
+    return [(first, kind), *((token, "model-masked") for token in others)]
 
 
 def _looked_up(

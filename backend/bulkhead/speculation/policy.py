@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
-from bulkhead.speculation import suffix, text
+from bulkhead.speculation import model, suffix, text
 from bulkhead.speculation.chain import Draft, DraftBudget
 from bulkhead.speculation.ngram import LENGTHS
 
@@ -11,7 +11,7 @@ _FIRST_RATES = {
     "forced": {"forced": 0.9, "forced-end": 0.7, "habit": 0.8},
     "ngram": {f"ngram-{length}": length / (length + 2) for length in LENGTHS} | text.KINDS | {"value-end": 0.75},
     "suffix": {f"suffix-{length}": length / (length + 4) for length in suffix.LENGTHS} | {"suffix-disputed": 0.25},
-    "model": {"model": 0.6},
+    "model": model.KINDS,
 }
 _BOOKKEEPING_ROWS = 0.15
 _MEMORY = 50  # guesses

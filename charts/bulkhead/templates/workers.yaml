@@ -4,8 +4,9 @@
 {{- $probe := list "curl" "-fsS" "-d" "{\"probe\": true}" (printf "http://127.0.0.1:8000/v2/models/%s/generate" $worker.probeModel) }}
 {{- $resources := deepCopy $worker.resources }}
 {{- if $worker.gpus }}
-{{- if gt (int .Values.settings.tensor_parallel_size) (int $worker.gpus) }}
-{{- fail "worker.gpus is less than settings.tensor_parallel_size" }}
+{{- $ranks := mul (.Values.settings.tensor_parallel_size | default 1) (.Values.settings.pipeline_parallel_size | default 1) }}
+{{- if gt (int $ranks) (int $worker.gpus) }}
+{{- fail "worker.gpus is less than settings.tensor_parallel_size times settings.pipeline_parallel_size" }}
 {{- end }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $worker.gpus)) }}
 {{- end }}

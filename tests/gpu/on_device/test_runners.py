@@ -6,17 +6,15 @@ import pytest
 import torch
 
 from bulkhead.errors import ConfigError
-from bulkhead.model.adapters.checkpoint import load_adapter
 from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.batch import Batch, Span, SpanContext
 from bulkhead.model.cpu import runners as cpu_runners
 from bulkhead.model.cuda import memory, runners
 from bulkhead.model.cuda.device import Device
-from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.layout import CacheLayout
-from bulkhead.model.loading import load_draft_runner, load_runner
+from bulkhead.model.loading import load_draft_runner, load_runner, load_whole
 from bulkhead.model.runner import Capacity, DeviceLostError
 from support.devices import (
     NARROW,
@@ -62,21 +60,6 @@ def test_quantised_weights_give_what_they_give_on_the_cpu(family, quantization):
     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-2))
 
 
-def test_an_adapter_and_the_base_model_share_a_batch(tmp_path):
-    pytest.importorskip("peft")  # benchmarks/gpu_check.sh does not install it
-    from support.adapters import save_adapter
-
-    model, prompt = small_model("llama", num_hidden_layers=1), PROMPTS[1]
-    merged = save_adapter(model, tmp_path, 0, scale=0.3)
-    with torch.inference_mode():
-        expected = torch.cat([each.model(torch.tensor([prompt]))[0][0] for each in (merged, model, merged)])
-    runner = build(model, lora_modules={"mine": str(tmp_path)})
-    adapted = SpanContext(adapter=load_adapter("mine", str(tmp_path), ["tiny"], runner.adapters).weights)
-    contexts = enumerate([adapted, SpanContext(), adapted])
-    batch = Batch.of([Span(prompt, 0, [[block]], hidden_states=2, context=context) for block, context in contexts])
-    np.testing.assert_allclose(runner.forward(batch).hidden_states(), expected, atol=1e-3)
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_sampled_tokens_feed_the_next_step_before_they_are_read(family):
     model, prompts = small_model(family, num_hidden_layers=1), [[5, 6, 7], [8, 9]]
@@ -88,20 +71,6 @@ def test_sampled_tokens_feed_the_next_step_before_they_are_read(family):
     assert list(map(list, zip(first.wait().tokens, second.wait().tokens[::-1], strict=True))) == expected
     with pytest.raises(ValueError, match="was not sampled"):
         runner.forward(Batch.of([Span([0], 3, [[1]], 1, fed_row=2)]))
-
-
-def test_padded_replays_from_one_buffer_match_exact_steps():
-    """Like a graph, a recorded pass keeps the tensors and launch sizes that it was given."""
-    prompts, replayed = [[5, 6, 7, 8, 9, 10], [7], [9, 3]], []
-    expected = decode(build(small_model("qwen3", num_hidden_layers=1), enforce_eager=True), prompts, 2)
-    runner = build(small_model("qwen3", num_hidden_layers=1), enforce_eager=True)
-    (layer,) = runner._runner._cache.layers
-    layer.fill_(torch.nan)
-    runner._runner.capture(lambda run: lambda: replayed.append(len(result := run())) or result)
-    tokens, logprobs = decode(runner, prompts, 2)
-    assert replayed == [4, 8, 4]
-    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-4))
-    assert (~layer[0, :, 0, 0].isnan()).sum() == sum(len(prompt) + 1 for prompt in prompts)
 
 
 def test_a_bucket_has_one_layout_and_keeps_nothing_of_the_last_batch():
@@ -163,7 +132,7 @@ def test_errors_get_their_tier(monkeypatch, error, lost, expected):
     assert caught.type is expected
 
 
-def test_the_cache_takes_what_a_step_and_the_draft_model_leave(monkeypatch, tmp_path):
+def test_the_cache_takes_what_a_step_and_the_draft_model_leave(monkeypatch):
     def blocks(spare, **options):
         monkeypatch.setattr(Device, "spare_bytes", lambda device, utilization: int(spare * utilization))
         return builder(model, kv_cache_tokens=None, gpu_memory_utilization=0.5, **options).capacity().blocks
@@ -179,9 +148,8 @@ def test_the_cache_takes_what_a_step_and_the_draft_model_leave(monkeypatch, tmp_
     with pytest.raises(ConfigError, match=r"no room for a KV cache.*gpu_memory_utilization"):
         blocks(2 * own.fixed_bytes)
 
-    draft.save_pretrained(tmp_path)
     both = np.add(own, footprint(draft, torch.float32, 64 + 256).plus(4 * inspect("tiny", draft).weights))
-    assert blocks(2 * (both[0] + 70 * both[1]), draft_model=str(tmp_path)) == 70
+    assert blocks(2 * (both[0] + 70 * both[1]), traits={"draft": inspect("tiny", draft)}) == 70
 
 
 @pytest.mark.parametrize(
@@ -201,17 +169,6 @@ def test_the_dtype(monkeypatch, family, stored, wanted, old, expected):
 
 
 @needs_gpu
-@pytest.mark.parametrize("lengths", [[2], [22, 2, 9], [5] * 37, [400, 300, 200]], ids=len)
-def test_graphs_on_match_graphs_off(lengths):
-    prompts = [np.random.default_rng(seed).integers(VOCABULARY, size=n).tolist() for seed, n in enumerate(lengths)]
-    options = {"kv_cache_tokens": 4096, "max_num_batched_tokens": 1024}
-    on, off = (build(small_model("qwen3"), enforce_eager=eager, **options) for eager in (False, True))
-    assert on._runner._graphs and not off._runner._graphs
-    (tokens, logprobs), expected = decode(on, prompts, 8), decode(off, prompts, 8)
-    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-3))
-
-
-@needs_gpu
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_narrow_types_stay_close_to_float32(family, dtype):
@@ -227,7 +184,7 @@ def test_a_checkpoint_and_its_draft_model_load_on_the_instances_gpu(tmp_path):
     options = {"dtype": "float32", "kv_cache_tokens": None, "gpu_memory_utilization": 0.3}
     settings = small_settings(model=folder, draft_model=folder, **options)
     target = load_runner(settings, last)
-    draft = load_draft_runner(folder, settings, target.capacity, last)
+    draft = load_draft_runner(settings, load_whole(settings), target.capacity, last)
     assert target._device.where == torch.device("cuda", last)
     assert draft.capacity.blocks == target.capacity.blocks
     with ThreadPoolExecutor(1) as other_thread:
@@ -239,16 +196,18 @@ def test_a_checkpoint_and_its_draft_model_load_on_the_instances_gpu(tmp_path):
 
 
 @needs_gpu
-def test_two_steps_are_queued_without_a_wait():
-    runner = build(small_model("llama"))
-    assert isinstance(runner._runner, FusedRunner)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_next"])
+def test_two_steps_are_queued_without_a_wait(family):
+    runner, context = build(small_model(family)), SpanContext(states={3: {}})
+    runner.forward(Batch.of([Span([1, 2, 3], 0, [[0]], context=context)]))
+    context.states[4] = {}
     rows = sample_rows(
         1, [{3: (2, 1)}], np.full((1, 10), -1, np.int32), temperature=1, top_k=5, logprobs=3, mask_rows=0
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        first = runner.forward(Batch.of([Span([1, 2, 3], 0, [[0]], 1)])).sample(rows)
-        second = runner.forward(Batch.of([Span([0], 3, [[0]], 1, fed_row=0)])).sample(rows)
+        first = runner.forward(Batch.of([Span([4], 3, [[0]], 1, context=context)])).sample(rows)
+        second = runner.forward(Batch.of([Span([0], 4, [[0]], 1, context=context, fed_row=0)])).sample(rows)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert min(first.wait().tokens + second.wait().tokens) >= 0

@@ -16,7 +16,7 @@ from bulkhead.guides.helper.trail import Trail
 from bulkhead.guides.matcher import CompiledGuide, Mask, ParsedMatcher, allow_only, has
 from bulkhead.guides.tokens import TokenMasks
 from bulkhead.guides.values.evidence import Evidence
-from bulkhead.speculation.chain import Draft, DraftBudget, Lookups, propose
+from bulkhead.speculation.chain import Draft, DraftBudget, Hint, Lookups, propose
 from bulkhead_render.inputs import shown
 from bulkhead_render.translation.lexer import compact
 
@@ -69,7 +69,7 @@ class GuidedAnswer:
                 )
             self._closer = None
 
-    def advance(self, tokens: Sequence[int], budget: DraftBudget, hint: Sequence[int] = ()) -> Advanced:
+    def advance(self, tokens: Sequence[int], budget: DraftBudget, hint: Hint = ()) -> Advanced:
         """Take the chosen tokens. Then fill the masks and give the draft, or validate an answer that is complete."""
         self._room -= len(tokens)
         self._unseen += tokens
@@ -229,7 +229,7 @@ class GuidedAnswer:
         may_go_on = len(tokens) == 1 and text[-1].isalnum()
         return None if tokens[0] < 0 or may_go_on else tokens[0]
 
-    def _draft(self, budget: DraftBudget, hint: Sequence[int]) -> Draft:
+    def _draft(self, budget: DraftBudget, hint: Hint) -> Draft:
         self._catch_up()
         draft = propose(budget._replace(length=min(budget.length, self._room - 1)), self._lookups, hint, self)
         if not self._depth:

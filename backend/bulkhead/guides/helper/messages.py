@@ -13,7 +13,7 @@ from bulkhead.fairness.queue import Flow
 from bulkhead.guides.plan import GuidePlan
 from bulkhead.guides.vocabulary import Vocabulary
 from bulkhead.protocol.adjustments import Adjustment
-from bulkhead.speculation.chain import Draft, DraftBudget
+from bulkhead.speculation.chain import Draft, DraftBudget, Hint
 from bulkhead_render.guide import Guide
 
 
@@ -89,7 +89,7 @@ class Start(NamedTuple):
     earlier: str = ""
 
 
-Advance = tuple[Sequence[int], DraftBudget, Sequence[int], Start | None]
+Advance = tuple[Sequence[int], DraftBudget, Hint, Start | None]
 """The tokens chosen since the last time, a budget for the draft, the draft model's guess, and at first a `Start`.
 
 A step sends hundreds, and a named tuple takes five times as long to pickle.

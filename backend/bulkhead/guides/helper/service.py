@@ -32,7 +32,7 @@ from bulkhead.guides.helper.messages import (
 )
 from bulkhead.guides.matcher import CompiledGuide
 from bulkhead.guides.plan import GuidePlan
-from bulkhead.speculation.chain import DraftBudget
+from bulkhead.speculation.chain import DraftBudget, Hint
 from bulkhead_render.inputs import shown
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ class HelperService:
         return entry
 
     def _advance(
-        self, slot: int, tokens: Sequence[int], budget: DraftBudget, hint: Sequence[int], start: Start | None
+        self, slot: int, tokens: Sequence[int], budget: DraftBudget, hint: Hint, start: Start | None
     ) -> Advanced:
         self._shared.busy[slot] = 1
         try:

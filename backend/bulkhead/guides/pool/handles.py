@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bulkhead.errors import Failure
 from bulkhead.fairness.tenant import Tenant
 from bulkhead.guides.helper.messages import Advanced
-from bulkhead.speculation.chain import DraftBudget
+from bulkhead.speculation.chain import DraftBudget, Hint
 from bulkhead_render.guide import Guide
 
 _DIGEST_BYTES = 16
@@ -49,7 +49,7 @@ class MatcherHandle:
     """Set by the pool once it knows that the guide compiles quickly."""
 
 
-MaskRequest = tuple[MatcherHandle, Sequence[int], DraftBudget, Sequence[int]]
+MaskRequest = tuple[MatcherHandle, Sequence[int], DraftBudget, Hint]
 """A matcher, the tokens chosen since its last request, a budget for the draft, and the draft model's guess.
 
 A matcher has at most one open, and each gets one reply. A step makes hundreds, which is why it is a plain tuple.

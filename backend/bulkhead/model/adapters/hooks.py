@@ -1,6 +1,6 @@
 """Adapters for a model that runs as transformers' modules: a hook adds their updates to each linear layer's output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -39,13 +39,13 @@ class AdapterHooks:
                 self.shapes[name] = (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
                 module.register_forward_hook(partial(self._add, name))
 
-    def pack(self, updates: Mapping[str, LowRank]) -> _Weights:
+    def pack(self, updates: Mapping[str, LowRank]) -> object:
         def placed(matrix: torch.Tensor) -> torch.Tensor:
             return matrix.T.contiguous().to(self._device, self._dtype)
 
         return _Weights({name: LowRank(placed(down), placed(up)) for name, (down, up) in updates.items()})
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch, bucket: int | None = None) -> None:
         self._rows, self._tokens = {}, len(batch.tokens)
         self._is_applied.clear()
         for weights, rows in batch.adapter_rows().items():
@@ -55,16 +55,20 @@ class AdapterHooks:
             )
 
     def finish(self) -> None:
-        """A layer that the model's code does not call as we expect must not leave an adapter half applied."""
         adapters, self._rows = self._rows, {}
-        if missed := [name for weights in adapters for name in weights.updates if not self._is_applied.get(name)]:
+        self._require_applied(name for weights in adapters for name in weights.updates)
+
+    def _require_applied(self, names: Iterable[str]) -> None:
+        """A layer that the model's code does not call as we expect must not leave an adapter half applied."""
+        if missed := [name for name in names if not self._is_applied.get(name)]:
             raise NotImplementedError(f"the model does not call {missed[0]} on a batch, so it cannot be adapted")
 
+    def _has_all_tokens(self, name: str, inputs: torch.Tensor) -> bool:
+        self._is_applied[name] = self._is_applied.get(name, True) and inputs.shape[:-1].numel() == self._tokens
+        return self._is_applied[name]
+
     def _add(self, name: str, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        if not self._rows:
-            return
-        self._is_applied[name] = self._is_applied.get(name, True) and inputs[0].shape[:-1].numel() == self._tokens
-        if not self._is_applied[name]:
+        if not self._rows or not self._has_all_tokens(name, inputs[0]):
             return
         values, results = inputs[0].reshape(self._tokens, -1), output.view(self._tokens, -1)
         for weights, rows in self._rows.items():

@@ -64,11 +64,11 @@ class FusedAdapters:
         return weights
 
 
-def adapter_addresses(batch: Batch) -> np.ndarray | None:
-    """For each token, that of its adapter's updates, or 0. None if no token has one."""
+def adapter_addresses(batch: Batch, first_layer: int) -> np.ndarray | None:
+    """For each token, that of its adapter's updates from that layer on, or 0. None if no token has one."""
     if not (adapters := batch.adapter_rows()):
         return None
     addresses = np.zeros(len(batch.tokens), np.uintp)
     for weights, rows in adapters.items():
-        addresses[rows] = ctypes.addressof(weights.updates)
+        addresses[rows] = ctypes.addressof(weights.updates[first_layer * _PROJECTIONS])
     return addresses

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from bulkhead.model import llama
-from bulkhead.model.architecture import Architecture
-from bulkhead.model.batch import Batch, Floats, Ints, SampleRows
+from bulkhead.model.architecture import FINAL_HIDDEN, Architecture
+from bulkhead.model.batch import Batch, Features, Floats, Ints, SampleRows
 from bulkhead.model.cpu import library as native
 from bulkhead.model.cpu import operations
 from bulkhead.model.cpu.adapters import adapter_addresses
@@ -39,6 +40,7 @@ class FusedRunner:
         pack: Callable[[Linear, Role], operations.PackedLinear],
         cache: operations.NativeCache,
         capacity: Capacity,
+        architecture: Architecture,
     ) -> None:
         """It runs once it has had `add_layer` for each layer, and `finish`."""
         self.capacity = capacity
@@ -47,11 +49,12 @@ class FusedRunner:
         self._library = library
         self._pack_linear = pack
         self._cache = cache
+        self._own_layers, self._taps = architecture.layers, architecture.taps
         self._layers = (native.LlamaLayer * len(cache.layout.layers))()
         self._held: list[object] = []  # what the native structures point to
 
     def add_layer(self, module: Any) -> None:
-        index = module.self_attn.layer_idx
+        index = module.self_attn.layer_idx - self._own_layers.start
         self._layers[index] = self._describe(llama.take_layer(module, self._cache.layout.layers[index].shape), index)
 
     def finish(self, model: Any) -> None:
@@ -73,6 +76,7 @@ class FusedRunner:
             embedded / update,
         )
         head.data = placeholder(head)
+        self._stream_divisor = update
         self._stream = torch.empty(self.capacity.batch_tokens, decoder.config.hidden_size, dtype=torch.float32)
         self._logits = torch.empty(self.capacity.batch_tokens, self._model.head.columns, dtype=torch.float32)
 
@@ -83,13 +87,33 @@ class FusedRunner:
         """It is its own `Forward`, and computes logits only when asked, so that it can skip those that a mask bans."""
         if len(batch.tokens) > len(self._stream):
             raise ValueError(f"a batch of {len(batch.tokens)} tokens is over the limit of {len(self._stream)}")
+        batch = replace(batch, tokens=batch.tokens.copy())
         for place, image in batch.image_rows():
             batch.tokens[place], self._stream[place] = -1, image.features[:, 0]
-        kept = np.union1d(batch.with_logits, batch.hidden)
-        self._batch, self._kept = batch, kept
-        work = native.Batch.of(batch), kept, len(kept), adapter_addresses(batch)
-        self._library.call("forward", self._cache.is_integer, self._model, *work, self._stream)
+        if batch.features is not None:
+            batch.tokens[:], self._stream[: len(batch.tokens)] = -1, batch.features / self._stream_divisor
+        self._batch, self._kept = batch, np.union1d(batch.with_logits, batch.hidden)
+        self._tapped: list[torch.Tensor] = []
+        first, end = self._own_layers.start, self._own_layers.stop
+        for tap in self._taps:
+            if (last := min(tap, end)) > first or not self._tapped:
+                self._run(batch, range(first, last), np.arange(len(batch.tokens), dtype=np.int32))
+                batch.tokens[:], first = -1, last
+            rows = self._stream[: len(batch.tokens)]
+            self._tapped.append(self._normed(rows) if tap == FINAL_HIDDEN else rows * self._stream_divisor)
+        if first < end:
+            self._run(batch, range(first, end), self._kept)
+        else:
+            self._stream[: len(self._kept)] = self._stream[self._kept]
         return self
+
+    def _run(self, batch: Batch, layers: range, kept: Ints) -> None:
+        """A token of -1 goes on from its row of the stream."""
+        model, skipped = native.Llama.from_buffer_copy(self._model), layers.start - self._own_layers.start
+        model.layers += skipped * ctypes.sizeof(native.LlamaLayer)
+        model.layer_count = len(layers)
+        work = native.Batch.of(batch), kept, len(kept), adapter_addresses(batch, first_layer=skipped)
+        self._library.call("forward", self._cache.is_integer, model, *work, self._stream)
 
     def sample(self, rows: SampleRows) -> PendingTokens:
         logits = self._logits_of(self._batch.sampled, rows)
@@ -100,8 +124,13 @@ class FusedRunner:
         return target_logprobs(logits[:, : self.capacity.vocabulary], self._batch)
 
     def hidden_states(self) -> Floats:
-        residuals = self._residuals(self._batch.hidden)
-        return functional.rms_norm(residuals, self._final_norm.shape, self._final_norm, self._model.epsilon).numpy()
+        return self._normed(self._residuals(self._batch.hidden)).numpy()
+
+    def features(self) -> Features:
+        return torch.cat(self._tapped, dim=1)
+
+    def _normed(self, residuals: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(residuals, self._final_norm.shape, self._final_norm, self._model.epsilon)
 
     def _residuals(self, tokens: Ints) -> torch.Tensor:
         """The kernel leaves those of the kept tokens in the stream's first rows."""

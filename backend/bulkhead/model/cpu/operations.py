@@ -138,7 +138,7 @@ class NativeCache:
     def copy_block(self, source: int, target: int) -> None:
         self._store[:, :, target] = self._store[:, :, source]
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch, bucket: int | None = None) -> None:
         self._groups = [native.Batch.of(batch, group) for group in range(len(batch.block_tables))]
 
     def attend(

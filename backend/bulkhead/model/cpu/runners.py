@@ -52,12 +52,16 @@ def choose_dtype(settings: Settings, architecture: Architecture) -> torch.dtype:
     return torch.bfloat16 if has_bf16 or (stored_narrow and native) else torch.float32
 
 
+def choose_threads(settings: Settings) -> int:
+    return settings.num_threads or max(1, usable_cores() * settings.nnodes // settings.world_size)
+
+
 class Builder:
     def __init__(self, settings: Settings, architecture: Architecture, library: Library | None = None) -> None:
         """`library` picks a build of the kernels other than the fastest."""
         self.dtype = dtype = choose_dtype(settings, architecture)
         self._architecture = architecture
-        self._threads = settings.num_threads or max(1, usable_cores() // architecture.ranks.size)
+        self._threads = choose_threads(settings)
         torch.set_num_threads(self._threads)
         if not libraries():
             log.warning("The CPU kernels are missing, so PyTorch runs the model slowly: reinstall with a C++ compiler")
@@ -76,7 +80,7 @@ class Builder:
             self._packer = Packer(architecture, quantiser, pack, torch.float32, keeps_latents=True)
             if can_fuse(architecture, layout) and architecture.ranks.size == 1:
                 self._fused = FusedRunner(
-                    library, lambda layer, role: pack(quantiser(layer, role)), self._cache, self._capacity
+                    library, lambda layer, role: pack(quantiser(layer, role)), self._cache, self._capacity, architecture
                 )
         elif quantiser.bits:
             by_pytorch = partial(OperatorLinear, _CPU, dtype)
@@ -126,17 +130,17 @@ class Builder:
 
     def _forward(self, model: Any, cache: PagedCache, activations: torch.dtype) -> FlatForward:
         hooks = AdapterHooks(model, self._architecture, _CPU, activations) if self._takes_adapters else None
-        return FlatForward(model, self._architecture, cache, _CPU, hooks)
+        return FlatForward(model, self._architecture, cache, _CPU, hooks, sizing.state_rows(self._capacity))
 
     def _plan_capacity(self, settings: Settings) -> Capacity:
         architecture, layout = self._architecture, self._layout
         unpacked = architecture.weights - architecture.packable_weights
         unpacked_bytes = unpacked * (4 if self._library else self.dtype.itemsize)
         weight_bytes = self.quantiser.packed_bytes(self.dtype) + unpacked_bytes
-        memory = int(usable_memory() * settings.memory_share) // architecture.ranks.size
+        memory = int(usable_memory() * settings.memory_share) // architecture.ranks.on_machine
         sizing.check_weights_fit(settings, architecture, self.dtype, weight_bytes, _PROCESS_BYTES, memory)
         spare = min(memory // 4, memory - weight_bytes - _PROCESS_BYTES)
-        states = sizing.plan_states(settings, architecture, spare, usual_sequences=64)
+        states = sizing.plan_states(settings, architecture, spare, usual_sequences=64, per_sequence=sizing.USUAL_STATES)
         # Larger steps are hardly more efficient, and a step's length is the gap between a stream's tokens.
         usual_tokens = min(_STEP_TOKENS_PER_THREAD[self.quantiser.bits] * max(2, self._threads), 2048)
         batch_tokens = (settings.max_num_batched_tokens or usual_tokens) + architecture.bidirectional_tokens
@@ -149,6 +153,7 @@ class Builder:
                 longest + sizing.blocks_for_tokens(_SPARE_TOKENS, layout),
             )
             blocks = min(wanted, max(spare // 2, spare - states.bytes) // layout.block_bytes(self.dtype))
+        blocks, batch_tokens = map(architecture.ranks.least, (blocks, batch_tokens))
         return Capacity(
             vocabulary=architecture.vocabulary,
             context=sizing.fit_context(settings, architecture, layout, blocks, batch_tokens),

@@ -26,8 +26,8 @@ class KernelCache:
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]
 
-    def begin(self, batch: Batch) -> None:
-        self._steps = {kind: buffer.write(batch, group=kind[0]) for kind, buffer in self.steps.items()}
+    def begin(self, batch: Batch, bucket: int | None = None) -> None:
+        self._steps = {kind: buffer.write(batch, bucket, group=kind[0]) for kind, buffer in self.steps.items()}
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bulkhead.model.batch import Batch, Floats, SampleRows, Span
+from bulkhead.model.batch import Batch, Features, Floats, SampleRows, Span
 from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.step import BUCKETS
 from bulkhead.model.runner import Forward, PendingTokens, Runner, Tower
@@ -35,7 +35,7 @@ class GuardedRunner:
         with self._device.in_use():
             return _GuardedForward(self._device, self._runner.forward(batch), capacity.vocabulary)
 
-    def warm_up(self) -> None:
+    def warm_up(self, samples: bool = True) -> None:
         """Compile every kernel that a request can need, and prove that the largest step fits. Writes to block 0."""
         capacity = self.capacity
         most = min(capacity.batch_tokens, capacity.sequences * capacity.context)
@@ -43,8 +43,10 @@ class GuardedRunner:
         for tokens in {min(1 << power, most) for power in range(BUCKETS[-1].bit_length())} | {most}:
             lengths = [min(capacity.context, tokens - start) for start in range(0, tokens, capacity.context)]
             tables = [[0] * -(-max(lengths) // BLOCK_SIZE)] * len(capacity.windows)
-            forward = self.forward(Batch.of([Span([0] * length, 0, tables, samples=1) for length in lengths]))
-            forward.sample(_demanding_rows(len(lengths), capacity.vocabulary)).wait()
+            batch = Batch.of([Span([0] * length, 0, tables, samples=1) for length in lengths])
+            forward = self.forward(batch if samples else batch.without_outputs())
+            if samples:
+                forward.sample(_demanding_rows(len(lengths), capacity.vocabulary)).wait()
 
 
 class _GuardedForward:
@@ -66,6 +68,10 @@ class _GuardedForward:
     def hidden_states(self) -> Floats:
         with self._device.in_use():
             return self._forward.hidden_states()
+
+    def features(self) -> Features:
+        with self._device.in_use():
+            return self._forward.features()
 
 
 def _check(name: str, indices: np.ndarray, limit: int) -> None:

@@ -6,10 +6,12 @@ import torch
 
 from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
+from bulkhead.model.cuda.step import BUCKETS
 from bulkhead.model.layout import CacheLayout
 
 FIXED_BYTES = 768 << 20  # graphs, cuBLAS workspaces, compiled kernels and the allocator's rounding
 _BYTES_PER_LOGIT = 24  # the logit, the sampler's copy, and what logprobs take
+_COPIES_IN_GRAPHS = 3  # of a graph's logits: the head's, those that a family scales or caps, and the kept ones
 _MAX_BLOCKS = 1 << 20  # a tiny model could afford more than the scheduler's lists should hold
 
 
@@ -28,9 +30,10 @@ def footprint(
 ) -> Footprint:
     """Without the weights. The memory of a step is an estimate: one that needs more is retried smaller."""
     text = architecture.config.get_text_config(decoder=True)
-    layer_outputs = architecture.active_weights // text.num_hidden_layers // text.hidden_size
+    layer_outputs = architecture.active_weights // len(architecture.layers) // text.hidden_size
     activations = batch_tokens * (4 * text.hidden_size + 2 * layer_outputs) * dtype.itemsize
     logits = sequences * architecture.vocabulary * _BYTES_PER_LOGIT
+    logits += min(batch_tokens, BUCKETS[-1]) * architecture.vocabulary * dtype.itemsize * _COPIES_IN_GRAPHS
     return Footprint(FIXED_BYTES + activations + logits, layout.block_bytes(dtype))
 
 

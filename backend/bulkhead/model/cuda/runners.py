@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +12,22 @@ from bulkhead.errors import ConfigError
 from bulkhead.model import llama, sizing
 from bulkhead.model.adapters.hooks import AdapterHooks
 from bulkhead.model.architecture import Architecture
-from bulkhead.model.attention import TorchCache
-from bulkhead.model.cuda import memory
+from bulkhead.model.attention import PagedCache, TorchCache
+from bulkhead.model.cuda import memory, products
+from bulkhead.model.cuda.adapters import KernelAdapters, KernelHooks
 from bulkhead.model.cuda.cache import KernelCache
 from bulkhead.model.cuda.device import Device
-from bulkhead.model.cuda.fused import FusedRunner
-from bulkhead.model.cuda.graphs import Recorder
+from bulkhead.model.cuda.fused import FusedLayer, FusedRunner, fuse_layer
+from bulkhead.model.cuda.graphs import NotCapturable, Record, Recorder
 from bulkhead.model.cuda.guard import GuardedRunner
-from bulkhead.model.cuda.kernels.experts import grouped_linear
+from bulkhead.model.cuda.replay import ReplayedForward
 from bulkhead.model.cuda.sampler import Sampler
 from bulkhead.model.generic.experts import GroupedExperts, is_experts
 from bulkhead.model.generic.forward import FlatForward
 from bulkhead.model.generic.packing import Packer
 from bulkhead.model.generic.runner import GenericRunner
-from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.layout import CacheLayout
+from bulkhead.model.linear import Linear, Packed, Role
 from bulkhead.model.quantisation.operators import OperatorLinear
 from bulkhead.model.quantisation.quantiser import Quantiser
 from bulkhead.model.runner import Capacity, Runner
@@ -50,8 +50,13 @@ def choose_dtype(settings: Settings, config: Any, where: torch.device) -> torch.
 
 
 class Builder:
-    def __init__(self, settings: Settings, architecture: Architecture, where: torch.device) -> None:
-        """`where` may be the CPU under TRITON_INTERPRET=1, if the settings give `kv_cache_tokens`."""
+    def __init__(
+        self, settings: Settings, architecture: Architecture, where: torch.device, record: Record | None = None
+    ) -> None:
+        """`where` may be the CPU under TRITON_INTERPRET=1, if the settings give `kv_cache_tokens`.
+
+        `record` takes the place of CUDA graphs there.
+        """
         self.dtype = choose_dtype(settings, architecture.config, where)
         self.quantiser = quantiser = Quantiser(settings, architecture)
         self._settings = settings
@@ -60,13 +65,16 @@ class Builder:
         # The attention kernel's tiles have no room for a latent's 576 elements, so keys and values are expanded.
         self._layout = sizing.cache_layout(settings, architecture, keeps_latents=False)
         self._has_kernels = settings.kernels != "torch" and not _predates_ampere(where)
+        self._record = record
+        self._captures = self._has_kernels and not settings.enforce_eager and (self._device.is_gpu or bool(record))
+        self._fuses = (
+            self._has_kernels and not architecture.vision and llama.is_llama_shaped(architecture, self._layout)
+        )
+        self._fused_layers: dict[int, FusedLayer] = {}
+        self._fused_adapters = KernelAdapters(where, self.dtype) if settings.lora_modules else None
         self._packer: Packer | None = None
-        if quantiser.bits:
-            pack = partial(OperatorLinear, where, self.dtype)
-            self._packer = Packer(architecture, quantiser, pack, self.dtype, keeps_latents=False)
-        is_plain = not (architecture.vision or quantiser.bits or settings.lora_modules)
-        self._fuses = self._has_kernels and is_plain and llama.is_llama_shaped(architecture, self._layout)
-        self._fused_layers: dict[int, llama.Layer] = {}
+        if quantiser.bits and not self._fuses:
+            self._packer = Packer(architecture, quantiser, self._pack, self.dtype, keeps_latents=False)
         if self._device.is_gpu:
             others = (architecture.weights - architecture.packable_weights) * self.dtype.itemsize
             spare, weight_bytes = self._device.spare_bytes(1), quantiser.packed_bytes(self.dtype) + others
@@ -78,8 +86,9 @@ class Builder:
             if self._packer:
                 self._packer.prepare(name, layer)
             if self._fuses:
-                index = layer.self_attn.layer_idx
-                self._fused_layers[index] = llama.take_layer(layer, self._layout.layers[index].shape)
+                index = layer.self_attn.layer_idx - self._architecture.layers.start
+                shape = self._layout.layers[index].shape
+                self._fused_layers[index] = fuse_layer(name, layer, shape, self._pack_as, self._fused_adapters)
 
     def finish(self, model: Any) -> GuardedRunner:
         with self._loading():
@@ -93,7 +102,7 @@ class Builder:
                 steps = runner.capacity.batch_tokens
                 runner.tower = VisionTower(model, self._architecture, steps, on_device=self._device.in_use)
             if self._device.is_gpu:
-                runner.warm_up()
+                runner.warm_up(samples=self._architecture.ranks.is_leader)
         return runner
 
     def capacity(self) -> Capacity:
@@ -103,15 +112,15 @@ class Builder:
         measures = not settings.kv_cache_tokens or (self._device.is_gpu and architecture.recurrent_modules)
         share = settings.gpu_memory_utilization * settings.memory_share
         spare = self._device.spare_bytes(share) if measures else 1 << 30
-        states = sizing.plan_states(settings, architecture, spare, usual_sequences=256)
+        states = sizing.plan_states(settings, architecture, spare, usual_sequences=256, per_sequence=sizing.MOST_STATES)
         if settings.kv_cache_tokens:
             blocks = sizing.blocks_for_tokens(settings.kv_cache_tokens, layout)
         else:
-            own = memory.footprint(architecture, layout, self.dtype, batch_tokens, states.sequences)
             image_bytes = _TOWER_BYTES + (settings.image_cache_mb << 20) if architecture.vision else 0
+            own = memory.footprint(architecture, layout, self.dtype, batch_tokens, states.sequences)
             models = [own.plus(states.bytes + image_bytes)]
-            if settings.draft_model and architecture.ranks.is_first:
-                models.append(self._draft_footprint(settings.draft_model, batch_tokens, states.sequences))
+            if architecture.draft and architecture.ranks.is_leader:
+                models.append(self._draft_footprint(architecture.draft, batch_tokens, states.sequences))
             blocks = architecture.ranks.least(memory.affordable_blocks(spare, models))
         return Capacity(
             vocabulary=architecture.vocabulary,
@@ -124,7 +133,7 @@ class Builder:
             attention_tokens=architecture.attention_tokens,
             step_timeout_seconds=120,  # a step may have to compile a kernel
             asynchronous=True,
-            feeds_tokens=self._has_kernels,
+            feeds_tokens=self._has_kernels and not architecture.stage,
             windows=layout.windows,
             recurrent=bool(architecture.recurrent_modules),
             snapshots=states.snapshots,
@@ -132,8 +141,7 @@ class Builder:
             bidirectional_tokens=architecture.bidirectional_tokens,
         )
 
-    def _draft_footprint(self, name: str, batch_tokens: int, sequences: int) -> memory.Footprint:
-        draft = load_architecture(name)
+    def _draft_footprint(self, draft: Architecture, batch_tokens: int, sequences: int) -> memory.Footprint:
         dtype, layout = choose_dtype(self._settings, draft.config, self._device.where), CacheLayout.of(draft.attention)
         without_weights = memory.footprint(draft, layout, dtype, batch_tokens + sequences, sequences)
         return without_weights.plus(draft.weights * dtype.itemsize)
@@ -142,25 +150,44 @@ class Builder:
         device, architecture = self._device, self._architecture
         tokens = capacity.blocks * BLOCK_SIZE // len(capacity.windows)
         log.info("%s: %s, a KV cache of %d tokens", device.where, self.dtype, tokens)
-        hooks = AdapterHooks(model, architecture, device.where, self.dtype) if self._settings.lora_modules else None
         if not self._has_kernels:
             if self._settings.kernels != "torch":
                 log.warning("The kernels need compute capability 8.0, so PyTorch runs the model slowly")
             plain = TorchCache(self._layout, capacity.blocks, self.dtype, device.where)
-            return GenericRunner(FlatForward(model, architecture, plain, device.where, hooks), capacity)
+            return GenericRunner(self._forward(model, plain, AdapterHooks, capacity), capacity)
 
         cache = KernelCache(device, self._layout, capacity, self.dtype)
-        if not self._fuses:
-            for module in () if self._packer else filter(is_experts, model.modules()):
-                module.forward = GroupedExperts(module, lambda layer: partial(grouped_linear, layer))
-            forward = FlatForward(model, architecture, cache, device.where, hooks)
-            sampler = Sampler(device, architecture.ranks)
-            return GenericRunner(forward, capacity, sampler.queue, sampler.feed)
-        layers = [layer for _, layer in sorted(self._fused_layers.items())]
-        runner = FusedRunner(device, model, layers, cache, capacity, architecture.ranks)
-        if device.is_gpu and not self._settings.enforce_eager:
-            runner.capture(Recorder(device.where))
+        record = (self._record or Recorder(device.where, architecture.ranks)) if self._captures else None
+        if self._fuses:
+            layers = [layer for _, layer in sorted(self._fused_layers.items())]
+            fused = FusedRunner(
+                device, model, architecture, layers, self._pack_as, self._fused_adapters, cache, capacity
+            )
+            if record:
+                fused.capture(record)
+            return fused
+        for module in () if self._packer else filter(is_experts, model.modules()):
+            module.forward = GroupedExperts(module, self._pack)
+        forward, sampler = self._forward(model, cache, KernelHooks, capacity), Sampler(device, architecture.ranks)
+        runner = GenericRunner(forward, capacity, sampler.queue, sampler.feed)
+        try:
+            runner.run = ReplayedForward(device, forward, architecture, capacity, record) if record else forward
+        except NotCapturable as error:
+            log.warning("The model's code reads tensors on the host, so it runs without CUDA graphs (%s)", error)
         return runner
+
+    def _forward(self, model: Any, cache: PagedCache, hooks: type[AdapterHooks], capacity: Capacity) -> FlatForward:
+        architecture, where = self._architecture, self._device.where
+        adapters = hooks(model, architecture, where, self.dtype) if self._settings.lora_modules else None
+        return FlatForward(model, architecture, cache, where, adapters, sizing.state_rows(capacity))
+
+    def _pack(self, layer: Linear) -> Packed:
+        if self._has_kernels:
+            return products.pack(self._device, self.dtype, layer)
+        return OperatorLinear(self._device.where, self.dtype, layer)
+
+    def _pack_as(self, layer: Linear, role: Role) -> Packed:
+        return self._pack(self.quantiser(layer, role))
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A batch as the kernels read it, in one buffer that stays where it is so that CUDA graphs can point into it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,10 @@ class Step:
 def buckets(batch_tokens: int) -> list[int]:
     """Those that a batch within the limit can need."""
     return [size for smaller, size in zip((0, *BUCKETS), BUCKETS, strict=False) if smaller < batch_tokens]
+
+
+def bucket_for(batch: Batch, captured: Iterable[int]) -> int | None:
+    return min((size for size in captured if size >= len(batch.tokens)), default=None)
 
 
 class StepBuffer:

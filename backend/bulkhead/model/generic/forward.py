@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from bulkhead.model.adapters.hooks import AdapterHooks
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.attention import PagedCache, Variant
 from bulkhead.model.batch import Batch
+from bulkhead.model.generic.inputs import InputTensors
 from bulkhead.model.generic.recurrent import RecurrentLayers
 from bulkhead.model.generic.rope import PerSequenceRope
-from bulkhead.model.vision.decoder import ImageInputs
+from bulkhead.model.generic.taps import Taps
+from bulkhead.model.vision.decoder import ImageInputs, rope_positions
 
 Feed = Callable[[Batch, torch.Tensor], None]
 """Writes the tokens that the previous step sampled into a batch's tokens on the device."""
@@ -26,6 +28,19 @@ _attend: ContextVar[Callable[..., torch.Tensor]] = ContextVar("attend")
 AttentionInterface.register(_IMPLEMENTATION, lambda *args, **options: (_attend.get()(*args, **options), None))
 
 
+class Results(NamedTuple):
+    logits: torch.Tensor  # [batch.with_logits, vocabulary]
+    hidden: torch.Tensor  # [batch.hidden, hidden size]
+    tapped: list[torch.Tensor]  # each [tokens, hidden size]
+
+
+class StepInputs(NamedTuple):
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    position_ids: torch.Tensor
+    features: torch.Tensor | None
+
+
 class FlatForward:
     def __init__(
         self,
@@ -34,15 +49,20 @@ class FlatForward:
         cache: PagedCache,
         device: torch.device,
         adapters: AdapterHooks | None = None,
+        states: int = 0,
     ) -> None:
+        """`states`: how many recurrent states may exist at once."""
         self.cache = cache
         self.adapters = adapters
         self._model = model
+        self._is_head = architecture.is_head
         self._device = device
-        self._recurrent = RecurrentLayers(model, architecture, device)
-        self._rope = PerSequenceRope(model, architecture.rope_scaling)
+        self._inputs = InputTensors(device)
+        self._recurrent = RecurrentLayers(model, architecture, self._inputs, states)
+        self._rope = PerSequenceRope(model, architecture.rope_scaling, self._inputs)
         self._positions = _PositionsCache(config=model.config)
         self._images = ImageInputs(model.get_decoder()) if architecture.vision else None
+        self._taps = Taps(model, architecture.taps)
         self._layer = 0
         model.config._attn_implementation = _IMPLEMENTATION
 
@@ -50,48 +70,73 @@ class FlatForward:
         """Give the model's modules their own `forward` back."""
         for module in (*self._recurrent.modules, *self._rope.modules):
             del module.forward
-        if self._images:
-            self._images.hook.remove()
+        for hook in (*self._taps.hooks, *([self._images.hook] if self._images else [])):
+            hook.remove()
 
     @torch.inference_mode()
-    def __call__(self, batch: Batch, feed: Feed | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits and the hidden states that the batch wants."""
+    def __call__(self, batch: Batch, feed: Feed | None = None) -> Results:
         distinct, rows = np.unique(batch.with_logits, return_inverse=True)
-        tokens, positions, kept = (
-            torch.from_numpy(array).to(self._device, torch.long, non_blocking=True)
-            for array in (batch.tokens, batch.positions, distinct)
-        )
+        inputs = self.begin(batch, feed)
+        kept = self._inputs.indices("kept", distinct)
+        output, tapped = self.run(inputs, logits_to_keep=kept, output_hidden_states=bool(len(batch.hidden)))
+        logits = output.logits[0]
+        if len(logits) != len(kept):  # some models ignore `logits_to_keep`
+            logits = logits[kept]
+        if len(batch.scored):
+            logits = logits[rows]
+        hidden = output.hidden_states[-1][0, batch.hidden] if len(batch.hidden) else torch.empty(0, 0)
+        return Results(logits, hidden, tapped)
+
+    def can_pad(self, batch: Batch) -> bool:
+        """Whether `run` does the same operations for this batch as for any other of its bucket."""
+        has_images = self._images is not None and (bool(batch.image_rows()) or rope_positions(batch).ndim > 1)
+        return not (len(batch.hidden) or has_images) and self._recurrent.can_pad(batch)
+
+    def begin(self, batch: Batch, feed: Feed | None, bucket: int | None = None) -> StepInputs:
+        """All of a pass's work on the host. A batch is padded only after one pass that was not."""
+        inputs, features = self._inputs, batch.features
+        inputs.bucket = bucket
+        tokens, positions = inputs.indices("tokens", batch.tokens), inputs.indices("positions", batch.positions)
         if feed:
             feed(batch, tokens)
-        self.cache.begin(batch)
+        position_ids = positions[None]
+        if self._images:
+            self._images.begin(batch)
+            position_ids = inputs.indices("position_ids", rope_positions(batch)).unsqueeze(-2)
+        if features is not None:
+            if self._is_head and not batch.features_are_own:
+                features = self._model.project(features.to(self._model.model.norm.weight.dtype))
+            features = inputs.rows("features", features.float())[None]
+        self.cache.begin(batch, bucket)
         self._recurrent.begin(batch)
-        self._rope.begin(batch)
+        self._rope.begin(batch, position_ids)
         if self.adapters:
-            self.adapters.begin(batch)
+            self.adapters.begin(batch, bucket)
+        return StepInputs(tokens, positions, position_ids, features)
+
+    def run(self, inputs: StepInputs, **options: Any) -> tuple[Any, list[torch.Tensor]]:
+        """The model's output, and its tapped hidden states."""
+        tokens, positions = inputs.tokens, inputs.positions
         self._positions.offsets = positions - torch.arange(len(positions), device=self._device)
         self._layer = 0
+        if inputs.features is not None:
+            options["features"] = inputs.features
         outer = _attend.set(self._attend)
         try:
             # Through the causal-LM wrapper, not lm_head, so that a family's logit scaling and capping apply.
             output = self._model(
                 input_ids=tokens[None],
                 attention_mask=torch.ones_like(tokens)[None],
-                position_ids=self._images.begin(batch, positions) if self._images else positions[None],
+                position_ids=inputs.position_ids,
                 cache=self._positions,
                 use_cache=True,
-                logits_to_keep=kept,
-                output_hidden_states=bool(len(batch.hidden)),
+                **options,
             )
         finally:
             _attend.reset(outer)
         if self.adapters:
             self.adapters.finish()
-        logits = output.logits[0]
-        if len(logits) != len(kept):  # some models ignore `logits_to_keep`
-            logits = logits[kept]
-        if len(batch.scored):
-            logits = logits[rows]
-        return logits, output.hidden_states[-1][0, batch.hidden] if len(batch.hidden) else torch.empty(0, 0)
+        return output, self._taps.take()
 
     def _attend(
         self,

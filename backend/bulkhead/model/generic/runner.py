@@ -1,10 +1,12 @@
 """The runner for every model that has no fused layers."""
 
+from collections.abc import Callable
+
 import torch
 
 from bulkhead.model import sampling
 from bulkhead.model.batch import Batch
-from bulkhead.model.generic.forward import Feed, FlatForward
+from bulkhead.model.generic.forward import Feed, FlatForward, Results
 from bulkhead.model.outputs import Sampler, TensorOutputs
 from bulkhead.model.runner import AdapterHost, Capacity, Forward, Tower, already
 
@@ -17,6 +19,8 @@ class GenericRunner:
         self.capacity = capacity
         self.tower: Tower | None = None
         self.adapters: AdapterHost | None = model.adapters
+        self.run: Callable[[Batch, Feed | None], Results] = model
+        """On a GPU, one that replays graphs takes its place."""
         self._model = model
         self._sampler = sampler or (lambda logits, rows: already(sampling.sample(logits, rows)))
         self._feed = feed
@@ -26,4 +30,4 @@ class GenericRunner:
         self._model.cache.copy_block(source, target)
 
     def forward(self, batch: Batch) -> Forward:
-        return TensorOutputs(batch, *self._model(batch, self._feed), self._sampler)
+        return TensorOutputs(batch, *self.run(batch, self._feed), self._sampler)

@@ -24,11 +24,11 @@ def agrees(skeleton: Skeleton, architecture: Architecture) -> bool:
     expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
 
     cache = TorchCache(CacheLayout.of(architecture.attention), 2, torch.float32, cpu)
-    forward = FlatForward(model, architecture, cache, cpu)
+    forward = FlatForward(model, architecture, cache, cpu, states=2)
     context = SpanContext(states={5: {}, 8: {}})
     neighbour = Span(tokens[-3:], 0, [[1]])
-    first, _ = forward(Batch.of([neighbour, Span(tokens[:5], 0, [[0]], samples=5, context=context)]))
-    rest, _ = forward(Batch.of([neighbour, Span(tokens[5:], 5, [[0]], samples=4, context=context)]))
+    first = forward(Batch.of([neighbour, Span(tokens[:5], 0, [[0]], samples=5, context=context)])).logits
+    rest = forward(Batch.of([neighbour, Span(tokens[5:], 5, [[0]], samples=4, context=context)])).logits
     forward.detach()
     error = (torch.cat([first, rest]) - expected).abs().max() / expected.std()
     return bool(error <= _TOLERANCE)

@@ -40,6 +40,8 @@ _OWN_ATTENTION = "its attention does not go through transformers' attention inte
 def load_architecture(name: str, revision: str | None = None) -> Architecture:
     try:
         folder = model_folder(name, revision)
+        if "speculators_model_type" in transformers.PreTrainedConfig.get_config_dict(folder)[0]:
+            raise ValueError("it is a draft head; give it as draft_model, beside the model that it was made for")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each config class has its own checks, and their errors have no common type
         reason = OWN_CODE if "trust_remote_code" in str(error) else first_line(error)
@@ -59,11 +61,17 @@ def inspect(name: str, config: Any) -> Architecture:
     try:
         return _inspect(config)
     except Exception as error:
-        known = isinstance(error, UnsupportedError | UnknownScheme)
-        reason = error if known else f"its code fails on our cache ({type(error).__name__}: {first_line(error)})"
         raise ConfigError(
-            f"cannot serve {name!r} ({config.model_type}): {reason}; docs/models.md lists the models that are served"
+            f"cannot serve {name!r} ({config.model_type}): {reason_for(error)}; "
+            "docs/models.md lists the models that are served"
         ) from error
+
+
+def reason_for(error: Exception) -> str:
+    """Why a model cannot be served, from what its inspection raised."""
+    if isinstance(error, UnsupportedError | UnknownScheme):
+        return str(error)
+    return f"its code fails on our cache ({type(error).__name__}: {first_line(error)})"
 
 
 def _inspect(config: Any) -> Architecture:
@@ -83,6 +91,12 @@ def _inspect(config: Any) -> Architecture:
     for key in ("chunk_size", "mamba_chunk_size"):
         if hasattr(text, key):
             setattr(text, key, _SCAN_CHUNK)
+    return replace(trace_architecture(model_class, config, quantisation), has_other_parts=config is not whole)
+
+
+def trace_architecture(model_class: Any, config: Any, quantisation: dict[str, Any] | None) -> Architecture:
+    """Raises UnsupportedError, or whatever the model's code does."""
+    text = config.get_text_config(decoder=True)
     context = context_length(text.to_dict()) or _UNSTATED_CONTEXT
     skeleton = Skeleton(model_class, copy.deepcopy(config))
     with torch.inference_mode(), skeleton:
@@ -109,7 +123,6 @@ def _inspect(config: Any) -> Architecture:
             packable_weights=sum(map(torch.numel, packable_parameters)),
             active_weights=skeleton.products // TOKENS - trace.vocabulary * text.hidden_size,
             vision=vision,
-            has_other_parts=config is not whole,
             quantisation=quantisation,
         )
         if dry_run.agrees(skeleton, architecture):

@@ -1,1 +1,1 @@
-"""Tensor parallelism. The engine's process is the first rank, and each other rank is a process that follows it."""
+"""Tensor and pipeline parallelism. The engine's process leads, and each other rank is a process that follows it."""

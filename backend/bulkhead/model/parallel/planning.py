@@ -11,6 +11,7 @@ from bulkhead.model.inspection.skeleton import Skeleton
 from bulkhead.model.inspection.trace import Trace, UnsupportedError
 from bulkhead.model.parallel.ranks import Ranks
 from bulkhead.model.parallel.sharding import Sharder
+from bulkhead.model.parallel.stages import stage_of
 from bulkhead.model.parallel.verification import Recording
 from bulkhead.model.weights import layers_of
 
@@ -24,17 +25,24 @@ class _ShapesOnly(Ranks):
 
 
 def share_of(name: str, whole: Architecture, ranks: Ranks) -> Architecture:
-    try:
-        return _share_of(whole, ranks)
-    except Exception as error:
-        known = isinstance(error, UnsupportedError)
-        reason = error if known else f"its code fails on a share of its weights ({first_line(error)})"
-        raise ConfigError(f"cannot serve {name!r} with a tensor_parallel_size of {ranks.size}: {reason}") from error
+    share = whole
+    for key, size, cut in (("pipeline", ranks.stages, stage_of), ("tensor", ranks.size, _share_of)):
+        if size == 1:
+            continue
+        try:
+            if whole.vision or whole.recurrent_modules:
+                raise UnsupportedError(
+                    f"a model with {'a vision tower' if whole.vision else 'recurrent layers'} needs 1"
+                )
+            share = cut(share, ranks)
+        except Exception as error:
+            known = isinstance(error, UnsupportedError)
+            reason = error if known else f"its code fails on a share of its weights ({first_line(error)})"
+            raise ConfigError(f"cannot serve {name!r} with a {key}_parallel_size of {size}: {reason}") from error
+    return replace(share, ranks=ranks)
 
 
 def _share_of(whole: Architecture, ranks: Ranks) -> Architecture:
-    if whole.vision or whole.recurrent_modules:
-        raise UnsupportedError(f"a model with {'a vision tower' if whole.vision else 'recurrent layers'} needs 1")
     for layer in whole.attention:
         if layer.heads % ranks.size or layer.kv_heads % ranks.size:
             sizes = [size for size in range(1, 65) if layer.heads % size == layer.kv_heads % size == 0]
@@ -59,5 +67,4 @@ def _share_of(whole: Architecture, ranks: Ranks) -> Architecture:
         weights=whole.weights - others,
         packable_weights=max(0, whole.packable_weights - others),
         active_weights=whole.active_weights // ranks.size,
-        ranks=ranks,
     )

@@ -1,7 +1,6 @@
 """Cuts a model's layers down to one rank's share, by the plan that its config declares.
 
-Experts are dealt out whole, whatever the plan says of them. The embedding stays whole on every rank. Only the first
-rank samples, so only it keeps the head.
+Experts are dealt out whole, whatever the plan says of them. The embedding stays whole on every rank.
 """
 
 import re
@@ -42,12 +41,6 @@ class Sharder:
                         self._keep(key, parameter, 0)
                     elif style not in (None, *_WHOLE):
                         raise UnsupportedError(f"its plan splits {key} as {style!r}, which is not supported")
-
-    def drop_head(self, model: Any) -> None:
-        head = model.get_output_embeddings()
-        if not self._ranks.is_first and head.weight is not model.get_input_embeddings().weight:
-            for parameter in head.parameters():
-                parameter.data = parameter.data[:_STUB_ROWS].clone()
 
     def _style(self, name: str) -> str | None:
         pattern = "." + re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
@@ -90,6 +83,14 @@ class Sharder:
         share = data.narrow(dimension, start, length // self._ranks.size)
         parameter.data = share if is_placeholder(data) else share.clone(memory_format=torch.contiguous_format)
         self.split_weights += data.numel()
+
+
+def drop_unused_ends(model: Any, ranks: Ranks) -> None:
+    """Only the first stage embeds tokens, and only the leader samples. The others keep a few rows, to run the code."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    needed = {*(embedding.parameters() if ranks.stage == 0 else ()), *(head.parameters() if ranks.is_leader else ())}
+    for parameter in {*embedding.parameters(), *head.parameters()} - needed:
+        parameter.data = parameter.data[:_STUB_ROWS].clone()
 
 
 def _experts_through_pytorch(module: Any, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:

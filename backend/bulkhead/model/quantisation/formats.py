@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from bulkhead.model.quantisation.matrix import CODE_OFFSET, GROUP, Quantised, in_groups, two_in_a_byte
+from bulkhead.model.quantisation.matrix import CODE_OFFSET, GROUP, LINEAR_LEVELS, Quantised, in_groups, two_in_a_byte
 from bulkhead.model.quantisation.rounding import quantise
 
 METHODS = ("fp8", "gptq", "awq", "compressed-tensors", "mxfp4")
-_LINEAR_LEVELS = tuple(range(-8, 8))
-_TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Which nibble of a word holds each of its eight columns."""
 _COMPRESSED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
@@ -154,7 +153,7 @@ def _integers(
     if zeros is not None:
         zeros = zeros.expand(rows, -1)[:, firsts].half() - 2 ** (bits - 1)
         zeros = zeros if zeros.any() else None
-    codes, levels = (two_in_a_byte(in_groups(values)), _LINEAR_LEVELS) if bits == 4 else (in_groups(values), None)
+    codes, levels = (two_in_a_byte(in_groups(values)), LINEAR_LEVELS) if bits == 4 else (in_groups(values), None)
     return Quantised((rows, depth), codes.contiguous(), scales, zeros, levels, order)
 
 
@@ -221,7 +220,7 @@ def _group_of(parts: Slices) -> torch.Tensor | None:
 
 
 def _bytes(key: str, parts: Slices, config: Json) -> StoredMatrix:
-    """FP8 or int8, a weight to a byte. FP8 is rounded again to int8, whose steps are mostly finer."""
+    """FP8 or int8, a weight to a byte."""
     shape = tuple(parts["values"].get_shape())
     if not (scale := parts.get("scale_inv") or parts.get("scale")):
         raise UnknownScheme(f"its checkpoint has no scale for {key}")
@@ -233,7 +232,7 @@ def _bytes(key: str, parts: Slices, config: Json) -> StoredMatrix:
         values, scales = parts["values"][...], scale[...]
         zeros = torch.atleast_2d(parts["zero_point"][...]) if "zero_point" in parts else None
         if values.dtype != torch.int8:
-            return quantise(fp8_values(values, scales, block), 8)
+            return _float8(values, scales, block)
         scales = torch.atleast_2d(scales)
         _require("scales for each row", len(scales) if len(shape) == 2 else 0, 1, shape[0])
         zeros = None if zeros is None else zeros.int() + CODE_OFFSET
@@ -242,8 +241,17 @@ def _bytes(key: str, parts: Slices, config: Json) -> StoredMatrix:
     return StoredMatrix(key, shape, read)
 
 
-def fp8_values(values: torch.Tensor, scales: torch.Tensor, block: list[int] | None) -> torch.Tensor:
-    """`scales` are for the whole, for each row or for each block, of which the last may be cut short."""
+def _float8(values: torch.Tensor, scales: torch.Tensor, block: list[int] | None) -> Quantised:
+    """Blocks that cut through our groups are rounded again, to int8."""
+    rows, each = values.flatten(0, -2), fp8_scales(values, scales, block).flatten(0, -2)
+    by_group = each[:, ::GROUP].contiguous()
+    if each.stride(1) and not torch.equal(by_group.repeat_interleave(GROUP, 1)[:, : rows.shape[1]], each):
+        return quantise(values.float() * each.view(values.shape), 8)
+    return Quantised(tuple(values.shape), in_groups(rows.view(torch.uint8)), by_group, is_float8=True)
+
+
+def fp8_scales(values: torch.Tensor, scales: torch.Tensor, block: list[int] | None) -> torch.Tensor:
+    """One for each value. `scales` are for the whole, each row or each block, of which the last may be short."""
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     scales = scales.reshape(*scales.shape, *[1] * (values.ndim - scales.ndim))
     for axis in (-2, -1):
@@ -251,7 +259,7 @@ def fp8_values(values: torch.Tensor, scales: torch.Tensor, block: list[int] | No
         if 1 < count < size:
             span = block[axis] if block and -(-size // block[axis]) == count else size // count
             scales = scales.repeat_interleave(span, axis).narrow(axis, 0, size)
-    return values.float() * scales
+    return scales.expand(values.shape)
 
 
 def _mxfp4(key: str, parts: Slices) -> StoredMatrix:
@@ -260,6 +268,6 @@ def _mxfp4(key: str, parts: Slices) -> StoredMatrix:
     def read() -> Quantised:
         scales = (parts["scales"][...].float() - 128).exp2().half()  # 127 is the bias, and the levels are doubled
         codes = two_in_a_byte(_fields(parts["blocks"][...], 4))
-        return Quantised((*rows, groups * GROUP), codes.flatten(0, -3), scales.flatten(0, -2), levels=_TWICE_FP4)
+        return Quantised((*rows, groups * GROUP), codes.flatten(0, -3), scales.flatten(0, -2), levels=TWICE_FP4)
 
     return StoredMatrix(key, (*rows, groups * GROUP), read, is_transposed=True)

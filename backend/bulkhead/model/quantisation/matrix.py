@@ -9,6 +9,7 @@ from torch.nn import functional
 GROUP = 32
 """This many neighbours in a row share a scale."""
 CODE_OFFSET = 128
+LINEAR_LEVELS = tuple(range(-8, 8))
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,21 @@ class Quantised:
     """What each code of 4 bits stands for."""
     order: torch.Tensor | None = None
     """int32: the input that stands at each place of a row, where the groups are not runs of neighbours."""
+    is_float8: bool = False
+    """Then each code is a level in E4M3, and the scales are float32."""
 
     @classmethod
     def joined(cls, parts: Sequence["Quantised"]) -> "Quantised | None":
         """With the rows of them all, or None if they are not alike."""
         first = parts[0]
         orders = {None if part.order is None else tuple(part.order.tolist()) for part in parts}
-        if len(orders) > 1 or any((part.levels, part.shape[-1]) != (first.levels, first.shape[-1]) for part in parts):
+        if len(orders) > 1 or len({(part.levels, part.is_float8, part.shape[-1]) for part in parts}) > 1:
             return None
         codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
         zeros = None
         if any(part.zeros is not None for part in parts):
             zeros = torch.cat([torch.zeros_like(part.scales) if part.zeros is None else part.zeros for part in parts])
-        return cls((len(codes), first.shape[-1]), codes, scales, zeros, first.levels, first.order)
+        return replace(first, shape=(len(codes), first.shape[-1]), codes=codes, scales=scales, zeros=zeros)
 
     def rows(self, index: torch.Tensor | slice) -> "Quantised":
         taken = self._map(lambda tensor: tensor[index])
@@ -53,9 +56,10 @@ class Quantised:
 
     def dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if self.levels:
-            pairs = self.codes.unflatten(-1, (-1, 1, 4))
-            indices = torch.cat([pairs & 15, pairs >> 4], dim=-2).flatten(-3)
+            indices = one_in_a_byte(self.codes)
             values = torch.tensor(self.levels, dtype=torch.float32, device=indices.device)[indices.int()]
+        elif self.is_float8:
+            values = self.codes.view(torch.float8_e4m3fn).float()
         else:
             values = self.codes.float().sub_(CODE_OFFSET)
         if self.zeros is not None:
@@ -78,3 +82,9 @@ def two_in_a_byte(indices: torch.Tensor) -> torch.Tensor:
     """Of each eight, the first four take the low halves of four bytes, so one mask gives a dot product's operand."""
     pairs = indices.unflatten(-1, (-1, 2, 4))
     return (pairs[..., 0, :] | pairs[..., 1, :] << 4).flatten(-2)
+
+
+def one_in_a_byte(codes: torch.Tensor) -> torch.Tensor:
+    """Undoes `two_in_a_byte`."""
+    pairs = codes.unflatten(-1, (-1, 1, 4))
+    return torch.cat([pairs & 15, pairs >> 4], dim=-2).flatten(-3)

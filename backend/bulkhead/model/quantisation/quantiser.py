@@ -37,9 +37,12 @@ class Quantiser:
         return self._stored_bits or self._bits
 
     def __call__(self, layer: Linear, role: Role) -> Linear:
-        """What a checkpoint has quantised stays as it is."""
+        """What a checkpoint has quantised stays as it is, but for FP8 on the CPU kernels, which multiply integers."""
         if self.references.are_in(layer.tensor):
-            return replace(layer, weight=self.references.quantised(layer.tensor))
+            stored = self.references.quantised(layer.tensor)
+            return replace(
+                layer, weight=quantise(stored.dense(), 8) if stored.is_float8 and self._for_cpu_kernels else stored
+            )
         if not self._bits or role is Role.SENSITIVE or (role is Role.TOWER and not self._for_cpu_kernels):
             return layer
         bits = 8 if self._bits == 8 or _needs_8_bits(layer.tensor, role) else 4

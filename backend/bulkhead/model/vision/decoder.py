@@ -13,16 +13,8 @@ class ImageInputs:
         self._rows: list[tuple[slice, ImageFeatures]] = []
         self.hook = decoder.register_forward_pre_hook(self._insert, with_kwargs=True)
 
-    def begin(self, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
-        """The model's `position_ids`, from the batch's positions on the device."""
+    def begin(self, batch: Batch) -> None:
         self._rows = [(place, image.features) for place, image in batch.image_rows()]
-        prompts = [batch.context(index).prompt_positions for index in range(len(batch.starts) - 1)]
-        axes = next((len(prompt) for prompt in prompts if prompt is not None), 0)
-        if not axes:
-            return positions[None]
-        spans = zip(batch.places(), prompts, strict=True)
-        laid_out = np.concatenate([_positions(batch.positions[place], prompt, axes) for place, prompt in spans], axis=1)
-        return torch.from_numpy(laid_out).to(positions, non_blocking=True)[:, None]
 
     def _insert(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if not self._rows:
@@ -34,6 +26,17 @@ class ImageInputs:
         if deeper := torch.cat([features[:, 1:] for _, features in self._rows]).unbind(1):
             kwargs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(deeper)}
         return args, kwargs
+
+
+def rope_positions(batch: Batch) -> Ints:
+    """[axes, tokens], or only [tokens] where all axes agree, as they do outside images."""
+    prompts = [batch.context(index).prompt_positions for index in range(len(batch.starts) - 1)]
+    axes = next((len(prompt) for prompt in prompts if prompt is not None), 0)
+    if not axes:
+        return batch.positions
+    spans = zip(batch.places(), prompts, strict=True)
+    laid_out = np.concatenate([_positions(batch.positions[place], prompt, axes) for place, prompt in spans], axis=1)
+    return laid_out[0] if (laid_out == laid_out[0]).all() else laid_out
 
 
 def _positions(plain: Ints, prompt: Ints | None, axes: int) -> Ints:

@@ -25,13 +25,13 @@ def _store(
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     columns = tl.arange(0, PADDED_WIDTH)
-    real = columns < WIDTH
+    real = (columns < WIDTH) & (slot >= 0)
     tl.store(key_cache + slot * STRIDE + columns, tl.load(keys + token * WIDTH + columns, real), real)
     tl.store(value_cache + slot * STRIDE + columns, tl.load(values + token * WIDTH + columns, real), real)
 
 
 def store(keys: torch.Tensor, values: torch.Tensor, cache: torch.Tensor, step: Step) -> None:
-    """keys, values: [tokens, kv_heads, head_size], with no padding. cache: one layer's keys and values."""
+    """keys, values: [tokens, kv_heads, head_size]. cache: one layer's keys and values."""
     width = keys.shape[1] * keys.shape[2]
     _store[(len(keys),)](
         keys.contiguous(), values.contiguous(), cache[0], cache[1], step.slots,

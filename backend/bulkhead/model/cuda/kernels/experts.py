@@ -45,12 +45,17 @@ def grouped_linear(layer: Linear, inputs: torch.Tensor, starts: torch.Tensor) ->
     inputs = inputs.to(layer.tensor.dtype).contiguous()
     out = inputs.new_empty((len(inputs), width))
     rows = 64 if len(inputs) > 16 * groups else 16
-    tile_counts = (starts.diff() + rows - 1) // rows
-    tile_ends = tile_counts.cumsum(0)
-    tiles = torch.arange(len(inputs) // rows + min(groups, len(inputs)), device=starts.device)  # at least all of them
-    _grouped_product[(len(tiles), triton.cdiv(width, _COLUMNS))](
-        inputs, layer.tensor, layer.bias, out, starts, tile_ends - tile_counts,
-        torch.searchsorted(tile_ends, tiles, right=True),
+    tile_starts, tile_groups = plan_tiles(starts, len(inputs), rows)
+    _grouped_product[(len(tile_groups), triton.cdiv(width, _COLUMNS))](
+        inputs, layer.tensor, layer.bias, out, starts, tile_starts, tile_groups,
         groups, width, depth, *layer.tensor.stride(), rows, _COLUMNS, _DEPTH, num_stages=2,
     )  # fmt: skip
     return out
+
+
+def plan_tiles(starts: torch.Tensor, rows: int, tile_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each group's first tile, and each tile's group. There are tiles to spare, whose group is past the last."""
+    counts = (starts.diff() + tile_rows - 1) // tile_rows
+    ends = counts.cumsum(0)
+    tiles = torch.arange(rows // tile_rows + min(len(counts), rows), device=starts.device)
+    return ends - counts, torch.searchsorted(ends, tiles, right=True)

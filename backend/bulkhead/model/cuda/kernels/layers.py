@@ -1,14 +1,20 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """What a Llama-shaped layer does between its matrix products. Arithmetic is in float32."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from bulkhead.model.cuda.step import Step
-from bulkhead.model.llama import Layer
 
 _GATE_COLUMNS = 1024
+
+
+class HeadNorms(NamedTuple):
+    query_norm: torch.Tensor | None
+    key_norm: torch.Tensor | None
 
 
 @triton.jit
@@ -80,7 +86,7 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: torch.Tensor, cache: torch.Tensor, step: Step, rotations: torch.Tensor, layer: Layer, epsilon: float
+    qkv: torch.Tensor, cache: torch.Tensor, step: Step, rotations: torch.Tensor, norms: HeadNorms, epsilon: float
 ) -> torch.Tensor:
     """Norm and rotate the queries and keys, put the keys and values in `cache`, and return the queries."""
     kv_heads, size = cache.shape[2:]
@@ -88,7 +94,7 @@ def rotate_and_store(
     queries = qkv.new_empty((len(qkv), heads, size))
     _rotate_and_store[(len(qkv),)](
         qkv, queries, cache[0], cache[1], step.positions, step.slots, rotations,
-        layer.query_norm, layer.key_norm, epsilon,
+        norms.query_norm, norms.key_norm, epsilon,
         heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads),
         size // 2, triton.next_power_of_2(size // 2), rotations.stride(0),
     )  # fmt: skip

@@ -1,0 +1,119 @@
+"""Quantised products and adapters' updates against PyTorch."""
+
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from bulkhead.model.batch import Batch, Span, SpanContext
+from bulkhead.model.cuda.adapters import KernelAdapters
+from bulkhead.model.cuda.products import pack
+from bulkhead.model.linear import Linear
+from bulkhead.model.quantisation.formats import TWICE_FP4
+from bulkhead.model.quantisation.matrix import GROUP, LINEAR_LEVELS, Quantised
+from bulkhead.model.quantisation.rounding import LEVELS
+from bulkhead.model.runner import LowRank
+from support.devices import NARROW, ON_GPU, WHERE, assert_close
+
+FORMS = {
+    "int8": {},
+    "int8 with zeros": {"has_zeros": True, "span": 64},
+    "int4": {"levels": LEVELS},
+    "GPTQ": {"levels": LINEAR_LEVELS, "span": 128},
+    "GPTQ in activation order": {"levels": LINEAR_LEVELS, "has_zeros": True, "span": 64, "is_shuffled": True},
+    "AWQ": {"levels": LINEAR_LEVELS, "has_zeros": True, "span": 128},
+    "AWQ in groups of 32": {"levels": LINEAR_LEVELS, "has_zeros": True},
+    "MXFP4": {"levels": TWICE_FP4},
+    "FP8": {"is_float8": True, "span": 128},
+}
+MANY_PROCESSORS = SimpleNamespace(where=WHERE, processors=132)
+
+
+def random_matrix(shape, levels=None, span=GROUP, has_zeros=False, is_shuffled=False, is_float8=False):
+    """Any code can occur. Its weights are about 1 / sqrt(depth) in size."""
+    torch.manual_seed(0)
+    rows, groups = int(np.prod(shape[:-1])), -(-shape[-1] // GROUP)
+
+    def by_span(values):
+        return values[:, :: span // GROUP].repeat_interleave(span // GROUP, 1)[:, :groups]
+
+    codes = torch.randint(256, (rows, groups, GROUP // 2 if levels else GROUP), dtype=torch.uint8)
+    if is_float8:
+        codes[codes & 0x7F == 0x7F] = 1  # those stand for NaN
+    largest = max(map(abs, levels)) if levels else 128
+    scales = by_span(torch.rand(rows, groups) + 0.5) / (largest * shape[-1] ** 0.5)
+    zeros = by_span(torch.randint(-largest, largest, (rows, groups))).half() if has_zeros else None
+    order = torch.randperm(shape[-1]).int() if is_shuffled else None
+    return Quantised(shape, codes, scales if is_float8 else scales.half(), zeros, levels, order, is_float8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *NARROW], ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_quantised_product_and_lookup(form, dtype):
+    matrix, bias = random_matrix((72, 256), **FORMS[form]), torch.randn(72).to(dtype)
+    packed, dense = pack(MANY_PROCESSORS, dtype, Linear(matrix, bias)), matrix.dense()
+    for count in (1, 20, 70):
+        inputs = torch.randn(count, 256).to(dtype)
+        assert_close(packed(inputs.to(WHERE)), inputs.float() @ dense.T + bias)
+    indices = torch.tensor([[71, 0, 5]])
+    assert_close(packed.rows(indices.to(WHERE)), dense[indices])
+
+
+@pytest.mark.parametrize(("form", "depth"), [("int8", 80), ("int4", 3104), ("AWQ", 2048)])
+def test_a_depth_that_is_ragged_or_split(form, depth):
+    matrix, bias, inputs = random_matrix((8, depth), **FORMS[form]), torch.randn(8), torch.randn(2, depth)
+    packed = pack(MANY_PROCESSORS, torch.float32, Linear(matrix, bias))
+    assert_close(packed(inputs.to(WHERE)), inputs @ matrix.dense().T + bias)
+
+
+@pytest.mark.parametrize(("form", "depth"), [("int8", 64), ("MXFP4", 96), ("GPTQ", 2048), ("FP8", 128)])
+def test_quantised_experts(form, depth):
+    """One has no rows, one has several tiles, and the last rows belong to another rank."""
+    matrix, bias, starts = random_matrix((3, 24, depth), **FORMS[form]), torch.randn(3, 24), [0, 2, 2, 21]
+    inputs, packed = torch.randn(23, depth), pack(MANY_PROCESSORS, torch.float32, Linear(matrix, bias))
+    out = packed(inputs.to(WHERE), torch.tensor(starts, dtype=torch.int32, device=WHERE))
+    for expert, (start, end) in enumerate(pairwise(starts)):
+        assert_close(out[start:end], inputs[start:end] @ matrix.dense()[expert].T + bias[expert])
+
+
+@pytest.mark.skipif(ON_GPU, reason="it counts the interpreter's loads")
+@pytest.mark.parametrize("form", [name for name, options in FORMS.items() if "levels" in options])
+def test_one_stream_reads_little_more_than_half_a_byte_a_weight(form):
+    """Every load counts, but those of the one row of inputs, which all programs share through the cache."""
+    matrix, inputs = random_matrix((64, 2048), **FORMS[form]), torch.randn(1, 2048).half()
+    packed, read = pack(MANY_PROCESSORS, torch.float16, Linear(replace(matrix, order=None))), []
+    load, shared = interpreter.interpreter_builder.create_masked_load, inputs.data_ptr()
+
+    def counting(pointers, mask, *others):
+        is_own = (pointers.data < shared) | (pointers.data >= shared + inputs.nbytes)
+        read.append(np.count_nonzero(mask.data & is_own) * pointers.get_element_ty().primitive_bitwidth // 8)
+        return load(pointers, mask, *others)
+
+    with mock.patch.object(interpreter.interpreter_builder, "create_masked_load", counting):
+        packed(inputs)
+    assert 0.5 < sum(read) / (64 * 2048) <= 0.6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *NARROW], ids=str)
+@pytest.mark.parametrize("bucket", [None, 32])
+def test_each_token_gets_its_own_adapters_update(dtype, bucket):
+    torch.manual_seed(0)
+    adapters, (width, depth) = KernelAdapters(WHERE, dtype), (300, 1100)
+    for name in ("other", "layer"):
+        adapters.add_layer(name, (width, depth))
+    updates = [LowRank(torch.randn(rank, depth) / 30, torch.randn(width, rank) / 6) for rank in (3, 40)]
+    narrow, wide = (adapters.pack({"layer": update}) for update in updates)
+    spans = [(narrow, 2), (None, 1), (wide, 18), (narrow, 1), (adapters.pack({"other": updates[0]}), 2)]
+    batch = Batch.of([Span([0] * count, 0, [[0, 0]], context=SpanContext(adapter=each)) for each, count in spans])
+    inputs, out = (torch.randn(bucket or 24, size).to(dtype) for size in (depth, width + 16))
+    expected = out.to(torch.float32, copy=True)
+    for rows, (down, up) in zip(([0, 1, 21], range(3, 21)), updates, strict=True):
+        expected[rows, 16:] += inputs[rows].float() @ down.T @ up.T
+    adapters.begin(batch, bucket)
+    adapters.add("layer", inputs.to(WHERE), (out := out.to(WHERE))[:, 16:])
+    assert_close(out, expected)
