@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 packages=(
   transformers huggingface-hub httpx2 httpcore2 truststore
   xgrammar apache-tvm-ffi llguidance lark cachetools openai-harmony
-  pydantic pydantic-core annotated-types typing-inspection
+  pydantic pydantic-core annotated-types typing-inspection typing-extensions
   jsonschema jsonschema-specifications referencing rpds-py
 )
 rm -rf gpu-wheels

@@ -11,7 +11,10 @@ import random
 import re
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 from servers import MODEL
@@ -27,6 +30,8 @@ from bulkhead.system import tune_collector
 from bulkhead_render import Guide, Renderer
 
 STEP_SECONDS = 0.012
+HANDOVER_SECONDS = 0.0001
+"""Between two stages."""
 PROMPT_TOKENS = 512
 RECORD = {"customer_name": {"type": "string"}, "is_active": {"type": "boolean"}, "delivery_note": {"type": "string"}}
 ITEM = {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}
@@ -34,19 +39,34 @@ KINDS = {"plain": None, "guided": Guide("json_schema", json.dumps({"type": "arra
 
 
 class StandInDevice:
-    def __init__(self, vocabulary: int, streams: int, overlap: bool) -> None:
-        self.capacity = Capacity(vocabulary, 8192, streams * 512, 2048, 256, 96, 13000, 60, True, overlap)
+    """With several stages, as many devices that each take their share of a step."""
+
+    def __init__(self, vocabulary: int, streams: int, overlap: bool, stages: int = 1) -> None:
+        sizes = vocabulary, 8192, streams * 512, 2048, 256, 96, 13000, 60
+        self.capacity = Capacity(*sizes, asynchronous=True, feeds_tokens=overlap and stages == 1, stages=stages)
         self.tower = None
         self.steps = 0
+        self.busy_seconds = 0.0
+        """Of each device."""
+        self.step_seconds: Callable[[int], float] = lambda tokens: STEP_SECONDS
+        """For all layers."""
         self.answer = np.zeros(0, np.int32)
-        self._free_at = 0.0
+        self._free_at = [0.0] * stages
+        self._arrivals: deque[float] = deque()
 
     def copy_block(self, source: int, target: int) -> None:
         pass
 
+    def send_ahead(self, copies: object, batch: Batch) -> None:
+        ready_at = time.perf_counter()
+        for stage in range(self.capacity.stages - 1):
+            ready_at = self._run(stage, batch, ready_at) + HANDOVER_SECONDS
+        self._arrivals.append(ready_at)
+
     def forward(self, batch: Batch) -> SimpleNamespace:
         self.steps += 1
-        self._free_at = done_at = max(self._free_at, time.perf_counter()) + STEP_SECONDS
+        self.busy_seconds += self.step_seconds(len(batch.tokens)) / self.capacity.stages
+        done_at = self._run(-1, batch, max(time.perf_counter(), self._arrivals.popleft() if self._arrivals else 0))
         tokens = self.answer[batch.positions[batch.sampled] + 1 - PROMPT_TOKENS]
 
         def wait() -> Sampled:
@@ -54,6 +74,21 @@ class StandInDevice:
             return Sampled(tokens.tolist(), {})
 
         return SimpleNamespace(sample=lambda rows: PendingTokens(wait))
+
+    def _run(self, stage: int, batch: Batch, ready_at: float) -> float:
+        seconds = self.step_seconds(len(batch.tokens)) / self.capacity.stages
+        self._free_at[stage] = max(self._free_at[stage], ready_at) + seconds
+        return self._free_at[stage]
+
+
+class Figures(NamedTuple):
+    busy: float
+    host_seconds: float
+    """For each step."""
+    rate: float
+
+    def __str__(self) -> str:
+        return f"device busy {self.busy:4.0%}, host {self.host_seconds * 1e3:5.2f} ms a step, {self.rate:6.0f} tokens/s"
 
 
 def answer_text(renderer: Renderer, guided: bool) -> str:
@@ -68,7 +103,7 @@ def answer_text(renderer: Renderer, guided: bool) -> str:
     return json.dumps(records) if guided else phrase(8000, 8000)
 
 
-def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | None, seconds: float) -> str:
+def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | None, seconds: float) -> Figures:
     counts, ended, draw = [0] * streams, threading.Semaphore(0), random.Random(device.steps)
 
     def request(stream: int) -> Request:
@@ -83,7 +118,7 @@ def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | 
         return Request(prompt, SamplingParams(max_tokens=7000, seed=stream), emit, guide)
 
     def now() -> np.ndarray:
-        return np.array([time.perf_counter(), time.process_time(), device.steps, sum(counts)])
+        return np.array([time.perf_counter(), time.process_time(), device.steps, device.busy_seconds, sum(counts)])
 
     for each in (requests := [request(stream) for stream in range(streams)]):
         engine.submit(each)
@@ -91,12 +126,11 @@ def measure(engine: Engine, device: StandInDevice, streams: int, guide: Guide | 
         time.sleep(0.1)
     before = now()
     time.sleep(seconds)
-    elapsed, host, steps, tokens = now() - before
+    elapsed, host, steps, busy, tokens = now() - before
     for each in requests:
         engine.cancel(each)
         ended.acquire()
-    busy = steps * STEP_SECONDS / elapsed
-    return f"device busy {busy:4.0%}, host {host / steps * 1e3:5.2f} ms a step, {tokens / elapsed:6.0f} tokens/s"
+    return Figures(busy / elapsed, host / steps, tokens / elapsed)
 
 
 def main() -> None:

@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -37,5 +39,6 @@ def server(tmp_path_factory):
 
     repository = shutil.copytree(REPOSITORY, tmp_path_factory.mktemp("triton") / "models")
     shutil.copytree(Path(__file__).parents[1] / "client_examples" / "postprocess", repository, dirs_exist_ok=True)
-    with running(repository, trust_request_chat_template=True) as server:
+    mode = json.loads(os.environ.get("BULKHEAD_TEST_SETTINGS", "{}"))  # from benchmarks/modes.py
+    with running(repository, trust_request_chat_template=True, **mode) as server:
         yield server

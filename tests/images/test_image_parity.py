@@ -1,13 +1,20 @@
 """In float32, answers about images are transformers' own, however the work is cut up."""
 
+from contextlib import closing
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
+from bulkhead.config.settings import Settings
+from bulkhead.model.loading import load_draft_runner, load_runner, load_whole
 from bulkhead.protocol.prompt import TokenPrompt
 from bulkhead_render import Renderer
 from bulkhead_render.families.vision import VISION_FAMILIES
 from support import SMOL_VLM
+from support.engines import Call, make_engine
+from support.heads import add_mtp_layer
 from support.parity import NEW_TOKENS, check_against
 from support.pictures import asking, noise, plain
 from support.vision import answer_of, processed, processor_of, save_tiny
@@ -46,6 +53,22 @@ def test_a_family_on_the_kernels(family, tmp_path):
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma3"])
 def test_a_family_on_pytorchs_operators_and_with_no_cache_of_images(family, tmp_path):
     check(save_tiny(family, tmp_path), tmp_path, family, TURNS, kernels="torch", image_cache_mb=0)
+
+
+def test_a_model_with_images_drafts_with_its_mtp_layer(tmp_path, caplog):
+    reference = save_tiny("qwen3_5", tmp_path)
+    add_mtp_layer(tmp_path, "mtp")
+    settings = Settings(model=str(tmp_path), device="cpu", dtype="float32", draft_method="mtp")
+    runner = load_runner(settings, architecture=(whole := load_whole(settings)))
+    head, renderer = load_draft_runner(settings, whole, runner.capacity), settings.renderer()
+    with closing(make_engine(runner=runner, draft_runner=head, renderer=renderer, proposers=())) as engine:
+        prompt, forward = renderer.render(asking(*TURNS[0])), mock.Mock(side_effect=head.forward)
+        head.forward = forward
+        tokens = Call(
+            engine, TokenPrompt(prompt.token_ids, images=prompt.images), max_tokens=8, ignore_eos=True
+        ).tokens()
+    assert tokens == answer_of(reference, processed(processor_of(tmp_path, "qwen3_5"), TURNS[0]), 8)
+    assert forward.call_count >= 4 and "failed" not in caplog.text
 
 
 def test_smolvlm():

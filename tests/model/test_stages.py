@@ -1,5 +1,6 @@
 """A pipeline's stages, with threads as the ranks. tests/launch runs them as processes."""
 
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -8,13 +9,14 @@ import torch
 from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model import checkpoint, loading
-from bulkhead.model.batch import Batch, Span
+from bulkhead.model.batch import Batch, SampleRows, Span
 from bulkhead.model.inspection.support import inspect
+from bulkhead.model.parallel.leader import ParallelRunner
 from bulkhead.model.parallel.planning import share_of
 from bulkhead.model.parallel.ranks import Ranks
 from bulkhead.model.parallel.stages import split_layers
 from support.heads import save_eagle_head, save_model
-from support.models import tiny_config, tiny_model
+from support.models import generate, tiny_config, tiny_model
 from support.parity import SQUEEZED, check_against, mixed_prompts
 from support.ranks import ThreadedRunner
 
@@ -80,3 +82,16 @@ def test_the_last_stage_has_fewer_layers_for_its_head():
 def test_what_cannot_be_cut_is_refused_by_name(family, stages, cause):
     with pytest.raises(ConfigError, match=f"pipeline_parallel_size of {stages}: .*{cause}"):
         share_of("tiny", inspect("tiny", tiny_config(family)), Ranks(stages=stages))
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_in_another_process_leaves_the_pipeline_in_step(tmp_path):
+    (model := tiny_model("gemma4_unified_text")).save_pretrained(tmp_path)
+    settings = settings_for(tmp_path, kernels="torch", pipeline_parallel_size=2)
+    bad, good = (Batch.of([Span([5, token], 0, [[0]], 1)]) for token in (10**6, 6))
+    with closing(ParallelRunner(settings, 0, loading.load_whole(settings))) as runner:
+        for batch in (bad, good):
+            runner.send_ahead([], batch)
+        with pytest.raises(RuntimeError, match="on rank 1: IndexError"):
+            runner.forward(bad)
+        assert runner.forward(good).sample(SampleRows.of(1)).wait().tokens == generate(model, [5, 6], 1)

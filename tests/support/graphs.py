@@ -34,7 +34,8 @@ class _NoWaits(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        indices = args[1] if name in ("__getitem__", "__setitem__") else ()
+        # A number that is set through a mask is a `masked_fill_`.
+        indices = args[1] if name == "__getitem__" or (name == "__setitem__" and torch.is_tensor(args[2])) else ()
         indices = indices if isinstance(indices, tuple) else (indices,)
         if (
             name in _READ_ON_HOST | _SIZED_BY_VALUES | _COPIED_FROM_HOST

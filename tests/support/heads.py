@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from bulkhead.model.checkpoint import decoder_names
 from bulkhead.model.heads.eagle import EagleConfig, eagle_class
 from support import SMOL
 from support.models import tiny_config, tiny_model
@@ -24,18 +25,19 @@ def save_model(family, folder, **changes):
 def add_mtp_layer(folder, layout="after the layers"):
     """It is like the checkpoint's last layer, or in ERNIE's layout its first, with other random weights."""
     tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    layers, width = config["num_hidden_layers"], config["hidden_size"]
+    layers, width = (config.get("text_config", config)[key] for key in ("num_hidden_layers", "hidden_size"))
+    decoder = decoder_names(tensors)
     after, last = f"model.layers.{layers}.", f"model.layers.{0 if layout == 'by part' else layers - 1}."
     block, *names = {
         "after the layers": [after, *(after + each for each in ("enorm", "hnorm", "shared_head.norm", "eh_proj"))],
         "mtp": ["mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc"],
         "by part": [f"model.mtp_{part}" for part in ("block.0.", "emb_norm.0", "hidden_norm.0", "", "linear_proj.0")],
     }[layout]
-    shapes = {key.replace(last, block): tensor.shape for key, tensor in tensors.items() if key.startswith(last)}
+    shapes = {key.replace(last, block): tensor.shape for key, tensor in decoder.items() if key.startswith(last)}
     shapes |= {f"{name}.weight": (width,) for name in names[:3] if name != "model.mtp_"}
     shapes[f"{names[3]}.weight"] = width, 2 * width
     torch.manual_seed(1)
-    dtype = tensors["model.norm.weight"].dtype
+    dtype = decoder["model.norm.weight"].dtype
     tensors |= {key: torch.normal(float("norm" in key), 0.15, shape).to(dtype) for key, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1, "num_mtp_layers": 1}))

@@ -109,9 +109,6 @@ def _eagle(settings: Settings, name: str, config: dict[str, Any], target: Archit
 
 
 def _mtp(settings: Settings, target: Architecture) -> DraftSource:
-    if target.vision:
-        raise UnsupportedError("the MTP layer of a model with a vision tower is not supported")
-
     def tensors(stored: Slices, _: ExitStack) -> Slices:
         stored = checkpoint.decoder_names(stored)
         try:
@@ -119,8 +116,8 @@ def _mtp(settings: Settings, target: Architecture) -> DraftSource:
         except UnsupportedError as error:
             raise ConfigError(f"cannot draft with {settings.model!r}: {error}") from None
 
-    head_class, config = mtp.mtp_class(target.model_class), mtp.mtp_config(target.config)
-    architecture = trace_architecture(head_class, config, target.quantisation)
+    config = mtp.mtp_config(target.config)
+    architecture = trace_architecture(mtp.mtp_class(config), config, target.quantisation)
     architecture = replace(architecture, taps=(FINAL_HIDDEN,), head_tensors=tensors)
     return DraftSource(architecture, (FINAL_HIDDEN,))
 

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 from bulkhead.engine.engine import Engine
@@ -10,7 +11,8 @@ from support.devices import VOCABULARY, build, small_model, small_settings
 from support.engines import Call, assert_nothing_left
 from support.models import generate
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "gpu.py"))
+sys.path.append(str(BENCHMARKS := Path(__file__).parents[3] / "benchmarks"))
+BENCHMARK = runpy.run_path(str(BENCHMARKS / "gpu.py"))
 
 
 def test_guided_and_drafted_requests_share_steps():
@@ -34,8 +36,9 @@ def test_guided_and_drafted_requests_share_steps():
 
 
 def test_the_benchmark_runs(capsys):
-    BENCHMARK["main"](["--shape", "tiny", "--streams", "1", "2", "--prompt-tokens", "2", "--new-tokens", "2"])
+    sizes = ["--shape", "tiny", "--streams", "2", "--prompt-tokens", "2", "--new-tokens", "4"]
+    BENCHMARK["main"]([*sizes, "--cases", "bf16", "gptq", "eagle3", "transformers"])
     report = capsys.readouterr().out
     rates = [float(rate) for rate in re.findall(r"([\d.]+) tokens/s", report)]
-    assert len(rates) == 4 * 2 and min(rates) > 0
-    assert all(words in report for words in ("bandwidth limit", "guided over plain", "over the faster baseline"))
+    assert len(rates) == 6 and min(rates) > 0 and re.search(r"eagle3: [1-9]\d* of", report)
+    assert all(words in report for words in ("guided over plain", "gptq over bf16", "over the faster baseline"))

@@ -236,3 +236,10 @@ def test_real_memory_is_measured_and_running_out_is_survived():
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_span_gets_samples_logprobs_and_hidden_states(family):
     check_outputs(build(small_model(family, num_hidden_layers=1)), small_model(family, num_hidden_layers=1))
+
+
+def test_a_layer_whose_buffers_are_computed_after_the_weights_loads(tmp_path, monkeypatch):
+    (model := small_model("falcon_h1", num_hidden_layers=2)).save_pretrained(tmp_path)
+    monkeypatch.setattr("bulkhead.model.loading.make_builder", lambda *given: runners.Builder(*given[:2], WHERE))
+    runner = load_runner(small_settings(model=str(tmp_path), dtype="float32"))
+    assert decode(runner, [[7, 8]], 2)[0] == [generate(model, [7, 8], 2)]

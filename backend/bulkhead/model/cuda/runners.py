@@ -82,7 +82,8 @@ class Builder:
 
     def prepare(self, name: str, layer: Any) -> None:
         with self._loading():
-            layer.to(self._device.where)
+            # transformers computes some layers' buffers only after all weights have loaded.
+            layer._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(self._device.where))
             if self._packer:
                 self._packer.prepare(name, layer)
             if self._fuses:

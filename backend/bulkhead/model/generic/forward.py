@@ -121,12 +121,14 @@ class FlatForward:
         self._layer = 0
         if inputs.features is not None:
             options["features"] = inputs.features
+        # Without a mask, some models take the positions for packed sequences. With one, a hybrid reads it on the host.
+        mask = None if self._recurrent.modules else torch.ones_like(tokens)[None]
         outer = _attend.set(self._attend)
         try:
             # Through the causal-LM wrapper, not lm_head, so that a family's logit scaling and capping apply.
             output = self._model(
                 input_ids=tokens[None],
-                attention_mask=torch.ones_like(tokens)[None],
+                attention_mask=mask,
                 position_ids=inputs.position_ids,
                 cache=self._positions,
                 use_cache=True,

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from bulkhead.model.architecture import FINAL_HIDDEN
+from bulkhead.model.inspection.trace import UnsupportedError
 
 
 def decoder_layers(model: Any) -> torch.nn.ModuleList:
     count = model.config.get_text_config(decoder=True).num_hidden_layers
     lists = (each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
-    return next(each for each in lists if len(each) == count)
+    if (layers := next((each for each in lists if len(each) == count), None)) is None:
+        raise UnsupportedError(f"it has no single list of its {count} layers")
+    return layers
 
 
 def hidden_input(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:

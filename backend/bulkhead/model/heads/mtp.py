@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 
 from bulkhead.model.checkpoint import with_shared
 from bulkhead.model.inspection.trace import UnsupportedError
@@ -36,8 +37,11 @@ _NAMES = {
 """How checkpoints begin the names of the layer's tensors, and how `mtp_class` does. The first that matches counts."""
 
 
-def mtp_config(config: Any) -> Any:
-    config = copy.deepcopy(config.get_text_config(decoder=True))
+def mtp_config(whole: Any) -> Any:
+    config = copy.deepcopy(whole.get_text_config(decoder=True))
+    config.dtype = config.dtype or whole.dtype
+    if getattr(whole, "tie_word_embeddings", False):
+        config.tie_word_embeddings = True
     config.num_mtp_layers = 1
     for kinds, usual in (("layer_types", "full_attention"), ("mlp_layer_types", "sparse")):
         if getattr(config, kinds, None):
@@ -45,8 +49,10 @@ def mtp_config(config: Any) -> Any:
     return config.get_mtp_config()
 
 
-def mtp_class(model_class: Any) -> Any:
-    return variant_of(model_class, _MtpHead)
+def mtp_class(config: Any) -> Any:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedError("its decoder does not run alone, as an MTP layer must")
+    return variant_of(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], _MtpHead)
 
 
 def mtp_tensors(stored: Slices, shared: Mapping[str, Any], layers: int) -> Slices:

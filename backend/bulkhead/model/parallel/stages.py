@@ -57,7 +57,7 @@ class _Stage(torch.nn.Module):
         super().__init__(config)
         self._features: torch.Tensor | None = None
         for layer in _bypass_others(self, self.own_layers, lambda: self._features):
-            layer.is_absent = True
+            layer.is_absent = layer._is_hf_initialized = True
             for members in (layer._modules, layer._parameters, layer._buffers):
                 members.clear()
 
