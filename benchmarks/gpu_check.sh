@@ -43,7 +43,7 @@ measure() { limited benchmarks/gpu.py "${sizes[@]}" --cases "$@"; }
 run_part() {
   local tests=tests/gpu/on_device
   case $1 in
-    start) run_tests --numprocesses 0 $tests -k test_guided_and_drafted_requests_share_steps ;;
+    start) run_tests --numprocesses 0 $tests/test_engine.py::test_guided_and_drafted_requests_share_steps ;;
     kernels) run_tests $tests/test_{attention,layers,products,sampler}.py tests/gpu/test_compilation.py ;;
     speed) measure bf16 gptq ;;
     models) run_tests $tests --ignore=$tests/test_{attention,layers,products,sampler}.py ;;

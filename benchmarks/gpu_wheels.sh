@@ -3,10 +3,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 packages=(
-  transformers huggingface-hub httpx2 httpcore2 truststore
+  transformers peft huggingface-hub httpx2 httpcore2 truststore
   xgrammar apache-tvm-ffi llguidance lark cachetools openai-harmony
   pydantic pydantic-core annotated-types typing-inspection typing-extensions
   jsonschema jsonschema-specifications referencing rpds-py
+  fqdn isoduration arrow tzdata jsonpointer rfc3339-validator rfc3986-validator uri-template
+  babel dateparser python-dateutil pytz six tzlocal text2num
 )
 rm -rf gpu-wheels
 "${PYTHON:-python3}" -m pip download --quiet --dest gpu-wheels --constraint constraints.txt --no-deps --only-binary :all: \

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,3 +102,20 @@ def test_guided_drafts_yield_only_while_the_device_idles_for_their_masks():
     assert drafting_after(StepTimes(total=40, for_masks=3, for_device=0)) == 100
     assert drafting_after(StepTimes(total=30, for_masks=20, for_device=0)) == 0
     assert drafting_after(StepTimes(total=12, for_masks=4, for_device=5)) == 100
+
+
+@pytest.mark.slow
+def test_a_hybrid_whose_guide_takes_tokens_back_gives_the_answers_of_plain_steps(tmp_path):
+    tiny_model("qwen3_next").save_pretrained(tmp_path)
+    runner = load_runner(Settings(model=str(tmp_path), device="cpu", dtype="float32"))
+    picky = schema({name: {"type": "integer", "multipleOf": 7, "minimum": 100, "maximum": 9999} for name in "ab"})
+
+    def answers(runner, **options):
+        with closing(make_engine(runner=runner, **options)) as engine:
+            calls = [Call(engine, TEXT, picky, seed=seed, temperature=1, max_tokens=60) for seed in range(4)]
+            return [call.tokens() for call in calls], engine.stats().drafted_tokens
+
+    (plain, _), overlapping = answers(runner, proposers=()), Overlapping(runner)
+    assert answers(overlapping)[0] == plain and overlapping.fed
+    overlapping.capacity = replace(overlapping.capacity, drafts_are_cheap=False)
+    assert answers(overlapping) == (plain, 0)

@@ -39,7 +39,9 @@ class Drafter:
         self.lookahead = settings.max_guesses + 1 if draft_runner else 0
         self._max_guesses = settings.max_guesses
         self.throttle = DraftThrottle()
-        proposers = [*settings.proposers, *(["model"] if draft_runner else [])]
+        proposers: list[str] = [*settings.proposers] if capacity.drafts_are_cheap or draft_runner else []
+        if draft_runner:
+            proposers.append("model")
         self._policy = DraftPolicy(proposers, settings.max_draft_tokens, capacity.free_rows)
         remembers = "suffix" in proposers and settings.enable_prefix_caching
         self._earlier = suffix.EarlierAnswers() if remembers else None

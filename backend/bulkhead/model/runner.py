@@ -65,6 +65,8 @@ class Capacity:
     rope_scaling: RopeScaling | None = None
     bidirectional_tokens: int = 0
     """How many of an image's tokens see each other. They run in one step, and `batch_tokens` has that many to spare."""
+    drafts_are_cheap: bool = True
+    """False where one draft slows its whole step several times. Only a draft model or head then turns them on."""
     stages: int = 1
     """With several, the runner is the last stage of a `Pipeline`."""
     is_head: bool = False

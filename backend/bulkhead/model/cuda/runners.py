@@ -135,6 +135,7 @@ class Builder:
             step_timeout_seconds=120,  # a step may have to compile a kernel
             asynchronous=True,
             feeds_tokens=self._has_kernels and not architecture.stage,
+            drafts_are_cheap=not (architecture.recurrent_modules and self._captures),  # no graph has their shape
             windows=layout.windows,
             recurrent=bool(architecture.recurrent_modules),
             snapshots=states.snapshots,

@@ -87,9 +87,9 @@ class Follower:
             log.exception("A step failed")
             kind = MemoryError if isinstance(error, MemoryError) else RuntimeError
             failure = kind(f"on rank {ranks.number}: {type(error).__name__}: {first_line(error)}")
-        stage.hand_on(batch, forward)
-        if not ranks.in_last_stage:
+        if not ranks.in_last_stage:  # first, since NCCL's first send waits for the receiver, who waits for this
             self._report(StepReport(failure))
+        stage.hand_on(batch, forward)
 
     def _report(self, message: Report | StepReport | str) -> None:
         with self._sending:
