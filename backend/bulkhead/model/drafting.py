@@ -18,6 +18,11 @@ from bulkhead.model.inspection.trace import UnsupportedError
 from bulkhead.model.quantisation.formats import Slices
 from bulkhead_render.hub import model_folder
 
+_OVERHEAD_WEIGHTS = 40e6
+"""The Python around a pass takes about as long as reading this many weights on a CPU."""
+_MOST_GUESS_COST = 1 / 3
+"""So that any drafter goes on after a guess of which it is sure."""
+
 
 class DraftSource(NamedTuple):
     architecture: Architecture
@@ -46,6 +51,11 @@ def find_draft_source(settings: Settings, target: Architecture) -> DraftSource |
     except Exception as error:  # a head's trace runs transformers' code
         raise ConfigError(f"cannot draft with {name!r}: {reason_for(error)}") from error
     return source
+
+
+def guess_cost(draft: Architecture, target: Architecture) -> float:
+    ours, theirs = (each.active_weights + each.vocabulary * each.hidden_size for each in (draft, target))
+    return min(_MOST_GUESS_COST, (ours + _OVERHEAD_WEIGHTS) / theirs)
 
 
 def guessed_tokens(name: str, count: int, vocabulary: int) -> tuple[int, ...]:

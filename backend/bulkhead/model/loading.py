@@ -10,7 +10,7 @@ from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.architecture import Architecture
 from bulkhead.model.cpu import runners as cpu
-from bulkhead.model.drafting import find_draft_source, guessed_tokens
+from bulkhead.model.drafting import find_draft_source, guess_cost, guessed_tokens
 from bulkhead.model.inspection.support import load_architecture
 from bulkhead.model.parallel.planning import share_of
 from bulkhead.model.parallel.ranks import Ranks
@@ -115,7 +115,13 @@ def load_draft_runner(settings: Settings, whole: Architecture, target: Capacity,
     settings = settings.model_copy(update=own)
     runner = load_runner(settings, device_id, draft)
     tokens = guessed_tokens(settings.model, draft.vocabulary, target.vocabulary)
-    runner.capacity = replace(runner.capacity, vocabulary=target.vocabulary, is_head=draft.is_head, token_ids=tokens)
+    runner.capacity = replace(
+        runner.capacity,
+        vocabulary=target.vocabulary,
+        is_head=draft.is_head,
+        token_ids=tokens,
+        guess_cost=guess_cost(draft, whole),
+    )
     return runner
 
 

@@ -71,6 +71,8 @@ class Capacity:
     """With several, the runner is the last stage of a `Pipeline`."""
     is_head: bool = False
     """Whether it drafts from the model's hidden states, which it takes as `Batch.features`."""
+    guess_cost: float = 1 / 3
+    """For a draft model or head: what one of its passes costs, as a share of a step."""
     token_ids: tuple[int, ...] = ()
     """For a head that can guess only some tokens: the one that each of its samples stands for."""
 

@@ -16,8 +16,6 @@ KINDS = {f"model-{level}": (level + 0.5) / _LEVELS for level in range(_LEVELS)} 
 """With their first rates: by the probability that the drafter gives its guess, and where a guide has refused that."""
 _CANDIDATES = 16
 """For each place of a guided draft. The guide's helper takes the likeliest that its mask allows."""
-_MODEL_PASS, _HEAD_PASS = 1 / 3, 1 / 8
-"""What a guess is taken to cost, as a share of the target's step."""
 _USUAL_RATE = 0.6
 
 
@@ -40,7 +38,7 @@ def guess(runner: Runner, sequences: list[Guessing], features: Features, most: i
     `features` are for a head: the target's, for each token of the spans.
     """
     is_head, token_ids = runner.capacity.is_head, runner.capacity.token_ids
-    are_own, cost = False, _HEAD_PASS if is_head else _MODEL_PASS
+    are_own, cost = False, runner.capacity.guess_cost
     while sequences:
         batch = replace(Batch.of([each.span for each in sequences]), features=features, features_are_own=are_own)
         forward = runner.forward(batch)
@@ -71,4 +69,4 @@ def _add(sequence: Guessing, ranked: list[int], probability: float) -> None:
 def _is_worth_another(sequence: Guessing, most: int, cost: float) -> bool:
     span, budget = sequence.span, sequence.budget
     has_room = len(sequence.hint) < min(most, budget.length) and span.start < len(span.block_tables[0]) * BLOCK_SIZE
-    return has_room and sequence.chance * _USUAL_RATE >= max(budget.threshold, cost)
+    return has_room and sequence.chance * _USUAL_RATE >= budget.threshold + cost
