@@ -2,17 +2,21 @@
 
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bulkhead.model.cuda.kernels import attention, experts, layers, low_rank, quantised, sampling
+from bulkhead.model.cuda.kernels import attention, experts, layers, low_rank, sampling
+from bulkhead.model.cuda.products import pack
 from bulkhead.model.cuda.step import Step
 from bulkhead.model.linear import Linear
-from bulkhead.model.quantisation.matrix import LINEAR_LEVELS
-from bulkhead.model.quantisation.rounding import LEVELS
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support.matrices import FORMS, random_matrix
 
 
 def launch_all():
@@ -38,19 +42,11 @@ def launch_all():
     attention.attend(halves(1, 32, 128), cache, step(64, 1), chunked)
     for rows in (8, 512):
         experts.grouped_linear(Linear(halves(15, 1536, 2048), halves(15, 1536)), halves(rows, 2048), ints)
-    for levels, size, zeros, is_float8 in [
-        (LINEAR_LEVELS, 64, True, False),
-        (LEVELS, 16, False, False),
-        (None, 128, False, True),
-        (None, 128, True, False),
-    ]:
-        for groups, rows in ((1, 1), (1, 512), (15, 8)):
-            shape = groups, 2048 // (2 * size if levels else size), 64
-            scales = torch.zeros(shape, dtype=torch.float32 if is_float8 else torch.float16)
-            zero_points = torch.zeros(shape, dtype=torch.int8) if zeros else None
-            codes = torch.zeros(*shape, size, dtype=torch.uint8)
-            matrix = quantised.SpanMatrix(codes, scales, zero_points, halves(groups, 64), levels, is_float8)
-            quantised.quantised_linear(matrix, halves(rows, 2048), ints if groups > 1 else None, 132)
+    for options in FORMS.values():
+        for shape, rows in (((64, 2048), 1), ((64, 2048), 512), ((15, 64, 2048), 8)):
+            layer = Linear(random_matrix(shape, **options), halves(*shape[:-1]))
+            product = pack(SimpleNamespace(where="cpu", processors=132), torch.bfloat16, layer)
+            product(halves(rows, 2048), ints if len(shape) > 2 else None)
     low_rank.add_updates(halves(1, 4096), halves(1, 6144)[:, :4096], torch.zeros(1, 3, dtype=torch.int64), 0)
     layers.add_and_norm(halves(1, 4096), halves(1, 4096), halves(4096), 1e-5)
     normed = SimpleNamespace(query_norm=norm, key_norm=norm)

@@ -53,13 +53,14 @@ def test_quantised_experts(form, depth):
 @pytest.mark.skipif(ON_GPU, reason="it counts the interpreter's loads")
 @pytest.mark.parametrize("form", [name for name, options in FORMS.items() if "levels" in options])
 def test_one_stream_reads_little_more_than_half_a_byte_a_weight(form):
-    """Every load counts, but those of the one row of inputs, which all programs share through the cache."""
+    """All loads count but those of the inputs and the 16 levels, which the programs share through the cache."""
     matrix, inputs = random_matrix((64, 2048), **FORMS[form]), torch.randn(1, 2048).half()
     packed, read = pack(MANY_PROCESSORS, torch.float16, Linear(replace(matrix, order=None))), []
-    load, shared = interpreter.interpreter_builder.create_masked_load, inputs.data_ptr()
+    load, shared = interpreter.interpreter_builder.create_masked_load, [inputs, packed.matrix.table]
+    shared = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in shared if each is not None]
 
     def counting(pointers, mask, *others):
-        is_own = (pointers.data < shared) | (pointers.data >= shared + inputs.nbytes)
+        is_own = np.all([(pointers.data < start) | (pointers.data >= end) for start, end in shared], axis=0)
         read.append(np.count_nonzero(mask.data & is_own) * pointers.get_element_ty().primitive_bitwidth // 8)
         return load(pointers, mask, *others)
 

@@ -7,7 +7,7 @@ from bulkhead.model.cuda.device import Device
 from bulkhead.model.cuda.kernels.experts import grouped_linear
 from bulkhead.model.cuda.kernels.quantised import FLOAT8_FACTOR, SpanMatrix, quantised_linear
 from bulkhead.model.linear import Linear, Packed
-from bulkhead.model.quantisation.matrix import CODE_OFFSET, Quantised, one_in_a_byte
+from bulkhead.model.quantisation.matrix import LINEAR_LEVELS, Quantised, one_in_a_byte
 
 
 def pack(device: Device, dtype: torch.dtype, layer: Linear) -> Packed:
@@ -32,12 +32,11 @@ class PlainLinear:
 
 class QuantisedLinear:
     def __init__(self, device: Device, dtype: torch.dtype, weight: Quantised, bias: torch.Tensor | None) -> None:
-        self.matrix = _in_spans(weight, bias)
+        self.matrix = _in_spans(weight, bias, dtype)
         self._processors = device.processors
         self._dtype = dtype
         self._width, self._depth = weight.shape[-2:]
         self._order = weight.order
-        self._levels = torch.tensor(weight.levels or (), dtype=torch.float32, device=device.where)
 
     def __call__(self, inputs: torch.Tensor, starts: torch.Tensor | None = None) -> torch.Tensor:
         rows = inputs.reshape(-1, self._depth).to(self._dtype)
@@ -51,19 +50,21 @@ class QuantisedLinear:
             return tensor[0].index_select(1, indices.flatten()).transpose(0, 1)
 
         matrix, codes = self.matrix, of_rows(self.matrix.codes)
-        if matrix.levels:
-            levels = self._levels[torch.cat([codes & 15, codes >> 4], dim=-1).long()]
+        if matrix.bits == 4:
+            codes = torch.cat([codes & 15, codes >> 4], dim=-1)
+        if matrix.table is not None:
+            levels = matrix.table[codes.long()].float()
         elif matrix.is_float8:
             levels = codes.view(torch.float8_e4m3fn).float() / FLOAT8_FACTOR
         else:
-            levels = codes.float() - CODE_OFFSET
+            levels = codes.float() - 2 ** (matrix.bits - 1)
         if matrix.zeros is not None:
             levels -= of_rows(matrix.zeros)[..., None]
         values = (levels * of_rows(matrix.scales)[..., None]).flatten(1)[:, : self._depth].to(self._dtype)
         return (values if self._order is None else values[:, self._order.argsort()]).reshape(*indices.shape, -1)
 
 
-def _in_spans(weight: Quantised, bias: torch.Tensor | None) -> SpanMatrix:
+def _in_spans(weight: Quantised, bias: torch.Tensor | None, dtype: torch.dtype) -> SpanMatrix:
     """A checkpoint's groups are mostly longer than ours, whose scales then repeat."""
 
     def repeats(count: int) -> bool:
@@ -83,4 +84,6 @@ def _in_spans(weight: Quantised, bias: torch.Tensor | None) -> SpanMatrix:
     scales = weight.scales[:, ::count] * (FLOAT8_FACTOR if weight.is_float8 else 1)
     zeros = None if weight.zeros is None else by_span(weight.zeros[:, ::count].to(torch.int8))
     bias = None if bias is None else bias.to(codes.device).contiguous()
-    return SpanMatrix(by_span(codes), by_span(scales), zeros, bias, weight.levels, weight.is_float8)
+    is_even = weight.levels in (None, LINEAR_LEVELS)  # only those have zero points
+    table = None if is_even else torch.tensor(weight.levels, dtype=dtype, device=codes.device)
+    return SpanMatrix(by_span(codes), by_span(scales), zeros, bias, 4 if weight.levels else 8, table, weight.is_float8)

@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from bulkhead.model.cuda.kernels.experts import plan_tiles
-from bulkhead.model.quantisation.matrix import CODE_OFFSET, LINEAR_LEVELS
 
 _COLUMNS = 64
 _PROGRAMS_PER_PROCESSOR = 2
@@ -28,34 +27,33 @@ FLOAT8_FACTOR = 256
 class SpanMatrix(NamedTuple):
     """A span is the 32, 64 or 128 neighbours in a row that share a scale. A tile's codes lie in one run of memory."""
 
-    codes: torch.Tensor  # uint8 [groups, spans, width, bytes]; with `levels`, a span's second half is in the high bits
+    codes: torch.Tensor  # uint8 [groups, spans, width, bytes]; with 4 bits, a span's second half is in the high ones
     scales: torch.Tensor  # [groups, spans, width]
     zeros: torch.Tensor | None  # int8, as `scales`
     bias: torch.Tensor | None  # [groups, width]
-    levels: tuple[int, ...] | None
+    bits: int
+    table: torch.Tensor | None
+    """Each code's level, in the activations' type. Without it, an integer's is the code less half of its range."""
     is_float8: bool
 
 
 @triton.jit
-def _levels(codes, offsets, FLOAT8: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr):
-    """`A` to `D` each hold four bytes of a table for the codes, if there is one."""
+def _levels(codes, offsets, table, FLOAT8: tl.constexpr):
     if FLOAT8:
         levels = ((codes & 0x7F) << 7 | (codes & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
-    else:
-        if A is not None:
-            word = tl.where(codes < 8, tl.where(codes < 4, A, B), tl.where(codes < 12, C, D))
-            codes = word >> (codes & 3) * 8 & 0xFF
-        # A GPU converts integers to floats at an eighth of the rate at which it adds.
+    elif table is not None:  # selecting from registers compiles to twice the instructions
+        levels = tl.load(table + codes)
+    else:  # a GPU converts integers to floats at an eighth of the rate at which it adds
         levels = (codes | _BITS_OF_TWO_TO_23).to(tl.float32, bitcast=True) - offsets
     return levels
 
 
 @triton.jit(do_not_specialize=["count"])
 def _quantised_product(
-    inputs, codes, scales, zeros, biases, out, count, starts, tile_starts, tile_groups,
+    inputs, codes, scales, zeros, table, biases, out, count, starts, tile_starts, tile_groups,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPANS: tl.constexpr,
     BYTES: tl.constexpr, HALVES: tl.constexpr, OFFSET: tl.constexpr, FLOAT8: tl.constexpr,
-    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tile, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
     group, first_row, end_row = tile * 0, tile * ROWS, count
@@ -82,7 +80,7 @@ def _quantised_product(
             depths = (span * HALVES + half) * BYTES + tl.arange(0, BYTES)[:, None]
             values = tl.load(inputs + rows * DEPTH + depths, real_rows & (depths < DEPTH), other=0.0)
             own = stored >> 4 * half & 15 if HALVES == 2 else stored
-            levels = _levels(own, offsets, FLOAT8, A, B, C, D).to(values.dtype)
+            levels = _levels(own, offsets, table, FLOAT8).to(values.dtype)
             products = tl.dot(levels, values, products, input_precision="ieee")
         sums += products * tl.load(scales + places, real_columns, other=0.0).to(tl.float32)
     if biases is not None:
@@ -112,20 +110,12 @@ def quantised_linear(
     splits = max(1, min(depth // _SPLIT_DEPTH, _PROGRAMS_PER_PROCESSOR * processors // (tiles * column_tiles)))
     out = inputs.new_empty((count, width))
     parts = out if splits == 1 else inputs.new_empty((splits, count, width), dtype=torch.float32)
-    offset, table = _decoding(matrix.levels)
     _quantised_product[(tiles, column_tiles, splits)](
-        inputs, matrix.codes, matrix.scales, matrix.zeros, matrix.bias, parts, count, starts, tile_starts, tile_groups,
-        groups, width, depth, spans, size, 2 if matrix.levels else 1, offset, matrix.is_float8, *table, rows, _COLUMNS,
+        inputs, matrix.codes, matrix.scales, matrix.zeros, matrix.table, matrix.bias, parts, count,
+        starts, tile_starts, tile_groups, groups, width, depth, spans,
+        size, 8 // matrix.bits, 1 << matrix.bits - 1, matrix.is_float8, rows, _COLUMNS,
         num_stages=4 if rows == 16 else 3 if inputs.itemsize < 4 else 2,
     )  # fmt: skip
     if splits > 1:
         _add_splits[(triton.cdiv(out.numel(), _SUMMED),)](parts, out, out.numel(), splits, _SUMMED)
     return out
-
-
-def _decoding(levels: tuple[int, ...] | None) -> tuple[int, list[int | None]]:
-    """What to take from a code to get its level, and the table to look it up in first."""
-    if levels in (None, LINEAR_LEVELS):
-        return -levels[0] if levels else CODE_OFFSET, [None] * 4
-    table = bytes(level + CODE_OFFSET for level in levels or ())
-    return CODE_OFFSET, [int.from_bytes(table[start : start + 4], "little", signed=True) for start in range(0, 16, 4)]
