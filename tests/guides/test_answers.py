@@ -239,3 +239,19 @@ def test_a_bare_string_between_tags_is_held_to_the_input():
     guide = Guide("structural_tag", tag, sources=("For Ada Lovelace.",))
     text = "<f><parameter=name>\n%s\n</parameter></f>"
     assert generate(guide, wanting(text % "ada lovelace")).text == text % "Ada Lovelace"
+
+
+def test_a_model_that_stalls_in_whitespace_is_made_to_go_on_but_a_string_keeps_its_spaces():
+    table, rest = default_compiler().tokens, list('{"a":7,"b":"' + " " * 20 + '"}')
+
+    def choose(text, allowed):
+        in_string = text.count(b'"') % 2
+        stalls = [] if in_string or not rest else [table.by_piece[piece] for piece in (b" ", b"\n")]
+        if text and (stall := next((token for token in stalls if token in allowed), None)):
+            return stall
+        token = table.by_piece[rest.pop(0).encode()] if rest else table.eos_ids[0]
+        assert token in allowed
+        return token
+
+    answer = generate(schema_guide(record(a=INTEGER, b=STRING)), choose, max_tokens=90)
+    assert (answer.reason, json.loads(answer.text)) == ("stop", {"a": 7, "b": " " * 20})

@@ -66,6 +66,9 @@ class TokenMasks(TokenTable):
         self._starts = np.concatenate([[0], self._ends[:-1]])
         self.marking_mask = self.mask_of(self.containing(MARK.encode()))
         self.indents = self._indents()
+        self.blank_mask = pack(self.indents.blank)
+        self.has_indents = b" " * 4 in self.by_piece
+        """Whether an indent takes few tokens. GPT-2 has one for each space."""
         in_order = sorted(np.flatnonzero(self.ordinary).tolist(), key=self.pieces.__getitem__)
         self._sorted_pieces, self._sorted_ids = [self.pieces[id] for id in in_order], np.array(in_order)
         self._after_all = b"\xff" * int(self.lengths.max())

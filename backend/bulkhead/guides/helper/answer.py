@@ -21,6 +21,7 @@ from bulkhead_render.inputs import shown
 from bulkhead_render.translation.lexer import compact
 
 _FORCED_CHARACTERS = 256
+_MOST_BLANK_TOKENS = 6
 
 
 class GuidedAnswer:
@@ -210,14 +211,22 @@ class GuidedAnswer:
         if self._depth < len(self._steered):
             allow_only(mask, self._steered[self._depth])
             return True
-        if self._scalars.fill_mask(mask) or self._listed_keys.fill_mask(mask):
-            return False
-        if (token := self._usual_token()) is None:
+        if not (self._scalars.fill_mask(mask) or self._listed_keys.fill_mask(mask)):
+            if (token := self._usual_token()) is not None:
+                allow_only(mask, token)
+                return True
             self._matcher.fill_mask(mask)
             self._scalars.add_other_cases(mask)
-        else:
-            allow_only(mask, token)
-        return token is not None
+        if self._is_stalling() and (others := mask & ~self._table.blank_mask).any():
+            mask[:] = others
+        return False
+
+    def _is_stalling(self) -> bool:
+        """A model that is refused what it wants to say takes a space instead, and would do so 64 times in each gap."""
+        table, last = self._table, self._trail.tokens[-_MOST_BLANK_TOKENS:]
+        if len(last) < _MOST_BLANK_TOKENS or not all(table.pieces[token].isspace() for token in reversed(last)):
+            return False
+        return table.has_indents and self._trail.place.is_in_gap
 
     def _usual_token(self) -> int | None:
         """Forced text gets its usual tokens. A model that wanted other words would split it oddly."""

@@ -25,6 +25,8 @@ _KEY = re.compile(
     r"""\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|<\|"\|>(.*?)<\|"\|>|([^\s"'<})][^:=]*))\s*[:=]""",
     re.ASCII | re.DOTALL,
 )
+_GAP = re.compile(r'\s*(?:"(?:[^"\\]|\\.)*"\s*)?', re.ASCII | re.DOTALL)
+"""Before a key, or between it and its colon."""
 _BARE = re.compile(r"[\w.+-]*", re.ASCII)
 _SINGLE_QUOTED = re.compile(r"(?:[^'\\]+|\\.|'[A-Za-z])*+", re.DOTALL)
 
@@ -88,6 +90,13 @@ class Place(NamedTuple):
     until: str = ""
     then: Mode = Mode.START
     """The mode after `until`."""
+
+    @property
+    def is_in_gap(self) -> bool:
+        """Whether whitespace here is only the layout of an object or array."""
+        if not self.frame or self.frame.bracket == TAGS or self.mode not in (Mode.KEY, Mode.VALUE, Mode.AFTER):
+            return False
+        return bool(_GAP.fullmatch(self.pending))
 
 
 _Read = tuple[Place, int] | None
