@@ -2,7 +2,8 @@
 # Tests and measures the CUDA path, with no network and no Triton server. See docs/gpu.md.
 set -uo pipefail
 all_parts=(start kernels speed models quantised mixture drafted baselines)
-if [[ $# -eq 0 || $1 == -* || " ${all_parts[*]} " == *" $1 "* ]]; then
+is_part() { local each; for each in "${all_parts[@]}"; do [[ $each == "$1" ]] && return; done; }
+if [[ $# -eq 0 || $1 == -* ]] || is_part "$1"; then
   echo "usage: $0 FOLDER [PART...]" >&2
   echo "Each part ends within 10 minutes and writes FOLDER/PART.log. By default, all: ${all_parts[*]}" >&2
   exit 2
@@ -11,7 +12,7 @@ results=$(realpath --canonicalize-missing -- "$1")
 shift
 parts=("${@:-${all_parts[@]}}")
 for part in "${parts[@]}"; do
-  [[ " ${all_parts[*]} " == *" $part "* ]] || { echo "There is no part '$part'; the parts are ${all_parts[*]}" >&2; exit 2; }
+  is_part "$part" || { echo "There is no part '$part'; the parts are ${all_parts[*]}" >&2; exit 2; }
 done
 mkdir -p "$results" || exit
 
@@ -27,11 +28,12 @@ if [[ -d gpu-wheels ]]; then
     --target "$packages" gpu-wheels/*.whl || exit
 fi
 
+"$python" -c 'import torch' 2>/dev/null || { echo "$python has no PyTorch: set PYTHON to one that has" >&2; exit 1; }
 sizes=()
 if [[ ${TRITON_INTERPRET:-} == 1 ]]; then
   sizes=(--shape tiny --streams 1 2 --prompt-tokens 2 --new-tokens 4)
 else
-  "$python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU; see docs/gpu.md")' || exit
+  "$python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU; TRITON_INTERPRET=1 rehearses without one")' || exit
 fi
 
 # It leaves time to install the wheels.

@@ -23,7 +23,8 @@ __all__ = [
 LOAD_ERROR_PREFIX = "Bulkhead cannot start: "
 """Marks a ConfigError in Triton's log."""
 LOAD_PROGRESS_PREFIX = "Loading the weights: "
-"""Marks the lines of Triton's log that the launcher shows at once."""
+RANKS_PREFIX = "Ranks of other machines: "
+"""These two mark the lines of Triton's log that the launcher shows at once."""
 
 
 class ConfigError(Exception):

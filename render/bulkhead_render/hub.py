@@ -22,6 +22,8 @@ def model_folder(name: str, revision: str | None = None, weights: bool = False) 
     """Downloads what the cache lacks, the weights only on request. Raises OSError, whose message is for the user."""
     if folder := cached_folder(name, revision, weights):
         return folder
+    if name.startswith(("/", ".", "~")):  # no name on the Hub does
+        raise OSError(f"{name!r} is not a folder")
     try:
         files = hub.model_info(name, revision=revision, timeout=_ANSWER_SECONDS).siblings or ()
         patterns = _patterns([file.rfilename for file in files], weights)

@@ -11,10 +11,10 @@ import psutil
 import pytest
 import tritonclient.grpc as grpc
 
-from bulkhead.config.settings import Settings
+from bulkhead.config.settings import RANK_SECRET_VARIABLE, Settings
 from bulkhead.errors import ConfigError
 from bulkhead.launch.repository import REPOSITORY
-from bulkhead.model.parallel.channel import SECRET_VARIABLE, Channel
+from bulkhead.model.parallel.channel import Channel
 from bulkhead.model.parallel.remote import accept_ranks, reach_leader
 from support import eventually
 from support.modes import check_answers, check_loss, checked, is_gone, prepare
@@ -53,7 +53,7 @@ def torchrun(port):
 @pytest.mark.slow
 def test_a_stage_under_torchrun_with_an_eagle_head_through_a_reload_and_a_loss(tmp_path, monkeypatch):
     """Its ranks follow one instance at a time, so the reload waits for the old one to end, as it does on a GPU."""
-    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    monkeypatch.setenv(RANK_SECRET_VARIABLE, SECRET)
     (model, settings), (port,) = prepare("llama", tmp_path, "eagle3"), free_ports(1)
     repository = shutil.copytree(REPOSITORY, tmp_path / "models")
     flags = ["--model-control-mode=explicit", "--load-model=llm"]
@@ -74,9 +74,9 @@ def test_a_stage_under_torchrun_with_an_eagle_head_through_a_reload_and_a_loss(t
 def test_only_a_rank_with_the_secret_and_the_right_count_is_admitted(monkeypatch):
     (port,) = free_ports(1)
     settings = Settings(model="any", pipeline_parallel_size=2, nnodes=2, master_port=port)
-    with pytest.raises(ConfigError, match=f"need the same {SECRET_VARIABLE}"):
+    with pytest.raises(ConfigError, match=f"need the same {RANK_SECRET_VARIABLE}"):
         accept_ranks(settings, 1)
-    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    monkeypatch.setenv(RANK_SECRET_VARIABLE, SECRET)
     with ThreadPoolExecutor() as pool:
         admitted = pool.submit(accept_ranks, settings, 1)
         assert "torchrun started 2 ranks" in reach_leader("127.0.0.1", port, 0, 2).connection.recv()

@@ -46,7 +46,7 @@ def test_a_heads_hidden_states_come_from_every_stage(kernels, tmp_path):
     assert features.shape == (3, 3 * 64)
 
 
-def test_a_stage_reads_only_its_own_layers(tmp_path, monkeypatch):
+def test_a_stage_reads_only_its_own_layers(tmp_path, monkeypatch, caplog):
     tiny_model("llama").save_pretrained(tmp_path)
     read, open_tensors = set(), checkpoint.open_tensors
 
@@ -62,6 +62,7 @@ def test_a_stage_reads_only_its_own_layers(tmp_path, monkeypatch):
     settings = settings_for(tmp_path)
     loading.load_runner(settings, architecture=loading.load_share(settings, Ranks(stage=1, stages=2)))
     assert {key.split(".")[2] for key in read if ".layers." in key} == {"1"}
+    assert "UNEXPECTED" not in caplog.text
 
 
 def test_the_last_stage_has_fewer_layers_for_its_head():

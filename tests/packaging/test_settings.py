@@ -68,6 +68,7 @@ def test_harmless_keys_are_ignored_with_one_warning(load, caplog):
         ({"pipeline_parallel_size": 3, "nnodes": 2}, "nnodes is 2, which does not divide the 3 ranks"),
         ({"speculative_config": {"method": "eagle3"}}, "eagle3 needs the name of its head"),
         ({"speculative_config": {"method": "mtp", "model": "c/d"}}, "an MTP layer .* takes no draft_model"),
+        ({"speculative_config": {"method": "mtp", "num_speculative_tokens": 0}}, "num_speculative_tokens is 0"),
         ({"speculative_config": "{mtp"}, "speculative_config is not valid JSON"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is 'fp8'"),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling is"),

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from bulkhead.config.vllm import from_vllm
+from bulkhead.config.vllm import MOST_GUESSES, from_vllm
 from bulkhead.errors import ConfigError, RenderError, first_line
 from bulkhead_render import Renderer
 from bulkhead_render.hub import model_folder
@@ -26,6 +26,8 @@ MODEL_OVERRIDES_VARIABLE = "BULKHEAD_MODEL_SETTINGS"
 """The same for a Triton with several engines: an object for each, under its name there."""
 STOP_FILE_VARIABLE = "BULKHEAD_STOP_FILE"
 """Names a file that the launcher creates when a drain's time is up. Triton does not tell a model that it is exiting."""
+RANK_SECRET_VARIABLE = "BULKHEAD_RANK_SECRET"
+_SHORTEST_SECRET = 16
 
 
 class StructuredOutputs(BaseModel):
@@ -85,7 +87,7 @@ class Settings(PromptOptions):
     proposers: tuple[Literal["forced", "ngram", "suffix"], ...] = ("forced", "ngram", "suffix")
     draft_model: str | None = None
     draft_method: Literal["auto", "eagle3", "mtp"] = "auto"
-    max_guesses: int = Field(4, ge=1, le=16)
+    max_guesses: int = Field(4, ge=1, le=MOST_GUESSES)
     max_draft_tokens: int = Field(16, ge=0, le=64)
 
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -217,6 +219,15 @@ def with_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def model_overrides(name: str) -> dict[str, Any]:
     """The launcher's for the engine of that name, where it runs several."""
     return dict(json.loads(os.environ.get(MODEL_OVERRIDES_VARIABLE, "{}")).get(name, {}))
+
+
+def rank_secret() -> bytes:
+    if len(key := os.environ.get(RANK_SECRET_VARIABLE, "").strip()) < _SHORTEST_SECRET:
+        raise ConfigError(
+            f"ranks on several machines need the same {RANK_SECRET_VARIABLE} in each one's environment, "
+            f"of at least {_SHORTEST_SECRET} characters"
+        )
+    return key.encode()
 
 
 def read_text(path: Path) -> str:

@@ -54,6 +54,7 @@ _CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed", "mxfp4")
 """A checkpoint's own config says that it has one of these."""
 _SAME_AS = {"tokenizer": "model", "tokenizer_revision": "revision"}
 _SPECULATION_HARMLESS = ("prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size", "enforce_eager")
+MOST_GUESSES = 16
 _BLOCK_TOKENS = 16  # vLLM's default
 
 
@@ -115,6 +116,8 @@ def _speculation(values: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
         ignored.append(f"speculative_config.{key}")
     mapped = {"draft_model": None if model in ("ngram", "[ngram]") else model}
     # A head's count is small, and should not also cut the drafts of forced text and lookups.
+    if method in ("eagle3", "mtp") and count is not None and str(count) not in map(str, range(1, MOST_GUESSES + 1)):
+        raise ValueError(f"num_speculative_tokens is {shown(count)}: a head guesses 1 to {MOST_GUESSES} tokens")
     mapped |= (
         {"draft_method": method, "max_guesses": count} if method in ("eagle3", "mtp") else {"max_draft_tokens": count}
     )

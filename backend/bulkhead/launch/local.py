@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from bulkhead.config.settings import rank_secret
 from bulkhead.errors import ConfigError
 from bulkhead.gateway.http.keys import ApiKeys
 from bulkhead.gateway.routing.models import ServedModel
@@ -43,6 +44,8 @@ class LocalServer:
         """All that can fail, or must be downloaded, before Triton starts."""
         Installation()
         for engine in self.engines:
+            if engine.settings.nnodes > 1:
+                rank_secret()
             preflight.fetch_models(engine.settings)
 
     @contextlib.asynccontextmanager

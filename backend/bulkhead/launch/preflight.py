@@ -60,7 +60,7 @@ def fetch_models(settings: Settings) -> None:
     disable_progress_bars()
     models = [(settings.model, settings.revision), *([(settings.draft_model, None)] if settings.draft_model else [])]
     for name, revision in models:
-        _check_config(name, _fetch(name, revision, weights=False))
+        _check_config(name, _fetch(name, revision, weights=False), may_be_head=name != settings.model)
     missing = [model for model in models if not cached_folder(*model, weights=True)]
     if not settings.embeds() and missing:
         print(f"Checking that {settings.model} can be served", file=sys.stderr)
@@ -91,7 +91,7 @@ def _fetch(name: str, revision: str | None, weights: bool) -> str:
         raise ConfigError(str(error)) from None
 
 
-def _check_config(name: str, folder: str) -> None:
+def _check_config(name: str, folder: str, may_be_head: bool) -> None:
     if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
         raise ConfigError(
             f"{name!r} is a LoRA adapter; serve it with --model ITS_BASE_MODEL --lora-modules NAME=FOLDER"
@@ -99,9 +99,11 @@ def _check_config(name: str, folder: str) -> None:
     if Path(folder, "modules.json").exists():  # an embedding model may keep its config in a module's folder
         return
     try:
-        json.loads(Path(folder, "config.json").read_bytes())
+        config = json.loads(Path(folder, "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise ConfigError(f"the model {name!r} has no usable config.json: {first_line(error)}") from None
+    if not may_be_head and isinstance(config, dict) and "speculators_model_type" in config:
+        raise ConfigError(f"{name!r} is a draft head; serve it with --model ITS_MODEL --draft-model HEAD")
 
 
 def _check_in_child(settings: Settings) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from bulkhead.config.settings import MODEL_OVERRIDES_VARIABLE, OVERRIDES_VARIABLE, STOP_FILE_VARIABLE, with_environment
-from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, ConfigError
+from bulkhead.errors import LOAD_ERROR_PREFIX, LOAD_PROGRESS_PREFIX, RANKS_PREFIX, ConfigError
 from bulkhead.launch.endpoints import Endpoints, PrivateSockets
 from bulkhead.launch.installation import Installation
 from bulkhead.launch.repository import REPOSITORY, copy_folder, needs_auto_complete, use_one_instance
@@ -196,8 +196,8 @@ class Triton:
                 continue
             if (early := self._early_lines) is None:
                 sys.stderr.write(line)
-            elif LOAD_PROGRESS_PREFIX in line:
-                print(line[line.index(LOAD_PROGRESS_PREFIX) :], end="", flush=True)
+            elif prefix := next((each for each in (LOAD_PROGRESS_PREFIX, RANKS_PREFIX) if each in line), None):
+                print(line[line.index(prefix) :], end="", flush=True)
             else:
                 early.append(line)
 

@@ -101,9 +101,6 @@ def needed_tensors(unused: Iterable[str], model: Any, architecture: Architecture
         layer = re.search(r"\.layers\.(\d+)\.", key)
         if predicts_further and layer and int(layer[1]) >= text.num_hidden_layers:
             return True
-        in_list = re.search(r"\.(\d+)\.", key)
-        if architecture.stage and in_list and int(in_list[1]) not in architecture.stage:
-            return True
         stored = stored_biases.get(_place(key))  # AutoGPTQ gives every linear layer a bias, of zeros if it had none
         return stored is not None and not any(bias[...].any() for bias in stored)
 

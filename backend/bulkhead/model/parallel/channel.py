@@ -15,8 +15,6 @@ from bulkhead.config.settings import Settings
 from bulkhead.errors import ConfigError
 from bulkhead.model.batch import Batch
 
-SECRET_VARIABLE = "BULKHEAD_RANK_SECRET"
-_SHORTEST_SECRET = 16
 _HANDSHAKE_SECONDS = 5
 _UNREACHABLE_SECONDS = 30
 
@@ -89,15 +87,6 @@ class Channel:
 
     def _limit_reads(self, seconds: int) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
-
-
-def secret() -> bytes:
-    if len(key := os.environ.get(SECRET_VARIABLE, "").strip()) < _SHORTEST_SECRET:
-        raise ConfigError(
-            f"ranks on several machines need the same {SECRET_VARIABLE} in each one's environment, "
-            f"of at least {_SHORTEST_SECRET} characters"
-        )
-    return key.encode()
 
 
 def interface_of(settings: Settings) -> str:

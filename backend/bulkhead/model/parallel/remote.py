@@ -6,9 +6,9 @@ import time
 from importlib.metadata import version
 from multiprocessing import AuthenticationError
 
-from bulkhead.config.settings import Settings
-from bulkhead.errors import ConfigError, first_line
-from bulkhead.model.parallel.channel import SECRET_VARIABLE, Channel, Introduction, secret
+from bulkhead.config.settings import RANK_SECRET_VARIABLE, Settings, rank_secret
+from bulkhead.errors import RANKS_PREFIX, ConfigError, first_line
+from bulkhead.model.parallel.channel import Channel, Introduction
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +18,12 @@ _RETRY_SECONDS = 1
 
 def accept_ranks(settings: Settings, count: int) -> list[Channel]:
     """In torchrun's order. The port is open only until all have come."""
-    key, address = secret(), (settings.master_addr, settings.master_port)
+    key, address = rank_secret(), (settings.master_addr, settings.master_port)
     channels: dict[int, Channel] = {}
     deadline, place = time.monotonic() + _WAIT_SECONDS, "{}:{}".format(*address)
     try:
         with socket.create_server(address, family=socket.getaddrinfo(*address)[0][0]) as server:
-            log.warning("Waiting for %d ranks of other machines: have torchrun start `bulkhead rank %s`", count, place)
+            log.info("%swaiting for %d, which `torchrun ... -m bulkhead rank %s` starts", RANKS_PREFIX, count, place)
             while len(channels) < count:
                 server.settimeout(max(0.001, deadline - time.monotonic()))
                 channel = Channel(server.accept()[0])
@@ -49,15 +49,15 @@ def _admit(channel: Channel, key: bytes, count: int) -> int | None:
         else:
             return int(index)
         channel.connection.send(refusal)
-    except (AuthenticationError, EOFError, OSError) as error:
-        refusal = first_line(error) or "it left"
-    log.warning("A connection to the ranks' port was refused: %s", refusal)
+    except (AuthenticationError, EOFError, OSError):
+        refusal = f"it did not show that it has the same {RANK_SECRET_VARIABLE}"
+    log.warning("%sone was refused: %s", RANKS_PREFIX, refusal)
     return None
 
 
 def reach_leader(host: str, port: int, index: int, count: int) -> Channel:
     """It waits for the server however long that takes to start."""
-    key, has_said = secret(), False
+    key, has_said = rank_secret(), False
     while True:
         try:
             channel = Channel(socket.create_connection((host, port)))
@@ -65,7 +65,7 @@ def reach_leader(host: str, port: int, index: int, count: int) -> Channel:
             channel.connection.send(Introduction(index, count, _version()))
             return channel
         except AuthenticationError as error:
-            raise ConfigError(f"{host}:{port} does not have the same {SECRET_VARIABLE} ({error})") from None
+            raise ConfigError(f"{host}:{port} does not have the same {RANK_SECRET_VARIABLE} ({error})") from None
         except (EOFError, OSError) as error:
             if not has_said:
                 log.warning("Waiting for the server at %s:%d (%s)", host, port, first_line(error))

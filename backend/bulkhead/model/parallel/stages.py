@@ -1,6 +1,7 @@
 """Cuts a model into the stages of a pipeline. A stage is the whole model, with the other stages' layers emptied."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -52,6 +53,7 @@ def stage_of(whole: Architecture, ranks: Ranks) -> Architecture:
 
 class _Stage(torch.nn.Module):
     own_layers: range
+    _keys_to_ignore_on_load_unexpected: set[str]
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -60,6 +62,8 @@ class _Stage(torch.nn.Module):
             layer.is_absent = layer._is_hf_initialized = True
             for members in (layer._modules, layer._parameters, layer._buffers):
                 members.clear()
+        absent = (name for name, module in self.named_modules() if hasattr(module, "is_absent"))
+        self._keys_to_ignore_on_load_unexpected |= {rf"(^|\.){re.escape(name.partition('.')[2])}\." for name in absent}
 
     def forward(self, features: torch.Tensor | None = None, **inputs: Any) -> Any:
         self._features = features

@@ -1,6 +1,9 @@
 import re
+import subprocess
 import tomllib
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 ON_THE_MACHINE = {"torch", "numpy", "aiohttp", "idna", "jinja2", "pillow", "psutil", "regex", "tqdm"}
@@ -18,3 +21,11 @@ def test_the_gpu_check_carries_each_dependency_of_the_engine():
         1
     ].split()
     assert needed - ON_THE_MACHINE - FOR_SERVING <= set(carried)
+
+
+@pytest.mark.parametrize("part", ["sped", "start kernels", ""])
+def test_the_gpu_check_passes_no_part_that_it_does_not_have(part, tmp_path):
+    run = subprocess.run(
+        [ROOT / "benchmarks" / "gpu_check.sh", tmp_path, "start", part], capture_output=True, text=True
+    )
+    assert run.returncode == 2 and f"no part '{part}'" in run.stderr
