@@ -41,8 +41,14 @@ def page(browser, tmp_path):
         page.on("console", lambda message: troubles.append(message.text))
         page.on("request", lambda request: request.url.endswith(".review.html") or troubles.append(request.url))
         page.goto((tmp_path / "out.review.html").as_uri())
+        count_of(page)
         yield page
         assert troubles == [] and page.evaluate("window.ran") is None
+
+
+def count_of(page):
+    """It waits until the page is drawn."""
+    return page.text_content("#count:not(:empty)")
 
 
 def press(page, *keys):
@@ -80,7 +86,7 @@ def test_corrections_outlast_a_reload_and_are_saved_as_labels(page, tmp_path):
     press(page, "Enter", "e")
     correct(page, 'Acme "&" Co')
     page.reload()
-    assert page.text_content("#count") == "3 of 6 values checked"
+    assert count_of(page) == "3 of 6 values checked"
     label = saved_label(page, tmp_path)
     assert (label.text, label.record) == (TEXT, RECORD | {"total": 8.5, "shop": 'Acme "&" Co'})
     assert label.unchecked == {"/id", "/lines"}
@@ -109,3 +115,15 @@ def test_a_removal_alone_is_saved_and_a_cancelled_item_is_not(page, tmp_path):
         "/lines/0/item",
         "/lines/0/n",
     }
+
+
+@pytest.mark.slow
+def test_no_opening_of_the_file_loses_its_work(browser, page):
+    """Storage that is read too early is lost in about one opening of ten."""
+    for _ in range(40):
+        with browser.new_page() as opened:
+            opened.goto(page.url)
+            assert count_of(opened) == "0 of 6 values checked"
+            press(opened, "Enter")
+            opened.reload()
+            assert count_of(opened) == "1 of 6 values checked"

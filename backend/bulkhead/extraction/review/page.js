@@ -129,6 +129,8 @@ function save() {
 
 // Moving about
 
+// If a file reads its storage before its first frame, Chromium sometimes gives it one that is empty and never saved.
+await new Promise(requestAnimationFrame);
 documents.forEach(load);
 const confidenceOf = ({ doc, id }) => doc.places[id]?.confidence ?? 0;
 const queue = documents
