@@ -156,10 +156,10 @@ class Settings(PromptOptions):
             )
         except OSError as error:
             raise ConfigError(str(error)) from None
-        if embeds and (
-            given := [key for key in ("lora_modules", "draft_model", "chat_template") if getattr(self, key)]
-            + (["draft_method"] if self.has_draft_runner else [])
-        ):
+        given = [key for key in ("lora_modules", "draft_model", "chat_template") if getattr(self, key)]
+        if self.has_draft_runner:
+            given.append("draft_method")
+        if embeds and given:
             raise ConfigError(
                 f"{self.model!r} is an embedding model, so it takes no {given[0]}; "
                 "such a flag belongs to the --model before it"

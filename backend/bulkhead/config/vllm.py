@@ -115,10 +115,11 @@ def _speculation(values: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
             raise ValueError(f"speculative_config has the key {shown(key)}, which is not supported")
         ignored.append(f"speculative_config.{key}")
     mapped = {"draft_model": None if model in ("ngram", "[ngram]") else model}
-    # A head's count is small, and should not also cut the drafts of forced text and lookups.
-    if method in ("eagle3", "mtp") and count is not None and str(count) not in map(str, range(1, MOST_GUESSES + 1)):
-        raise ValueError(f"num_speculative_tokens is {shown(count)}: a head guesses 1 to {MOST_GUESSES} tokens")
-    mapped |= (
-        {"draft_method": method, "max_guesses": count} if method in ("eagle3", "mtp") else {"max_draft_tokens": count}
-    )
+    if method in ("eagle3", "mtp"):
+        if count is not None and str(count) not in map(str, range(1, MOST_GUESSES + 1)):
+            raise ValueError(f"num_speculative_tokens is {shown(count)}: a head guesses 1 to {MOST_GUESSES} tokens")
+        # A head's count is small, and should not also cut the drafts of forced text and lookups.
+        mapped |= {"draft_method": method, "max_guesses": count}
+    else:
+        mapped |= {"max_draft_tokens": count}
     return {key: value for key, value in mapped.items() if value is not None}

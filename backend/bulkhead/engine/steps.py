@@ -97,18 +97,21 @@ class Steps:
         return self._in_flight[0].plan.slots
 
     def launch(self, plan: StepPlan) -> None:
-        self._copies += plan.copies
-        if not self._pipeline:
-            self._copy_blocks(self._copies)
-            self._copies = []
-        if plan.batch:
-            self._in_flight.append(step := _Step(plan, plan.batch))
-            if self._pipeline:
-                self._pipeline.send_ahead(self._copies, step.batch)
-                step.unrun_copies, self._copies = self._copies, []
-            else:
+        if self._pipeline:
+            self._send_ahead(self._pipeline, plan)
+        else:
+            self._copy_blocks(plan.copies)
+            if plan.batch:
+                self._in_flight.append(step := _Step(plan, plan.batch))
                 self._run(step)
         self._run_tower(plan)
+
+    def _send_ahead(self, pipeline: Pipeline, plan: StepPlan) -> None:
+        self._copies += plan.copies
+        if plan.batch:
+            copies, self._copies = self._copies, []
+            self._in_flight.append(_Step(plan, plan.batch, unrun_copies=copies))
+            pipeline.send_ahead(copies, plan.batch)
 
     def run_last_stage(self, index: int) -> None:
         """In a pipeline: for the step with that many older ones in flight, unless it has had its turn."""

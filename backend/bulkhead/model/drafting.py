@@ -39,7 +39,7 @@ def find_draft_source(settings: Settings, target: Architecture) -> DraftSource |
         elif not settings.draft_model:
             return None
         elif "speculators_model_type" in (config := _config_of(name)):
-            source = _eagle(settings, name, config, target)
+            source = _eagle(settings, config, target)
         elif settings.draft_method == "eagle3":
             raise UnsupportedError("it is not an EAGLE-3 head in the format of the speculators package")
         else:
@@ -88,7 +88,7 @@ def _smaller_model(name: str, target: Architecture) -> DraftSource:
     return DraftSource(architecture)
 
 
-def _eagle(settings: Settings, name: str, config: dict[str, Any], target: Architecture) -> DraftSource:
+def _eagle(settings: Settings, config: dict[str, Any], target: Architecture) -> DraftSource:
     if (kind := config["speculators_model_type"]) != "eagle3":
         raise UnsupportedError(f"it is a speculator of the type {kind!r}, and only eagle3 is supported")
     try:

@@ -104,10 +104,13 @@ def load_draft_runner(settings: Settings, whole: Architecture, target: Capacity,
     """It keeps its keys and values under the target's block tables, so it gets as many blocks."""
     if not (draft := whole.draft):
         return None
-    own = {"model": settings.draft_model or settings.model, "lora_modules": {}, "max_model_len": target.context}
-    own |= {"kv_cache_tokens": target.blocks * BLOCK_SIZE}
-    own |= {"max_num_batched_tokens": target.batch_tokens + target.sequences}  # it also runs each newest token
-    own |= {"num_threads": cpu.choose_threads(settings)}
+    own: dict[str, Any] = {
+        "model": settings.draft_model or settings.model,
+        "lora_modules": {},
+        "max_model_len": target.context,
+        "kv_cache_tokens": target.blocks * BLOCK_SIZE,
+        "max_num_batched_tokens": target.batch_tokens + target.sequences,  # it also runs each newest token
+    }
     if settings.draft_method != "mtp":
         own |= {"revision": None}
     if settings.quantization not in ("int8", "int4"):  # any other only describes the model's checkpoint

@@ -46,7 +46,7 @@ class Assignment(NamedTuple):
     number: int
     store: str | int
     """Where the ranks meet: a file, or with several machines a port of the leader's."""
-    first_device: int = 0
+    first_device: int
     """Of the leader's machine."""
 
 
@@ -87,6 +87,11 @@ class Channel:
 
     def _limit_reads(self, seconds: int) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """On that address alone, whether it is IPv4 or IPv6."""
+    return socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0])
 
 
 def interface_of(settings: Settings) -> str:

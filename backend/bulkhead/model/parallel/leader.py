@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import socket
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from bulkhead.model.architecture import Architecture
 from bulkhead.model.batch import Batch
 from bulkhead.model.loading import load_runner, make_builder, ranks_of
 from bulkhead.model.parallel import follower, group
-from bulkhead.model.parallel.channel import Assignment, Channel, Order, Report, interface_of
+from bulkhead.model.parallel.channel import Assignment, Channel, Order, Report, interface_of, listen
 from bulkhead.model.parallel.pipeline import Stage
 from bulkhead.model.parallel.planning import share_of
 from bulkhead.model.parallel.remote import accept_ranks
@@ -116,7 +115,7 @@ class ParallelRunner:
             return distributed.FileStore(file, settings.world_size), file
         # On a socket of ours, since the store's own would listen on every interface.
         host = settings.master_addr
-        server = socket.create_server((host, 0), family=socket.getaddrinfo(host, None)[0][0])
+        server = listen(host, 0)
         port = server.getsockname()[1]
         store = distributed.TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()

@@ -8,7 +8,7 @@ from multiprocessing import AuthenticationError
 
 from bulkhead.config.settings import RANK_SECRET_VARIABLE, Settings, rank_secret
 from bulkhead.errors import RANKS_PREFIX, ConfigError, first_line
-from bulkhead.model.parallel.channel import Channel, Introduction
+from bulkhead.model.parallel.channel import Channel, Introduction, listen
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def accept_ranks(settings: Settings, count: int) -> list[Channel]:
     channels: dict[int, Channel] = {}
     deadline, place = time.monotonic() + _WAIT_SECONDS, "{}:{}".format(*address)
     try:
-        with socket.create_server(address, family=socket.getaddrinfo(*address)[0][0]) as server:
+        with listen(*address) as server:
             log.info("%swaiting for %d, which `torchrun ... -m bulkhead rank %s` starts", RANKS_PREFIX, count, place)
             while len(channels) < count:
                 server.settimeout(max(0.001, deadline - time.monotonic()))

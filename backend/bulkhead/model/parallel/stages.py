@@ -16,9 +16,8 @@ from bulkhead.model.inspection.skeleton import Skeleton
 from bulkhead.model.inspection.support import trace_architecture
 from bulkhead.model.inspection.trace import UnsupportedError
 from bulkhead.model.parallel.ranks import Ranks
+from bulkhead.model.parallel.verification import TRIAL_TOKENS, differs
 from bulkhead.model.variants import variant_of
-
-_TOKENS = [11, 48, 85, 22]
 
 
 def split_layers(whole: Architecture, stages: int) -> list[range]:
@@ -86,17 +85,21 @@ def _bypass_others(model: Any, own: range, features: Callable[[], torch.Tensor |
 def _verify(whole: Architecture, split: list[range]) -> None:
     """A later stage gets only the hidden states. Some models' layers also read the tokens, or other layers' keys."""
     skeleton = Skeleton(whole.model_class, copy.deepcopy(whole.config))
-    model, tokens = skeleton.model, torch.tensor([_TOKENS])
+    model, tokens = skeleton.model, torch.tensor([TRIAL_TOKENS])
     with torch.inference_mode(), skeleton:
         expected, hidden = model(input_ids=tokens, use_cache=False).logits, None
         taps = Taps(model, [layers.stop for layers in split])
+
+        def handed_on() -> torch.Tensor | None:
+            return hidden
+
         for stage, layers in enumerate(split):
-            others = _bypass_others(model, layers, partial(lambda given: given, hidden))
+            others = _bypass_others(model, layers, handed_on)
             logits = model(input_ids=torch.zeros_like(tokens) if stage else tokens, use_cache=False).logits
             hidden = taps.take()[stage][None]
             if hidden.shape != (*tokens.shape, whole.hidden_size):
                 raise UnsupportedError("its layers hand on more than one hidden state for each token")
             for layer in others:
                 del layer.forward
-    if logits.shape != expected.shape or (logits - expected).norm() > 1e-4 * expected.norm():
+    if differs(logits, expected):
         raise UnsupportedError("its later layers need more than the hidden states of the layer before")

@@ -15,7 +15,11 @@ from bulkhead.model.inspection.skeleton import Skeleton
 from bulkhead.model.inspection.trace import UnsupportedError
 from bulkhead.model.parallel.ranks import Ranks
 
-_TOKENS = [11, 48, 85, 22]
+TRIAL_TOKENS = [11, 48, 85, 22]
+
+
+def differs(given: torch.Tensor, expected: torch.Tensor) -> bool:
+    return given.shape != expected.shape or bool((given - expected).norm() > 1e-4 * expected.norm())
 
 
 class Recording:
@@ -40,7 +44,7 @@ class Recording:
         with ExitStack() as hooks, torch.inference_mode(), self._skeleton:
             for module in self._names:
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-            model(input_ids=torch.tensor([_TOKENS]), use_cache=False)
+            model(input_ids=torch.tensor([TRIAL_TOKENS]), use_cache=False)
 
     def _record(self, module: Any, arguments: Any, named: Any, output: torch.Tensor) -> None:
         self._calls[module].append((_first(arguments, named).clone(), output.clone()))
@@ -48,7 +52,7 @@ class Recording:
     def _replay(self, module: Any, arguments: Any, named: Any, output: torch.Tensor) -> torch.Tensor:
         given, (expected, whole_output) = _first(arguments, named), self._calls[module].popleft()
         expected = self._part(expected, expected.shape[-1] if is_experts(module) else module.weight.shape[1])
-        if given.shape != expected.shape or (given - expected).norm() > 1e-4 * expected.norm():
+        if differs(given, expected):
             raise UnsupportedError(f"its plan would change the input of {self._names[module]}")
         return self._part(whole_output, output.shape[-1]).contiguous()
 
