@@ -1,11 +1,11 @@
 import re
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from support.pages import ROOT
+
 ON_THE_MACHINE = {"torch", "numpy", "aiohttp", "idna", "jinja2", "pillow", "psutil", "regex", "tqdm"}
 """Those that docs/gpu.md lists, and what they bring."""
 FOR_SERVING = {"httptools", "prometheus-client", "redis", "sentence-transformers", "starlette", "tritonclient"}

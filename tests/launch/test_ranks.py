@@ -1,6 +1,7 @@
 """gloo ranks and draft heads behind the real Triton. benchmarks/modes.py runs the other combinations."""
 
 import shutil
+import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,17 +18,22 @@ from bulkhead.launch.repository import REPOSITORY
 from bulkhead.model.parallel.channel import Channel
 from bulkhead.model.parallel.remote import accept_ranks, reach_leader
 from support import eventually
-from support.modes import check_answers, check_loss, checked, is_gone, prepare
+from support.commands import alive
+from support.modes import check_answers, check_loss, checked, prepare
 from support.server import free_ports, running
 
 SECRET = "the ranks' own secret"
 
 
 @pytest.mark.slow
-def test_two_ranks_and_one_that_freezes(tmp_path):
-    with checked("qwen3", tmp_path, tensor_parallel_size=2) as (server, (rank,)):
-        check_loss(server, rank.suspend, "tensor-parallel rank 1 has not answered")
-        eventually(lambda: is_gone(rank))
+@pytest.mark.parametrize(
+    ("family", "blow", "cause"),
+    [("qwen3_moe", signal.SIGKILL, "died"), ("qwen3", signal.SIGSTOP, "has not answered")],
+)
+def test_two_ranks_and_one_that_is_lost(family, blow, cause, tmp_path):
+    with checked(family, tmp_path, tensor_parallel_size=2) as (server, (rank,)):
+        check_loss(server, lambda: rank.send_signal(blow), f"tensor-parallel rank 1 {cause}")
+        eventually(lambda: not alive(rank))
 
 
 @pytest.mark.slow
@@ -35,7 +41,7 @@ def test_two_stages_of_two_ranks_with_an_mtp_layer_and_a_rank_that_dies(tmp_path
     with checked("glm4_moe", tmp_path, "mtp", tensor_parallel_size=2, pipeline_parallel_size=2) as (server, ranks):
         assert len(ranks) == 3
         check_loss(server, ranks[-1].kill, r"pipeline-parallel rank \d (died|failed)")
-        eventually(lambda: all(map(is_gone, ranks)))
+        eventually(lambda: not any(map(alive, ranks)))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import transformers
 
 from support import SMOL
 from support.models import generate, tiny_model
+from support.modes import answer_to
 from support.parity import mixed_prompts
 from support.server import running
 
@@ -27,11 +28,6 @@ def hybrid(reference, tmp_path_factory):
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": False, "max_new_tokens": 9}))
     with running(model=str(folder), dtype="float32", generation_config="auto") as server:
         yield server
-
-
-def answer_to(server, prompt, **params):
-    tensors = {"input_ids": prompt, "sampling_parameters": params | {"logprobs": 0}, "return_logprobs": True}
-    return [int(next(iter(entry))) for entry in json.loads(server.infer(tensors)[-1]["logprobs"][0])]
 
 
 def test_concurrent_answers_are_transformers_with_the_checkpoints_defaults(hybrid, reference):

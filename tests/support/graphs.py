@@ -82,11 +82,15 @@ def _simulated(run):
 
 
 class Graphs:
-    """A `Record` that counts its replays. With a GPU, its graphs are real."""
+    """A `Record` that keeps the result of each replay. With a GPU, its graphs are real."""
 
     def __init__(self):
-        self.replays, self.refusal = 0, ""
+        self.results, self.refusal = [], ""
         self._record = Recorder(torch.device("cuda", 0), ALONE) if torch.cuda.is_available() else _simulated
+
+    @property
+    def replays(self):
+        return len(self.results)
 
     def __call__(self, run):
         try:
@@ -96,7 +100,7 @@ class Graphs:
             raise
 
         def counted():
-            self.replays += 1
-            return replay()
+            self.results.append(result := replay())
+            return result
 
         return counted

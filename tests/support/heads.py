@@ -14,9 +14,9 @@ from support.models import tiny_config, tiny_model
 FAVOURED = [300, 1000, 2000]
 
 
-def save_model(family, folder, **changes):
+def save_model(family, folder, favoured=FAVOURED, **changes):
     model = tiny_model(family, **{"num_hidden_layers": 4, "tie_word_embeddings": False} | changes)
-    model.lm_head.weight.data[FAVOURED] *= 30
+    model.lm_head.weight.data[favoured] *= 30
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return model

@@ -5,20 +5,20 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import psutil
-
 from support import eventually
-from support.heads import add_mtp_layer, save_eagle_head, save_model
+from support.commands import alive
+from support.heads import FAVOURED, add_mtp_layer, save_eagle_head, save_model
 from support.models import generate
 from support.parity import mixed_prompts
 from support.server import inputs_of, running, stub_of
 
 NEW_TOKENS = 16
+GREEDY = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
 
 
 def prepare(family, folder, head=None):
     """The reference model, and the settings that serve it."""
-    model = save_model(family, folder, max_position_embeddings=8192)
+    model = save_model(family, folder, FAVOURED if head else [], max_position_embeddings=8192)
     settings = {"model": str(folder), "dtype": "float32", "step_timeout_seconds": 16}
     if head == "mtp":
         add_mtp_layer(folder)
@@ -37,7 +37,7 @@ def checked(family, folder, head=None, **options):
         check_answers(server, model, has_head=bool(head))
         ranks = [each for each in stub_of(server, "llm").children() if "parallel.follower" in str(each.cmdline())]
         yield server, ranks
-    eventually(lambda: all(map(is_gone, ranks)))
+    eventually(lambda: not any(map(alive, ranks)))
 
 
 def check_answers(server, model, has_head=False):
@@ -45,7 +45,7 @@ def check_answers(server, model, has_head=False):
         return server.generate({"text_input": "Hi", "sampling_parameters": json.dumps({"guided_decoding": guide})})
 
     with ThreadPoolExecutor(8) as pool:
-        answers = pool.map(lambda prompt: answer_to(server, prompt), mixed_prompts())
+        answers = pool.map(lambda prompt: answer_to(server, prompt, **GREEDY), mixed_prompts())
         assert server.generate({"input_ids": [10**6]})[0] == guided(regex="(ab")[0] == 400
         assert guided(choice=["red", "green"])[1]["text_output"] in ("Hired", "Higreen")
     assert list(answers) == [generate(model, prompt, NEW_TOKENS) for prompt in mixed_prompts()]
@@ -54,9 +54,8 @@ def check_answers(server, model, has_head=False):
     eventually(server.is_idle)
 
 
-def answer_to(server, prompt):
-    params = {"logprobs": 0, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
-    tensors = {"input_ids": prompt, "sampling_parameters": params, "return_logprobs": True}
+def answer_to(server, prompt, **params):
+    tensors = {"input_ids": prompt, "sampling_parameters": params | {"logprobs": 0}, "return_logprobs": True}
     return [int(next(iter(entry))) for entry in json.loads(server.infer(tensors)[-1]["logprobs"][0])]
 
 
@@ -72,10 +71,3 @@ def check_loss(server, strike, cause):
             assert re.search(f"Engine stopped: (DeviceLostError: )?{cause}", str(error)), error
     status, answer = server.generate({"probe": True})
     assert status != 200 and re.search(cause, answer["error"])
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

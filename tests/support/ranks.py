@@ -49,12 +49,12 @@ class ThreadRanks(Ranks):
 class ThreadedRunner:
     """With several stages it is a `Pipeline`, whose `forward` also works without `send_ahead`."""
 
-    def __init__(self, settings, size=2, stages=1, load=load_runner):
+    def __init__(self, settings, size=2, stages=1):
         mail, self.shares = {number: queue.SimpleQueue() for number in range(size * stages)}, []
         for stage in reversed(range(stages)):
             first = ThreadRanks(0, size, stage=stage, stages=stages, barrier=threading.Barrier(size), mail=mail)
             self.shares += [load_share(settings, replace(first, rank=rank)) for rank in range(size)]
-        self._runners = [load(settings, architecture=share) for share in self.shares]
+        self._runners = [load_runner(settings, architecture=share) for share in self.shares]
         self._stages = [Stage(*each, torch.float32) for each in zip(self._runners, self.shares, strict=True)]
         self._threads = [ThreadPoolExecutor(1) for _ in self.shares]
         self._sent = deque()

@@ -36,9 +36,10 @@ def test_guided_and_drafted_requests_share_steps():
 
 
 def test_the_benchmark_runs(capsys):
-    sizes = ["--shape", "tiny", "--streams", "2", "--prompt-tokens", "2", "--new-tokens", "4"]
+    sizes = ["--shape", "tiny", "--streams", "1", "2", "--prompt-tokens", "2", "--new-tokens", "4"]
     BENCHMARK["main"]([*sizes, "--cases", "bf16", "gptq", "eagle3", "transformers"])
     report = capsys.readouterr().out
     rates = [float(rate) for rate in re.findall(r"([\d.]+) tokens/s", report)]
-    assert len(rates) == 6 and min(rates) > 0 and re.search(r"eagle3: [1-9]\d* of", report)
-    assert all(words in report for words in ("guided over plain", "gptq over bf16", "over the faster baseline"))
+    assert len(rates) == 6 * 2 and min(rates) > 0 and re.search(r"eagle3: [1-9]\d* of", report)
+    ratios = ("bandwidth limit", "guided over plain", "gptq over bf16", "over the faster baseline")
+    assert all(words in report for words in ratios)

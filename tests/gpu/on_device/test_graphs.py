@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from bulkhead.model.adapters.checkpoint import load_adapter
 from bulkhead.model.batch import Batch, Span, SpanContext
@@ -52,6 +53,8 @@ def test_padding_leaves_the_cache_alone_and_quantised_steps_are_replayed(family)
         layer.fill_(torch.nan)
     tokens, logprobs = decode(runner, PROMPTS, 2)
     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-4)) and record.replays == 3
+    if family == "qwen3":  # only the fused pass returns its padded rows
+        assert [len(tree_leaves(result)[0]) for result in record.results] == [4, 8, 4]
     assert (~layer[0, :, 0, 0].isnan()).sum() == sum(len(prompt) + 1 for prompt in PROMPTS)
 
 
@@ -114,16 +117,17 @@ def test_a_head_and_its_hidden_states_are_as_on_the_cpu(family, tmp_path, monkey
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_next"])
-@pytest.mark.parametrize("lengths", [[2], [5] * 37, [400, 300, 200]], ids=len)
+@pytest.mark.parametrize("lengths", [[2], [22, 2, 9], [5] * 37, [400, 300, 200]], ids=len)
 def test_graphs_on_match_graphs_off(family, lengths):
     prompts = [np.random.default_rng(seed).integers(VOCABULARY, size=n).tolist() for seed, n in enumerate(lengths)]
-    options, record = {"kv_cache_tokens": 4096, "max_num_batched_tokens": 1024}, Graphs()
+    options, record, unused = {"kv_cache_tokens": 4096, "max_num_batched_tokens": 1024}, Graphs(), Graphs()
     on, off = (
         build(small_model(family), record=record, **options),
-        build(small_model(family), enforce_eager=True, **options),
+        build(small_model(family), record=unused, enforce_eager=True, **options),
     )
     (tokens, logprobs), expected = decode(on, prompts, 8), decode(off, prompts, 8)
-    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-3)) and record.replays
+    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-3))
+    assert record.replays and not unused.replays
 
 
 def test_graphs_are_released_before_nccl_is_aborted(monkeypatch):

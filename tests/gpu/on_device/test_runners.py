@@ -6,16 +6,19 @@ import pytest
 import torch
 
 from bulkhead.errors import ConfigError
+from bulkhead.model.adapters.checkpoint import load_adapter
 from bulkhead.model.architecture import AttentionLayer
 from bulkhead.model.batch import Batch, Span, SpanContext
 from bulkhead.model.cpu import runners as cpu_runners
 from bulkhead.model.cuda import memory, runners
 from bulkhead.model.cuda.device import Device
+from bulkhead.model.cuda.fused import FusedRunner
 from bulkhead.model.cuda.step import BUCKETS, StepBuffer, buckets
 from bulkhead.model.inspection.support import inspect
 from bulkhead.model.layout import CacheLayout
 from bulkhead.model.loading import load_draft_runner, load_runner, load_whole
 from bulkhead.model.runner import Capacity, DeviceLostError
+from support.adapters import save_adapter
 from support.devices import (
     NARROW,
     ON_GPU,
@@ -199,6 +202,7 @@ def test_a_checkpoint_and_its_draft_model_load_on_the_instances_gpu(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_next"])
 def test_two_steps_are_queued_without_a_wait(family):
     runner, context = build(small_model(family)), SpanContext(states={3: {}})
+    assert family != "llama" or isinstance(runner._runner, FusedRunner)
     runner.forward(Batch.of([Span([1, 2, 3], 0, [[0]], context=context)]))
     context.states[4] = {}
     rows = sample_rows(
@@ -243,3 +247,15 @@ def test_a_layer_whose_buffers_are_computed_after_the_weights_loads(tmp_path, mo
     monkeypatch.setattr("bulkhead.model.loading.make_builder", lambda *given: runners.Builder(*given[:2], WHERE))
     runner = load_runner(small_settings(model=str(tmp_path), dtype="float32"))
     assert decode(runner, [[7, 8]], 2)[0] == [generate(model, [7, 8], 2)]
+
+
+def test_an_adapter_and_the_base_model_share_a_batch(tmp_path):
+    model, prompt = small_model("llama", num_hidden_layers=1), PROMPTS[1]
+    merged = save_adapter(model, tmp_path, 0, scale=0.3)
+    with torch.inference_mode():
+        expected = torch.cat([each.model(torch.tensor([prompt]))[0][0] for each in (merged, model, merged)])
+    runner = build(model, lora_modules={"mine": str(tmp_path)})
+    adapted = SpanContext(adapter=load_adapter("mine", str(tmp_path), ["tiny"], runner.adapters).weights)
+    contexts = enumerate([adapted, SpanContext(), adapted])
+    batch = Batch.of([Span(prompt, 0, [[block]], hidden_states=2, context=context) for block, context in contexts])
+    np.testing.assert_allclose(runner.forward(batch).hidden_states(), expected, atol=1e-3)
